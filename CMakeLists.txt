@@ -1,0 +1,14 @@
+cmake_minimum_required(VERSION 3.25)
+project(memopt VERSION 0.1.0 LANGUAGES C CXX)
+
+include(cmake/Settings.cmake)
+
+add_subdirectory(runtime)
+
+include(cmake/Mlir.cmake)
+add_subdirectory(include/memopt)
+add_subdirectory(lib)
+add_subdirectory(tools)
+
+enable_testing()
+add_subdirectory(test)

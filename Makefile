@@ -1,0 +1,27 @@
+# Drives the set-up and CMake. Tools land in build/bin, Python in .venv.
+PYTHON := .venv/bin/python
+
+.PHONY: build test lint format demo dist setup
+
+build: setup
+	test -f build/build.ninja || cmake --preset default
+	cmake --build build
+
+test: build lint
+	ctest --test-dir build --output-on-failure --verbose
+
+lint: build
+	scripts/lint
+
+format: setup
+	scripts/lint --format
+
+demo: build
+	$(PYTHON) -m memopt.demo
+
+# The tools as they are copied to another machine.
+dist: build
+	cmake --install build --prefix dist
+
+setup:
+	scripts/setup

@@ -1,0 +1,10 @@
+# Run as a script: writes the CUDA files of FOLDER into OUTPUT as strings.
+file(GLOB kernels ${FOLDER}/*.cu)
+set(text "#include <string_view>\nnamespace memopt::codegen {\n")
+string(APPEND text "std::string_view getKernelText(std::string_view name) {\n")
+foreach(kernel ${kernels})
+  cmake_path(GET kernel STEM name)
+  file(READ ${kernel} source)
+  string(APPEND text "if (name == \"${name}\") return R\"cuda(${source})cuda\";\n")
+endforeach()
+file(WRITE ${OUTPUT} "${text}return {};\n}\n}\n")

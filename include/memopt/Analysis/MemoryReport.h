@@ -1,0 +1,34 @@
+#ifndef MEMOPT_ANALYSIS_MEMORYREPORT_H
+#define MEMOPT_ANALYSIS_MEMORYREPORT_H
+
+#include "mlir/IR/BuiltinOps.h"
+
+namespace memopt {
+
+/// Where a planned module's memory goes. docs/memory.md defines the figures.
+struct MemoryReport {
+  explicit MemoryReport(mlir::ModuleOp planned);
+
+  void printTable(llvm::raw_ostream &out) const;
+  void printJson(llvm::raw_ostream &out) const;
+
+  int64_t bytesIn(llvm::StringRef row) const;
+
+  std::string target;
+  int64_t peakBytes = 0;
+  int64_t budgetBytes = 0;
+  int64_t unoptimizedBytes = 0;
+  int64_t arenaBytes = 0;
+  /// These three are of the first entry, which trains.
+  double stepSeconds = 0;
+  int64_t launches = 0;
+  int64_t recomputedLaunches = 0;
+  /// Adds up to peakBytes.
+  std::vector<std::pair<llvm::StringRef, int64_t>> breakdown;
+  std::vector<std::string> notTrained;
+  std::vector<std::string> notes;
+};
+
+} // namespace memopt
+
+#endif

@@ -1,0 +1,31 @@
+#ifndef MEMOPT_DIALECT_EXEC_OPS_H
+#define MEMOPT_DIALECT_EXEC_OPS_H
+
+#include "memopt/Dialect/Graph/Ops.h"
+
+#include "memopt/Dialect/Exec/Dialect.h.inc"
+
+#define GET_OP_CLASSES
+#include "memopt/Dialect/Exec/Ops.h.inc"
+
+namespace memopt::exec {
+
+/// The rows of the memory table that buffers fall in.
+namespace categories {
+constexpr llvm::StringLiteral kWeights = "weights";
+constexpr llvm::StringLiteral kGradients = "gradients";
+constexpr llvm::StringLiteral kOptimizer = "optimizer";
+constexpr llvm::StringLiteral kActivations = "activations";
+constexpr llvm::StringLiteral kWorkspace = "workspace";
+} // namespace categories
+
+llvm::StringRef categoryOf(graph::VariableOp variable);
+
+/// The buffer under an operand of an Exec op; null for the index sequence.
+inline BufferOp storageOf(mlir::Value view) {
+  return view.getDefiningOp<ViewOp>().getStorage();
+}
+
+} // namespace memopt::exec
+
+#endif

@@ -1,0 +1,99 @@
+include "mlir/IR/OpBase.td"
+include "mlir/IR/SymbolInterfaces.td"
+
+def Exec_Dialect : Dialect {
+  let name = "exec";
+  let cppNamespace = "::memopt::exec";
+  let summary = "A planned step: launches in order, on slices of one arena";
+  let description = [{
+    Every buffer holds one value: it is written once, and keeps its own name
+    even where it shares bytes with another. So the plan still says what each
+    launch means to read, and a checker can tell whether that is still there.
+  }];
+  let dependentDialects = ["::memopt::graph::GraphDialect"];
+}
+
+class Exec_Op<string mnemonic, list<Trait> traits = []>
+    : Op<Exec_Dialect, mnemonic, traits>;
+
+def Exec_Int : TypedSignlessIntegerAttrBase<I64, "int64_t", "64-bit integer"> {
+  let convertFromStorage = "$_self.getInt()";
+}
+
+def EntryOp : Exec_Op<"entry", [Symbol, IsolatedFromAbove, NoTerminator,
+    SingleBlock, NoRegionArguments, HasParent<"::mlir::ModuleOp">]> {
+  let summary = "The launches of one entry";
+  let arguments = (ins SymbolNameAttr:$sym_name);
+  let regions = (region SizedRegion<1>:$contents);
+  let assemblyFormat = "$sym_name attr-dict-with-keyword $contents";
+}
+
+def PlaceOp : Exec_Op<"place", [HasParent<"::mlir::ModuleOp">]> {
+  let summary = "Where a variable lies in the persistent region";
+  let arguments = (ins FlatSymbolRefAttr:$variable, Exec_Int:$offset);
+  let assemblyFormat = "$variable `at` $offset attr-dict";
+}
+
+def BufferOp : Exec_Op<"buffer"> {
+  let summary = "The bytes of the arena that hold one value";
+  let description = [{
+    `category` is a row of the memory table. A buffer of a `variable` holds its
+    value at the start of the entry, or its new one if a launch writes it.
+  }];
+  let arguments = (ins StrAttr:$category, Exec_Int:$offset,
+                       OptionalAttr<FlatSymbolRefAttr>:$variable);
+  let results = (outs MemRefRankOf<[I8], [1]>:$result);
+  let assemblyFormat = [{
+    $category `at` $offset (`of` $variable^)? attr-dict `:` type($result)
+  }];
+  let extraClassDeclaration = [{
+    int64_t getSize() { return getType().getDimSize(0); }
+  }];
+}
+
+def ViewOp : Exec_Op<"view"> {
+  let summary = "A strided tensor in a buffer; without one, in 0, 1, 2, ...";
+  let arguments = (ins Optional<MemRefRankOf<[I8], [1]>>:$buffer);
+  let results = (outs AnyStaticShapeMemRef:$result);
+  let assemblyFormat = [{
+    ($buffer^ `:` type($buffer) `as`)? type($result) attr-dict
+  }];
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// Null for the index sequence.
+    BufferOp getStorage();
+  }];
+}
+
+def InputOp : Exec_Op<"input"> {
+  let summary = "The host fills this view before the entry starts";
+  let arguments = (ins StrAttr:$name, AnyStaticShapeMemRef:$view,
+                       OptionalAttr<Exec_Int>:$limit,
+                       OptionalAttr<Exec_Int>:$ignored);
+  let assemblyFormat = "$name $view attr-dict `:` type($view)";
+  let hasVerifier = 1;
+}
+
+def OutputOp : Exec_Op<"output"> {
+  let summary = "The host reads this view after the entry ends";
+  let arguments = (ins StrAttr:$name, AnyStaticShapeMemRef:$view);
+  let assemblyFormat = "$name $view attr-dict `:` type($view)";
+  let hasVerifier = 1;
+}
+
+def LaunchOp : Exec_Op<"launch", [AttrSizedOperandSegments, IsolatedFromAbove]> {
+  let summary = "Runs one kernel; a fused one carries its scalar body";
+  let arguments = (ins StrAttr:$kernel,
+                       Variadic<AnyStaticShapeMemRef>:$inputs,
+                       Variadic<AnyStaticShapeMemRef>:$outputs,
+                       Optional<AnyStaticShapeMemRef>:$workspace,
+                       DictionaryAttr:$options, F64Attr:$seconds,
+                       UnitAttr:$recomputed);
+  let regions = (region MaxSizedRegion<1>:$scalars);
+  let assemblyFormat = [{
+    $kernel $options `ins` `(` $inputs `)` `outs` `(` $outputs `)`
+    (`workspace` `(` $workspace^ `)`)? attr-dict-with-keyword
+    `:` type(operands) ($scalars^)?
+  }];
+  let hasVerifier = 1;
+}

@@ -1,0 +1,57 @@
+#ifndef MEMOPT_GRAPH_BASE_TD
+#define MEMOPT_GRAPH_BASE_TD
+
+include "memopt/Dialect/Graph/Interfaces.td"
+include "mlir/IR/EnumAttr.td"
+include "mlir/IR/SymbolInterfaces.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+def Graph_Dialect : Dialect {
+  let name = "graph";
+  let cppNamespace = "::memopt::graph";
+  let summary = "A training step as operations on tensors of static shape";
+  let description = [{
+    The dialect is small so that each op can carry its own rules, as interfaces.
+    Broadcasting is explicit. Elementwise ops and reductions take operands of
+    any float type, compute in f32 and round once to their result's type, so
+    a widening cast is never needed and fusion never changes a value.
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+                           "::mlir::math::MathDialect"];
+}
+
+def Graph_Tensor : Type<CPred<"::memopt::isStorable($_self)">,
+                        "tensor of a static, non-empty shape and a storable type",
+                        "::mlir::RankedTensorType">;
+
+// Reads as int64_t, where I64Attr gives uint64_t.
+def Graph_Int : TypedSignlessIntegerAttrBase<I64, "int64_t", "64-bit integer"> {
+  let convertFromStorage = "$_self.getInt()";
+}
+
+def Graph_Real : FloatAttrBase<F64, "64-bit float"> {
+  let returnType = "double";
+  let convertFromStorage = "$_self.getValueAsDouble()";
+}
+
+class Graph_Enum<string name, list<list<string>> cases>
+    : I32EnumAttr<name, name, !foreach(index, !range(cases),
+        I32EnumAttrCase<cases[index][0], index, cases[index][1]>)> {
+  let cppNamespace = "::memopt::graph";
+}
+
+class Rule<OpInterface interface, list<string> overridden = []>
+    : DeclareOpInterfaceMethods<interface, overridden>;
+
+class Graph_Op<string mnemonic, list<Trait> traits = []>
+    : Op<Graph_Dialect, mnemonic, traits>;
+
+// A pure function of tensors, whose verifier is its shape rule.
+class Graph_TensorOp<string mnemonic, list<Trait> traits = []>
+    : Graph_Op<mnemonic, traits # [Pure]> {
+  let results = (outs Graph_Tensor:$result);
+  let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
+  let hasVerifier = 1;
+}
+
+#endif

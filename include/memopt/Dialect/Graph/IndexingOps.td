@@ -1,0 +1,26 @@
+def GatherOp : Graph_TensorOp<"gather", [Rule<Differentiable>, Rule<Sliceable>,
+    Rule<Evaluable>, Kernel, AllElementTypesMatch<["table", "result"]>]> {
+  let summary = "Takes entries of a table along one axis";
+  let description = [{
+    The indices' axes replace `axis`. A negative index counts from the end, and
+    one out of range gives NaN. The entry at `padding_index` gets no gradient.
+  }];
+  let arguments = (ins Graph_Tensor:$table, Graph_Tensor:$indices,
+      Graph_Int:$axis, DefaultValuedOptionalAttr<Graph_Int, "-1">:$padding_index);
+}
+
+def ScatterAddOp : Graph_TensorOp<"scatter_add", [Rule<Sliceable>, Kernel]> {
+  let summary = "Adds rows into an f32 table of zeros: the gradient of gather";
+  let arguments = (ins Graph_Tensor:$rows, Graph_Tensor:$indices,
+                       Graph_Int:$axis, Graph_Int:$padding_index);
+}
+
+def ConcatOp : Graph_TensorOp<"concat", [Rule<Differentiable>, Rule<Sliceable>,
+    Rule<Evaluable>, Rule<Kernel, ["acceptsLayout"]>]> {
+  let summary = "Joins tensors along one axis";
+  let arguments = (ins Variadic<Graph_Tensor>:$inputs, Graph_Int:$axis);
+  let extraClassDeclaration = [{
+    /// The generated kernel has a branch for each.
+    static constexpr size_t kMaxInputs = 32;
+  }];
+}

@@ -1,0 +1,96 @@
+#ifndef MEMOPT_GRAPH_INTERFACES_TD
+#define MEMOPT_GRAPH_INTERFACES_TD
+
+include "mlir/IR/OpBase.td"
+
+class Graph_Interface<string name> : OpInterface<name> {
+  let cppNamespace = "::memopt::graph";
+}
+
+def Differentiable : Graph_Interface<"Differentiable"> {
+  let description = "An op with a gradient rule for its first result.";
+  let methods = [InterfaceMethod<
+    "Adds to the cotangent of each operand, given that of the result.",
+    "void", "differentiate",
+    (ins "::memopt::graph::Builder &":$b, "::mlir::Value":$cotangent,
+         "::memopt::graph::Cotangents &":$cotangents)>];
+}
+
+def Sliceable : Graph_Interface<"Sliceable"> {
+  let description = [{
+    An op that knows along which axes it can be run in parts. Import bakes the
+    batch size into shapes, and this is how a pass finds the batch again.
+  }];
+  let methods = [
+    InterfaceMethod<"Every way to cut the op.",
+      "::llvm::SmallVector<::memopt::graph::LoopAxis>", "getLoopAxes">,
+    InterfaceMethod<
+      "Builds the op on one of `parts` equal parts of its operands.",
+      "::mlir::Operation *", "buildSlice",
+      (ins "::mlir::OpBuilder &":$b, "const ::memopt::graph::LoopAxis &":$axis,
+           "int64_t":$parts, "::mlir::ValueRange":$operands), [{}], [{
+        return ::memopt::graph::cloneOnSlice(b, $_op, axis, parts, operands);
+      }]>
+  ];
+}
+
+def ViewLike : Graph_Interface<"ViewLike"> {
+  let description = "An op whose result is its only operand, indexed anew.";
+  let methods = [InterfaceMethod<
+    "The result's layout given the operand's, if strides can express it.",
+    "::std::optional<::memopt::graph::Layout>", "applyTo",
+    (ins "::memopt::graph::Layout":$source)>];
+}
+
+def Composite : Graph_Interface<"Composite"> {
+  let description = [{
+    An op that stays whole until it is differentiated, so that its gradient
+    needs only its operands, and then becomes ops that fusion understands.
+  }];
+  let methods = [InterfaceMethod<
+    "The result from simpler ops, or null if this op is already one of them.",
+    "::mlir::Value", "decompose", (ins "::memopt::graph::Builder &":$b)>];
+}
+
+def Evaluable : Graph_Interface<"Evaluable"> {
+  let description = "An op that can be computed at compile time.";
+  let methods = [InterfaceMethod<
+    "The result's elements, or nothing if an operand is out of range.",
+    "::std::optional<::memopt::graph::Numbers>", "evaluate",
+    (ins "::llvm::ArrayRef<const ::memopt::graph::Numbers *>":$operands)>];
+}
+
+def Stochastic : Graph_Interface<"Stochastic"> {
+  let description = "An op that draws random numbers in training.";
+  let methods = [InterfaceMethod<
+    "Makes the op's users see what it gives in evaluation.",
+    "void", "disableRandomness">];
+}
+
+def HasPrecisionRule : Graph_Interface<"HasPrecisionRule"> {
+  let description = "An op whose result does not just follow its operands.";
+  let methods = [InterfaceMethod<"",
+    "::memopt::graph::PrecisionRule", "getPrecisionRule">];
+}
+
+def Kernel : Graph_Interface<"Kernel"> {
+  let description = [{
+    An op that both back ends run as one launch, under its mnemonic and with its
+    attributes. Its results are dense.
+  }];
+  let methods = [
+    InterfaceMethod<"Whether an operand can be read without a copy.",
+      "bool", "acceptsLayout",
+      (ins "unsigned":$operand, "const ::memopt::graph::Layout &":$layout),
+      [{}], [{ return layout.isDense(); }]>,
+    InterfaceMethod<"Records in attributes what depends on the target.",
+      "void", "specialize", (ins "const ::memopt::Target &":$target),
+      [{}], [{ return; }]>,
+    InterfaceMethod<"Scratch memory for the launch, once it is specialized.",
+      "int64_t", "getWorkspaceBytes", (ins), [{}], [{ return 0; }]>,
+    InterfaceMethod<"Arithmetic beyond what memory traffic hides.",
+      "double", "getFlops", (ins), [{}], [{ return 0; }]>
+  ];
+}
+
+#endif

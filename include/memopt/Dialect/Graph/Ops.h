@@ -1,0 +1,20 @@
+#ifndef MEMOPT_DIALECT_GRAPH_OPS_H
+#define MEMOPT_DIALECT_GRAPH_OPS_H
+
+#include "memopt/Dialect/Graph/Interfaces.h"
+
+#include "mlir/Bytecode/BytecodeOpInterface.h"
+#include "mlir/IR/Builders.h"
+#include "mlir/IR/Dialect.h"
+#include "mlir/IR/OpImplementation.h"
+#include "mlir/IR/SymbolTable.h"
+#include "mlir/Interfaces/SideEffectInterfaces.h"
+#include "llvm/ADT/BitVector.h"
+
+#include "memopt/Dialect/Graph/Dialect.h.inc"
+#include "memopt/Dialect/Graph/Enums.h.inc"
+
+#define GET_OP_CLASSES
+#include "memopt/Dialect/Graph/Ops.h.inc"
+
+#endif

@@ -1,0 +1,10 @@
+include "memopt/Dialect/Graph/Base.td"
+
+include "memopt/Dialect/Graph/StructureOps.td"
+include "memopt/Dialect/Graph/ViewOps.td"
+include "memopt/Dialect/Graph/ElementwiseOps.td"
+include "memopt/Dialect/Graph/ReductionOps.td"
+include "memopt/Dialect/Graph/IndexingOps.td"
+include "memopt/Dialect/Graph/ProductOps.td"
+include "memopt/Dialect/Graph/NormOps.td"
+include "memopt/Dialect/Graph/FusedOps.td"

@@ -1,0 +1,90 @@
+// Entries, the state that they share, and where values come from and go to.
+
+def VariableRole : Graph_Enum<"VariableRole", [
+  ["Trained", "trained"], ["Frozen", "frozen"], ["Buffer", "buffer"],
+  ["Constant", "constant"], ["Optimizer", "optimizer"], ["Control", "control"]]>;
+
+def VariableOp : Graph_Op<"variable", [Symbol, HasParent<"::mlir::ModuleOp">]> {
+  let summary = "A tensor that lasts from step to step";
+  let description = [{
+    A weight's bytes never enter the IR: `file`, `offset` and `stored` say where
+    the imported model has them. A constant holds `value`. Optimizer state and
+    control scalars start filled with `initial`.
+  }];
+  let arguments = (ins SymbolNameAttr:$sym_name, VariableRole:$role,
+                       TypeAttrOf<Graph_Tensor>:$type,
+                       OptionalAttr<StrAttr>:$file,
+                       OptionalAttr<Graph_Int>:$offset,
+                       OptionalAttr<TypeAttr>:$stored,
+                       OptionalAttr<ElementsAttr>:$value,
+                       OptionalAttr<Graph_Real>:$initial);
+  let assemblyFormat = "$role $sym_name `:` $type attr-dict";
+  let hasVerifier = 1;
+}
+
+def EntryOp : Graph_Op<"entry", [Symbol, IsolatedFromAbove, NoTerminator,
+    SingleBlock, NoRegionArguments, HasParent<"::mlir::ModuleOp">]> {
+  let summary = "One thing that a program can do with a batch";
+  let arguments = (ins SymbolNameAttr:$sym_name);
+  let regions = (region SizedRegion<1>:$contents);
+  let assemblyFormat = "$sym_name attr-dict-with-keyword $contents";
+}
+
+def InputOp : Graph_Op<"input", [Pure]> {
+  let summary = "A tensor of the batch";
+  let description = [{
+    Where the tensor holds indices, `limit` bounds them. Where it holds only
+    labels, `ignored` is the one that the loss leaves out.
+  }];
+  let arguments = (ins StrAttr:$name, OptionalAttr<Graph_Int>:$limit,
+                       OptionalAttr<Graph_Int>:$ignored);
+  let results = (outs Graph_Tensor:$result);
+  let assemblyFormat = "$name attr-dict `:` type($result)";
+}
+
+def OutputOp : Graph_Op<"output"> {
+  let summary = "A tensor that the host reads after the entry";
+  let arguments = (ins StrAttr:$name, Graph_Tensor:$value);
+  let assemblyFormat = "$name $value attr-dict `:` type($value)";
+}
+
+def ReadOp : Graph_Op<"read", [Pure, Rule<SymbolUserOpInterface>]> {
+  let summary = "A variable's value at the start of the entry";
+  let arguments = (ins FlatSymbolRefAttr:$variable);
+  let results = (outs Graph_Tensor:$result);
+  let assemblyFormat = "$variable attr-dict `:` type($result)";
+}
+
+class Graph_VariableUse<string mnemonic>
+    : Graph_Op<mnemonic, [Rule<SymbolUserOpInterface>]> {
+  let arguments = (ins FlatSymbolRefAttr:$variable, Graph_Tensor:$value);
+  let assemblyFormat = "$variable `,` $value attr-dict `:` type($value)";
+}
+
+def AssignOp : Graph_VariableUse<"assign"> {
+  let summary = "A variable's value at the end of the entry";
+  let description = [{
+    The value is computed straight into the variable, so every other reader of
+    the variable must come before the op that computes it.
+  }];
+}
+
+def GradientOp : Graph_VariableUse<"gradient"> {
+  let summary = "A parameter's gradient, waiting for the optimizer";
+}
+
+def ConstantOp : Graph_Op<"constant", [Pure, Rule<Evaluable>,
+                                       AllTypesMatch<["value", "result"]>]> {
+  let summary = "A tensor known at compile time; a splat takes no memory";
+  let arguments = (ins ElementsAttr:$value);
+  let results = (outs Graph_Tensor:$result);
+  let assemblyFormat = "attr-dict $value";
+  let hasVerifier = 1;
+}
+
+def IotaOp : Graph_Op<"iota", [Pure, Rule<Evaluable>]> {
+  let summary = "Each element's row-major position; takes no memory";
+  let results = (outs Graph_Tensor:$result);
+  let assemblyFormat = "attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}

@@ -1,0 +1,33 @@
+#ifndef MEMOPT_SUPPORT_MODULE_H
+#define MEMOPT_SUPPORT_MODULE_H
+
+#include "mlir/IR/BuiltinOps.h"
+
+namespace memopt {
+
+/// The version of the dialects' text. A module without one has version 1.
+constexpr int64_t kModuleVersion = 1;
+
+/// Attributes of the module, except the last.
+namespace attributes {
+constexpr llvm::StringLiteral kVersion = "memopt.version";
+constexpr llvm::StringLiteral kTarget = "memopt.target";
+/// The planning options, as they would be typed.
+constexpr llvm::StringLiteral kOptions = "memopt.options";
+constexpr llvm::StringLiteral kBudget = "memopt.budget_bytes";
+constexpr llvm::StringLiteral kArena = "memopt.arena_bytes";
+constexpr llvm::StringLiteral kPersistent = "memopt.persistent_bytes";
+/// Marks a kernel that repeats an earlier one.
+constexpr llvm::StringLiteral kRecomputed = "memopt.recomputed";
+} // namespace attributes
+
+/// 0 where the attribute is absent.
+int64_t getInteger(mlir::Operation *op, llvm::StringRef name);
+void setInteger(mlir::Operation *op, llvm::StringRef name, int64_t value);
+
+/// The name of the part of the model that an op came from, or "".
+llvm::StringRef labelOf(mlir::Operation *op);
+
+} // namespace memopt
+
+#endif

@@ -1,0 +1,51 @@
+#ifndef MEMOPT_SUPPORT_TARGET_H
+#define MEMOPT_SUPPORT_TARGET_H
+
+#include "mlir/IR/BuiltinOps.h"
+
+#include <string>
+
+namespace memopt {
+
+/// What planning knows of a device. The defaults are a cautious guess at a GPU
+/// of the Ampere generation or later.
+struct Target {
+  std::string name = "generic";
+  /// 90 for sm_90, and 0 for the CPU.
+  int64_t architecture = 80;
+  /// 0 where it is unknown.
+  int64_t memoryBytes = 0;
+  /// What the driver and the libraries hold beside the arena.
+  int64_t runtimeBytes = int64_t{512} << 20;
+  /// What a new context holds until the runtime has trimmed it.
+  int64_t startupBytes = int64_t{640} << 20;
+  /// What a CUDA graph holds for each launch.
+  int64_t bytesPerLaunch = 16384;
+  /// Achieved rates, per second.
+  double halfFlops = 60e12;
+  double singleFlops = 15e12;
+  double bandwidth = 700e9;
+  double launchSeconds = 3e-6;
+  bool hasBf16 = true;
+  bool hasCudnnAttention = true;
+
+  bool isGpu() const { return architecture > 0; }
+
+  /// The driver's highest figure for a process with this arena.
+  int64_t peakBytes(int64_t arenaBytes, int64_t launches) const;
+
+  /// The largest arena whose peakBytes stays within a budget; may be negative.
+  int64_t arenaLimit(int64_t budgetBytes, int64_t launches) const;
+
+  /// A built-in profile or a JSON file; for "", this machine's GPU if it has
+  /// one. Throws Error.
+  static Target find(const std::string &nameOrFile);
+
+  /// The target that a module carries, else the generic one.
+  static Target of(mlir::ModuleOp module);
+  void attachTo(mlir::ModuleOp module) const;
+};
+
+} // namespace memopt
+
+#endif

@@ -1,0 +1,148 @@
+include "mlir/Pass/PassBase.td"
+
+class ModulePass<string name> : Pass<"memopt-" # name, "::mlir::ModuleOp">;
+
+def SetTarget : ModulePass<"set-target"> {
+  let summary = "Record the target's profile in the module";
+  let description = "Later passes read it there, and without one plan for `generic`.";
+  let options = [Option<"target", "target", "std::string", "",
+                        "A built-in profile or a file; default: the local GPU">];
+}
+
+def SelectParameters : ModulePass<"select-parameters"> {
+  let summary = "Choose the trained weights by name";
+  let description = [{
+    Needs an imported module. With `train` alone, only matching weights are
+    trained. Otherwise `freeze` removes weights from those that import chose,
+    and `train` then adds weights. A pattern that matches nothing is an error.
+  }];
+  let options = [ListOption<"train", "train", "std::string", "Globs to train">,
+                 ListOption<"freeze", "freeze", "std::string", "Globs to freeze">];
+}
+
+def AttachLoss : ModulePass<"attach-loss"> {
+  let summary = "Put a loss on a graph whose first output is logits";
+  let description = "Adds an input `labels`, and a new first output `loss`.";
+  let options = [Option<"loss", "loss", "std::string", [{"cross-entropy"}],
+                        "cross-entropy or mse">];
+}
+
+def SimplifyGraph : ModulePass<"simplify-graph"> {
+  let summary = "Fold uniform constants, and compute before broadcasting";
+  let description = [{
+    Guarantees that an elementwise op's layout shows the axes along which it is
+    constant, which is how raising tells a padding mask from a dense one. Merges
+    equal ops, so it must not run after differentiation.
+  }];
+}
+
+def RaiseComposites : ModulePass<"raise-composites"> {
+  let summary = "Recognise norms, activations and biases";
+  let description = [{
+    Needs a simplified graph. A raised op keeps less for its gradient than its
+    parts would. What is not recognised still runs.
+  }];
+}
+
+def RaiseAttention : ModulePass<"raise-attention"> {
+  let summary = "Recognise attention, and factor its mask";
+  let description = [{
+    Needs a simplified graph. Recovers the scale, dropout, causality and shared
+    heads. A mask made of causal and per-key terms is never expanded; any other
+    becomes a dense bias. Attention with a trained bias stays as primitives.
+  }];
+}
+
+def DeriveEntries : ModulePass<"derive-entries"> {
+  let summary = "Make the entries train, evaluate and predict";
+  let description = [{
+    Needs one entry whose first output is a scalar loss. The last two entries
+    have no dropout. Inputs of indices get their bounds, and the number of labels
+    goes to the control block.
+  }];
+}
+
+def AssignPrecisions : ModulePass<"assign-precisions"> {
+  let summary = "Run products in a 16-bit type";
+  let description = [{
+    Needs a graph in f32, not yet differentiated. Parameters stay f32, and
+    products read rounded copies of them. Sums, losses and whatever mixes with
+    an f32 value stay f32, much as under PyTorch's autocast.
+  }];
+  let options = [Option<"precision", "precision", "std::string", "",
+                        "bf16, fp16 or fp32; default: the target's best">];
+}
+
+def DifferentiateLoss : ModulePass<"differentiate-loss"> {
+  let summary = "Append the backward pass to the entry train";
+  let description = [{
+    Guarantees one `graph.gradient` for each trained parameter, and freezes those
+    that the loss does not depend on. Where the entry computes in f16, the
+    gradients are multiplied by the control block's loss scale.
+  }];
+}
+
+def AddOptimizer : ModulePass<"add-optimizer"> {
+  let summary = "Turn gradients into updates of the parameters";
+  let description = [{
+    Replaces each `graph.gradient`. A step that has no label, or whose loss or
+    gradients are not finite, changes neither parameters nor their state.
+  }];
+  let options = [
+    Option<"optimizer", "optimizer", "std::string", [{"adamw"}], "adamw or sgd">,
+    Option<"clip", "clip", "bool", "true", "Clip gradients to norm 1">];
+}
+
+def DecomposeComposites : ModulePass<"decompose-composites"> {
+  let summary = "Expand composites into elementwise ops and simple reductions";
+  let description = "Guarantees that each op is a view, a kernel or fusible.";
+}
+
+def ResolveLayouts : ModulePass<"resolve-layouts"> {
+  let summary = "Choose kernels, and copy what they cannot read in place";
+  let description = [{
+    Needs decomposed ops. Guarantees that strides express every view, that each
+    kernel accepts its operands, that constants are splats or variables, and that
+    each output and assignment has a value of its own.
+  }];
+}
+
+def FuseRegions : ModulePass<"fuse-regions"> {
+  let summary = "Group elementwise ops and reductions into kernels";
+  let description = [{
+    Needs resolved layouts. A group takes in ops until something else needs one
+    of its results, so nothing is computed earlier than it was written, and a
+    backward op never joins the forward pass. Every value is rounded to its type
+    whether it is stored or not.
+  }];
+}
+
+def RematerializeValues : ModulePass<"rematerialize-values"> {
+  let summary = "Recompute values until the plan fits a budget";
+  let description = [{
+    Needs fused entries. If no plan fits, as with a budget of 0, it leaves the
+    smallest found. No pass that merges equal ops may follow.
+  }];
+  let options = [Option<"budget", "budget", "int64_t", "0",
+                        "Bytes for the whole process">];
+}
+
+def ShareBuffers : ModulePass<"share-buffers"> {
+  let summary = "Give each value an offset in one arena";
+  let description = [{
+    Needs fused entries, and turns them into the Exec dialect. Values that are
+    never live together may share bytes, and a fused kernel may overwrite an
+    operand that it is the last to read.
+  }];
+  let options = [Option<"share", "share", "bool", "true",
+                        "If false, no two transient values share bytes">];
+  let dependentDialects = ["::memopt::exec::ExecDialect"];
+}
+
+def VerifyPlan : ModulePass<"verify-plan"> {
+  let summary = "Check that each launch finds the values that it reads";
+  let description = [{
+    Replays the writes of each Exec entry over the arena. It shares no code with
+    the planner, and trusts nothing that the planner computed.
+  }];
+}

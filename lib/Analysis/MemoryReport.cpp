@@ -1,0 +1,189 @@
+#include "memopt/Analysis/MemoryReport.h"
+
+#include "format/Error.h"
+#include "memopt/Analysis/Storage.h"
+#include "memopt/Dialect/Exec/Ops.h"
+#include "memopt/Support/Module.h"
+
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/JSON.h"
+
+#include <map>
+
+using namespace mlir;
+
+namespace memopt {
+namespace {
+
+using Amounts = std::map<StringRef, int64_t>;
+
+int64_t totalOf(const Amounts &amounts) {
+  int64_t total = 0;
+  for (const auto &[category, bytes] : amounts)
+    total += bytes;
+  return total;
+}
+
+/// The transient bytes that are live at an entry's fullest launch.
+Amounts measurePeak(exec::EntryOp entry) {
+  DenseMap<Operation *, Operation *> lastUser;
+  for (Operation &op : *entry.getBody())
+    if (isa<exec::LaunchOp, exec::OutputOp>(op))
+      for (const Value view : op.getOperands())
+        lastUser[exec::storageOf(view)] = &op;
+
+  // By offset, so that a result takes the place of the operand it overwrites.
+  std::map<int64_t, exec::BufferOp> live;
+  Amounts peak;
+  for (Operation &op : *entry.getBody()) {
+    if (auto buffer = dyn_cast<exec::BufferOp>(op); buffer && !buffer.getVariable())
+      live[buffer.getOffset()] = buffer;
+    if (!isa<exec::LaunchOp>(op))
+      continue;
+    Amounts now;
+    for (auto &[offset, buffer] : live)
+      now[buffer.getCategory()] += alignSize(buffer.getSize());
+    if (totalOf(now) > totalOf(peak))
+      peak = now;
+    std::erase_if(live, [&](const auto &placed) {
+      return lastUser.lookup(placed.second) == &op;
+    });
+  }
+  return peak;
+}
+
+int64_t sumTransientBytes(exec::EntryOp entry) {
+  int64_t total = 0;
+  for (exec::BufferOp buffer : entry.getOps<exec::BufferOp>()) {
+    const auto isRecomputed = [&](Operation *view) {
+      return llvm::any_of(view->getUses(), [](OpOperand &use) {
+        auto launch = dyn_cast<exec::LaunchOp>(use.getOwner());
+        return launch && launch.getRecomputed() &&
+               use.getOperandNumber() >= launch.getInputs().size();
+      });
+    };
+    if (!buffer.getVariable() && llvm::none_of(buffer->getUsers(), isRecomputed))
+      total += alignSize(buffer.getSize());
+  }
+  return total;
+}
+
+bool hasDenseMask(exec::LaunchOp launch) {
+  if (launch.getKernel() != graph::AttentionOp::getOperationName().split('.').second ||
+      launch.getInputs().size() < 4 || rankOf(launch.getInputs()[3]) != 4)
+    return false;
+  const auto type = cast<MemRefType>(launch.getInputs()[3].getType());
+  const SmallVector<int64_t> strides = type.getStridesAndOffset().first;
+  return strides[2] != 0 && strides[3] != 0;
+}
+
+} // namespace
+
+MemoryReport::MemoryReport(ModuleOp planned)
+    : budgetBytes(getInteger(planned, attributes::kBudget)),
+      arenaBytes(getInteger(planned, attributes::kArena)) {
+  Amounts amounts;
+  int64_t allLaunches = 0;
+  int64_t unshared = 0;
+  for (const auto [index, entry] : llvm::enumerate(planned.getOps<exec::EntryOp>())) {
+    if (const Amounts peak = measurePeak(entry); totalOf(peak) > totalOf(amounts))
+      amounts = peak;
+    unshared = std::max(unshared, sumTransientBytes(entry));
+    for (exec::LaunchOp launch : exec::EntryOp(entry).getOps<exec::LaunchOp>()) {
+      ++allLaunches;
+      if (index > 0)
+        continue;
+      ++launches;
+      recomputedLaunches += launch.getRecomputed() ? 1 : 0;
+      stepSeconds += launch.getSeconds().convertToDouble();
+      if (notes.empty() && hasDenseMask(launch))
+        notes.push_back(concat("the attention mask of '", labelOf(launch).str(),
+                               "' is more than padding and causality, so it is "
+                               "stored whole and grows with the square of length"));
+    }
+  }
+  for (graph::VariableOp variable : planned.getOps<graph::VariableOp>()) {
+    amounts[exec::categoryOf(variable)] += alignSize(bytesOf(variable.getType()));
+    if (variable.getRole() == graph::VariableRole::Frozen ||
+        variable.getRole() == graph::VariableRole::Buffer)
+      notTrained.push_back(variable.getSymName().str());
+  }
+
+  const Target profile = Target::of(planned);
+  target = profile.name;
+  peakBytes = profile.peakBytes(arenaBytes, allLaunches);
+  unoptimizedBytes = profile.peakBytes(
+      getInteger(planned, attributes::kPersistent) + unshared, allLaunches);
+  amounts["fragmentation"] = arenaBytes - totalOf(amounts);
+  amounts["runtime"] = peakBytes - arenaBytes;
+  for (const StringRef row : {"runtime", "weights", "gradients", "optimizer",
+                              "activations", "workspace", "communication",
+                              "fragmentation"})
+    breakdown.emplace_back(row, amounts[row]);
+}
+
+int64_t MemoryReport::bytesIn(StringRef row) const {
+  for (const auto &[name, bytes] : breakdown)
+    if (name == row)
+      return bytes;
+  return 0;
+}
+
+void MemoryReport::printTable(raw_ostream &out) const {
+  const auto printRow = [&](StringRef name, int64_t bytes, const Twine &remark) {
+    out << llvm::formatv("  {0,-14}{1,12}", name, describeBytes(bytes)) << remark
+        << "\n";
+  };
+  out << "memory at the peak, planned for " << target << "\n";
+  for (const auto &[name, bytes] : breakdown)
+    if (bytes > 0)
+      printRow(name, bytes, "");
+  printRow("peak", peakBytes,
+           budgetBytes > 0 ? "  of a budget of " + describeBytes(budgetBytes) : "");
+  printRow("unoptimized", unoptimizedBytes, "  without sharing or recomputation");
+  out << llvm::formatv("predicted step: {0:F1} ms in {1} launches, {2} of them "
+                       "recomputation\n",
+                       1000 * stepSeconds, launches, recomputedLaunches);
+  constexpr size_t kListed = 4;
+  if (!notTrained.empty())
+    out << "not trained: "
+        << llvm::join(ArrayRef(notTrained).take_front(kListed), ", ")
+        << (notTrained.size() > kListed
+                ? concat(" and ", notTrained.size() - kListed, " more")
+                : "")
+        << "\n";
+  for (const std::string &note : notes)
+    out << "note: " << note << "\n";
+}
+
+void MemoryReport::printJson(raw_ostream &out) const {
+  llvm::json::OStream json(out, 2);
+  const auto printList = [&](StringRef key, ArrayRef<std::string> texts) {
+    json.attributeArray(key, [&] {
+      for (const std::string &text : texts)
+        json.value(llvm::json::isUTF8(text) ? text : llvm::json::fixUTF8(text));
+    });
+  };
+  json.object([&] {
+    json.attribute("target", target);
+    json.attribute("peak_bytes", peakBytes);
+    json.attribute("budget_bytes", budgetBytes);
+    json.attribute("unoptimized_bytes", unoptimizedBytes);
+    json.attribute("arena_bytes", arenaBytes);
+    // No pass offloads to the host.
+    json.attribute("host_bytes", 0);
+    json.attribute("step_seconds", stepSeconds);
+    json.attribute("launches", launches);
+    json.attribute("recomputed_launches", recomputedLaunches);
+    json.attributeObject("breakdown", [&] {
+      for (const auto &[name, bytes] : breakdown)
+        json.attribute(name, bytes);
+    });
+    printList("not_trained", notTrained);
+    printList("notes", notes);
+  });
+  out << "\n";
+}
+
+} // namespace memopt

@@ -1,0 +1,43 @@
+# memopt_library(<name> <folder> <libraries>...) builds every source of a folder.
+function(memopt_library name folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  add_library(${name} STATIC ${sources})
+  memopt_use_mlir(${name})
+  target_link_libraries(${name} PUBLIC ${ARGN})
+endfunction()
+
+memopt_library(memopt_support Support memopt_toolkit MLIRIR)
+memopt_library(memopt_graph Dialect/Graph memopt_support MLIRArithDialect
+               MLIRMathDialect MLIRSideEffectInterfaces)
+memopt_library(memopt_exec Dialect/Exec memopt_graph)
+
+# Debian's ONNX predates node metadata, so the schema comes from the wheel.
+find_program(PROTOC protoc REQUIRED)
+find_path(ONNX_SCHEMA_DIR onnx.proto HINTS ${MEMOPT_SITE_PACKAGES}/onnx REQUIRED)
+add_custom_command(
+  OUTPUT onnx.pb.cc onnx.pb.h
+  COMMAND ${PROTOC} --cpp_out=lite:. -I${ONNX_SCHEMA_DIR} onnx.proto
+  DEPENDS ${ONNX_SCHEMA_DIR}/onnx.proto)
+add_library(memopt_onnx STATIC onnx.pb.cc)
+target_include_directories(memopt_onnx SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(memopt_onnx PUBLIC -l:libprotobuf-lite.a)
+memopt_library(memopt_import Import memopt_graph memopt_onnx)
+
+add_library(memopt_planning STATIC Planning/Packing.cpp
+            Planning/Rematerialize.cpp Planning/Schedule.cpp)
+target_include_directories(memopt_planning PUBLIC ${PROJECT_SOURCE_DIR}/include)
+
+memopt_library(memopt_analysis Analysis memopt_exec memopt_planning)
+memopt_library(memopt_autodiff Autodiff memopt_analysis)
+memopt_library(memopt_transforms Transforms memopt_autodiff MLIRPass
+               MLIRTransforms)
+
+# NVRTC compiles the kernels with each program's shapes, so they ship as text.
+file(GLOB kernels CONFIGURE_DEPENDS Codegen/kernels/*.cu)
+add_custom_command(
+  OUTPUT KernelText.cpp
+  COMMAND ${CMAKE_COMMAND} -DFOLDER=${CMAKE_CURRENT_SOURCE_DIR}/Codegen/kernels
+          -DOUTPUT=KernelText.cpp -P ${PROJECT_SOURCE_DIR}/cmake/EmbedKernels.cmake
+  DEPENDS ${kernels})
+memopt_library(memopt_codegen Codegen memopt_analysis)
+target_sources(memopt_codegen PRIVATE KernelText.cpp)

@@ -1,0 +1,71 @@
+#include "CudaSource.h"
+
+#include <array>
+#include <bit>
+#include <numeric>
+
+namespace memopt::codegen {
+
+CudaSource::CudaSource(const Launch &launch, int64_t threads)
+    : views(viewsOf(launch)), threads(threads) {
+  line("using Arguments = Addresses<", views.size(), ">;");
+  define("kThreads", threads);
+}
+
+void CudaSource::define(std::string_view name, int64_t value) {
+  line("constexpr i64 ", name, " = ", value, ";");
+}
+
+void CudaSource::defineView(std::string_view name, int64_t position) {
+  const View &view = *views.at(position);
+  text += concat("using ", name, " = View<", position, ", ", cudaTypeOf(view.dtype));
+  for (size_t axis = 0; axis < view.strides.size() && axis < 3; ++axis)
+    text += concat(", ", view.strides[axis]);
+  line(">;");
+}
+
+void CudaSource::dispatch(const std::string &suffix, int64_t totalThreads) {
+  const int64_t blocks = ceilDiv(totalThreads, threads);
+  if (blocks > INT32_MAX)
+    fail("a kernel needs ", blocks, " blocks, which is more than CUDA allows");
+  functions.push_back({suffix, blocks});
+}
+
+std::string_view cudaTypeOf(DType type) {
+  constexpr std::array<std::string_view, 10> kNames = {
+      "float", "bf16",  "f16",         "double",        "i64",
+      "int",   "short", "signed char", "unsigned char", "bool"};
+  return kNames.at(static_cast<size_t>(type));
+}
+
+std::string floatLiteral(double value) {
+  return concat("__uint_as_float(0x", std::hex,
+                std::bit_cast<uint32_t>(static_cast<float>(value)), ")");
+}
+
+int64_t packWidthOf(int64_t count) { return std::gcd(count, 8); }
+
+std::string offsetExpression(const View &view, const std::string &row,
+                             const std::string &column, int64_t columns) {
+  std::string sum = "0";
+  const int64_t count = countElements(view.shape);
+  int64_t inner = count;
+  for (size_t axis = 0; axis < view.shape.size(); ++axis) {
+    const int64_t size = view.shape[axis];
+    inner /= size;
+    if (view.strides[axis] == 0 || size == 1)
+      continue;
+    // Naming only the row or only the column lets the compiler hoist the term.
+    std::string index = concat("(", row, " * ", columns, " + ", column, ") / ", inner);
+    if (inner % columns == 0)
+      index = concat(row, " / ", inner / columns);
+    else if (columns % (inner * size) == 0)
+      index = concat("(", column, ") / ", inner);
+    if (inner * size < count)
+      index += concat(" % ", size);
+    sum += concat(" + ", index, " * ", view.strides[axis]);
+  }
+  return sum;
+}
+
+} // namespace memopt::codegen

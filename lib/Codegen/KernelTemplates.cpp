@@ -1,0 +1,184 @@
+// Specializes the hand-written kernels of kernels/ for a launch.
+
+#include "CudaSource.h"
+
+#include "format/Random.h"
+
+#include <map>
+
+namespace memopt::codegen {
+namespace {
+
+constexpr int64_t kThreads = 256;
+constexpr int64_t kWarp = 32;
+
+CudaSource startIndexing(const Launch &launch, const IndexingForm &form,
+                         int64_t width) {
+  CudaSource source(launch, kThreads);
+  source.define("kOuter", form.outer);
+  source.define("kEntries", form.entries);
+  source.define("kIndices", form.indices);
+  source.define("kInner", form.inner);
+  source.define("kWidth", width);
+  source.defineView("Indices", 1);
+  return source;
+}
+
+CudaSource generateGather(const Launch &launch) {
+  const View &table = *launch.inputs.at(0);
+  const IndexingForm form(launch, table, *launch.outputs.at(0));
+  const int64_t width = std::min(packWidthOf(form.inner), packWidthOf(table.offset));
+  CudaSource source = startIndexing(launch, form, width);
+  source.define("kHoldsFloats", isFloat(table.dtype));
+  source.defineView("Table", 0);
+  source.defineView("Rows", 2);
+  source.line(getKernelText("Gather"));
+  source.dispatch("gather", form.outer * form.indices * form.inner / width);
+  return source;
+}
+
+CudaSource generateScatterAdd(const Launch &launch) {
+  const IndexingForm form(launch, *launch.outputs.at(0), *launch.inputs.at(0));
+  const int64_t tableSize = form.outer * form.entries * form.inner;
+  const int64_t width = std::min<int64_t>(packWidthOf(tableSize), 4);
+  CudaSource source = startIndexing(launch, form, width);
+  source.define("kPaddingIndex", integerAttribute(launch, "padding_index"));
+  source.defineView("Rows", 0);
+  source.defineView("Table", 2);
+  source.line(getKernelText("ScatterAdd"));
+  source.dispatch("clear", tableSize / width);
+  source.dispatch("add", form.outer * form.indices * form.inner);
+  return source;
+}
+
+CudaSource generateConcat(const Launch &launch) {
+  const std::span shape(launch.outputs.at(0)->shape);
+  const int64_t count = countElements(shape);
+  const int64_t outer = countElements(shape.first(integerAttribute(launch, "axis")));
+  CudaSource source(launch, kThreads);
+  source.define("kCount", count);
+  source.define("kSpan", count / outer);
+  source.defineView("Result", std::ssize(launch.inputs));
+  source.line("INLINE void copyElement(Result::Element &to, "
+              "const Arguments &arguments, u64 row, u64 column) {");
+  for (size_t index = 0; index < launch.inputs.size(); ++index) {
+    const View &input = *launch.inputs[index];
+    const int64_t span = countElements(input.shape) / outer;
+    source.line("  if (column < ", span, ") return narrow(to, widen(View<", index, ", ",
+                cudaTypeOf(input.dtype), ">::at(arguments)[",
+                offsetExpression(input, "row", "column", span), "]));");
+    source.line("  column -= ", span, ";");
+  }
+  source.line("}\n", getKernelText("Concat"));
+  source.dispatch("concat", count);
+  return source;
+}
+
+CudaSource generateCumulativeSum(const Launch &launch) {
+  const std::vector<int64_t> &shape = launch.outputs.at(0)->shape;
+  const int64_t rows = countElements(shape) / shape.back();
+  CudaSource source(launch, kThreads);
+  source.define("kRows", rows);
+  source.define("kColumns", shape.back());
+  source.define("kReverse", integerAttribute(launch, "reverse"));
+  source.defineView("Input", 0);
+  source.defineView("Result", 1);
+  source.line(getKernelText("CumulativeSum"));
+  source.dispatch("cumsum", rows * kWarp);
+  return source;
+}
+
+CudaSource generateSquaredNorm(const Launch &launch) {
+  requireForm(launch, launch.workspace != nullptr);
+  const int64_t blocks = bytesOf(*launch.workspace) / sizeOf(DType::F32);
+  const int64_t tensors = std::ssize(launch.inputs);
+  std::string types;
+  std::string counts;
+  std::string packed;
+  for (const auto &input : launch.inputs) {
+    const int64_t count = countElements(input->shape);
+    types += concat(static_cast<int>(input->dtype), ", ");
+    counts += concat(count, ", ");
+    packed += concat(input->offset % 8 == 0 ? count / 8 * 8 : 0, ", ");
+  }
+  CudaSource source(launch, kThreads);
+  source.define("kBlocks", blocks);
+  source.define("kTensors", tensors);
+  source.define("kBf16", static_cast<int>(DType::BF16));
+  source.define("kF16", static_cast<int>(DType::F16));
+  source.line("__constant__ int kTypes[] = {", types, "};");
+  source.line("__constant__ u64 kCounts[] = {", counts, "};");
+  source.line("__constant__ u64 kPacked[] = {", packed, "};");
+  source.defineView("Result", tensors);
+  source.line("using Partials = View<", tensors + 1, ", float>;");
+  source.line(getKernelText("SquaredNorm"));
+  source.dispatch("partial", blocks * kThreads);
+  source.dispatch("total", kThreads);
+  return source;
+}
+
+CudaSource generateAttention(const Launch &launch) {
+  const AttentionForm form(launch);
+  CudaSource source(launch, kThreads / 2);
+  for (const auto &[name, value] :
+       std::initializer_list<std::pair<std::string_view, int64_t>>{
+           {"kBatch", form.batch}, {"kHeads", form.heads},
+           {"kKeyHeads", form.keyHeads}, {"kQueries", form.queries},
+           {"kKeys", form.keys}, {"kKeySize", form.keySize},
+           {"kValueSize", form.valueSize}, {"kCausal", form.causal},
+           {"kHasBias", form.bias >= 0},
+           {"kDropThreshold", dropThreshold(form.dropout)}})
+    source.define(name, value);
+  for (const auto &[name, value] : {std::pair("kScale", double{form.scale}),
+                                    std::pair("kGain", 1 / (1 - form.dropout)),
+                                    std::pair("kHiddenBias", double{kHiddenBias})})
+    source.line("constexpr float ", name, " = ", std::hexfloat, value, ";");
+  source.defineView("Query", AttentionForm::Query);
+  source.defineView("Key", AttentionForm::Key);
+  source.defineView("Value", AttentionForm::Value);
+  // An absent input is never read, but its name must exist.
+  source.defineView("Bias", std::max(form.bias, 0));
+  source.defineView("RandomKeys", std::max(form.randomKeys, 0));
+  source.line(getKernelText("Attention"));
+
+  const int64_t results = std::ssize(launch.inputs);
+  const int64_t queryThreads = form.batch * form.heads * form.queries * kWarp;
+  const int64_t output = form.isGradient ? int64_t{AttentionForm::Output} : results;
+  source.defineView("Output", output);
+  source.defineView("LogSumExp", output + 1);
+  if (!form.isGradient) {
+    source.line(getKernelText("AttentionForward"));
+    source.dispatch("forward", queryThreads);
+    return source;
+  }
+  source.defineView("OutputGradient", AttentionForm::OutputGradient);
+  source.defineView("QueryGradient", results);
+  source.defineView("KeyGradient", results + 1);
+  source.defineView("ValueGradient", results + 2);
+  source.line("using MeanSlopes = View<", results + 3, ", float>;");
+  source.line(getKernelText("AttentionBackward"));
+  source.dispatch("queries", queryThreads);
+  source.dispatch("keys", form.batch * form.keyHeads * form.keys * kWarp);
+  return source;
+}
+
+} // namespace
+
+std::optional<CudaSource> generateCuda(const Launch &launch) {
+  static const std::map<std::string, CudaSource (*)(const Launch &)> generators = {
+      {"attention", generateAttention},
+      {"attention_grad", generateAttention},
+      {"concat", generateConcat},
+      {"cumsum", generateCumulativeSum},
+      {"fused", generateFused},
+      {"gather", generateGather},
+      {"scatter_add", generateScatterAdd},
+      {"squared_norm", generateSquaredNorm},
+  };
+  const auto found = generators.find(launch.kernel);
+  if (found == generators.end() || integerAttribute(launch, "cudnn") != 0)
+    return std::nullopt;
+  return found->second(launch);
+}
+
+} // namespace memopt::codegen

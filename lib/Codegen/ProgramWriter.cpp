@@ -1,0 +1,222 @@
+#include "memopt/Codegen/ProgramWriter.h"
+
+#include "CudaSource.h"
+#include "memopt/Analysis/MemoryReport.h"
+#include "memopt/Dialect/Exec/Ops.h"
+#include "memopt/Dialect/Graph/Constants.h"
+#include "memopt/Support/Module.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+
+using namespace mlir;
+
+namespace memopt {
+namespace {
+
+template <typename T>
+T &append(std::vector<std::unique_ptr<T>> &list) {
+  return *list.emplace_back(std::make_unique<T>());
+}
+
+DType dtypeOf(Type element) {
+  const std::optional<DType> dtype = toDType(element);
+  if (!dtype)
+    fail("the plan has an element type that cannot be stored");
+  return *dtype;
+}
+
+std::vector<uint8_t> encode(DenseElementsAttr elements, DType dtype) {
+  const graph::Numbers numbers = graph::readElements(elements);
+  std::vector<uint8_t> bytes(numbers.size() * sizeOf(dtype));
+  const auto through = [&]<typename Wide>(Wide, DType wide) {
+    const std::vector<Wide> values(numbers.begin(), numbers.end());
+    convert(values.data(), wide, 1, bytes.data(), dtype, std::ssize(values));
+  };
+  if (isFloat(dtype))
+    through(double{}, DType::F64);
+  else
+    through(int64_t{}, DType::I64);
+  return bytes;
+}
+
+void writeVariable(graph::VariableOp op, int64_t offset, Variable &variable) {
+  static_assert(static_cast<int>(graph::VariableRole::Control) ==
+                static_cast<int>(Role::Control));
+  variable.name = op.getSymName();
+  variable.role = static_cast<Role>(op.getRole());
+  variable.dtype = dtypeOf(op.getType().getElementType());
+  variable.shape = op.getType().getShape();
+  variable.offset = offset;
+  variable.initial = op.getInitial().value_or(0);
+  if (const ElementsAttr value = op.getValueAttr())
+    variable.data = encode(cast<DenseElementsAttr>(value), variable.dtype);
+  if (const StringAttr file = op.getFileAttr()) {
+    variable.source = std::make_unique<format::SourceT>();
+    variable.source->file = file.str();
+    variable.source->offset = op.getOffsetAttr().getInt();
+    variable.source->dtype = dtypeOf(op.getStoredAttr().getValue());
+  }
+}
+
+void describeScalarOp(Operation *op, format::ScalarOpT &scalar) {
+  scalar.name = op->getName().stripDialect();
+  if (auto constant = dyn_cast<arith::ConstantOp>(op)) {
+    if (const auto real = dyn_cast<FloatAttr>(constant.getValue()))
+      scalar.real = real.getValueAsDouble();
+    else if (const auto integer = dyn_cast<IntegerAttr>(constant.getValue()))
+      scalar.integer = static_cast<int64_t>(integer.getValue().getZExtValue());
+  } else if (auto onFloats = dyn_cast<arith::CmpFOp>(op)) {
+    scalar.name += "." + stringifyEnum(onFloats.getPredicate()).str();
+  } else if (auto onIntegers = dyn_cast<arith::CmpIOp>(op)) {
+    scalar.name += "." + stringifyEnum(onIntegers.getPredicate()).str();
+  } else if (auto reduce = dyn_cast<graph::RowReduceOp>(op)) {
+    scalar.name = "row_" + stringifyEnum(reduce.getKind()).str();
+  } else if (auto round = dyn_cast<graph::RoundOp>(op)) {
+    scalar.integer = static_cast<int64_t>(dtypeOf(round.getStorage()));
+  }
+}
+
+std::unique_ptr<format::BodyT> writeBody(Block &block) {
+  auto body = std::make_unique<format::BodyT>();
+  DenseMap<Value, int32_t> indices;
+  const auto add = [&](Value value) -> format::ScalarOpT & {
+    indices[value] = static_cast<int32_t>(body->ops.size());
+    format::ScalarOpT &scalar = append(body->ops);
+    scalar.type = dtypeOf(value.getType());
+    return scalar;
+  };
+  for (const BlockArgument argument : block.getArguments()) {
+    if (argument.use_empty())
+      continue;
+    format::ScalarOpT &load = add(argument);
+    load.name = "load";
+    load.integer = argument.getArgNumber();
+  }
+  for (Operation &op : block) {
+    std::vector<int32_t> operands;
+    for (const Value operand : op.getOperands())
+      operands.push_back(indices.lookup(operand));
+    if (op.getNumResults() == 0) {
+      body->results = operands;
+      continue;
+    }
+    format::ScalarOpT &scalar = add(op.getResult(0));
+    scalar.operands = operands;
+    describeScalarOp(&op, scalar);
+  }
+  return body;
+}
+
+class EntryWriter {
+public:
+  EntryWriter(Entry &entry, const DenseMap<StringRef, int32_t> &variables)
+      : entry(entry), variables(variables) {}
+
+  void write(Operation *op) {
+    if (auto buffer = dyn_cast<exec::BufferOp>(op)) {
+      buffers[buffer] = static_cast<int32_t>(entry.buffers.size());
+      format::BufferT &written = append(entry.buffers);
+      written.offset = buffer.getOffset();
+      written.size = buffer.getSize();
+      if (const FlatSymbolRefAttr name = buffer.getVariableAttr())
+        written.variable = variables.lookup(name.getValue());
+    } else if (auto input = dyn_cast<exec::InputOp>(op)) {
+      Port &port = addPort(entry.inputs, input.getName(), input.getView());
+      port.limit = input.getLimit().value_or(0);
+      port.ignored = input.getIgnored();
+    } else if (auto output = dyn_cast<exec::OutputOp>(op)) {
+      addPort(entry.outputs, output.getName(), output.getView());
+    } else if (auto launch = dyn_cast<exec::LaunchOp>(op)) {
+      append(entry.instructions).operation.Set(writeLaunch(launch));
+    }
+  }
+
+private:
+  std::unique_ptr<View> writeView(Value value) const {
+    const auto type = cast<MemRefType>(value.getType());
+    const auto [strides, offset] = type.getStridesAndOffset();
+    auto view = std::make_unique<View>();
+    view->buffer = buffers.lookup_or(exec::storageOf(value), kSequence);
+    view->dtype = dtypeOf(type.getElementType());
+    view->offset = offset;
+    view->shape = type.getShape();
+    view->strides.assign(strides.begin(), strides.end());
+    return view;
+  }
+
+  Port &addPort(std::vector<std::unique_ptr<Port>> &ports, StringRef name,
+                Value view) const {
+    Port &port = append(ports);
+    port.name = name;
+    port.view = writeView(view);
+    return port;
+  }
+
+  Launch writeLaunch(exec::LaunchOp op) const {
+    Launch launch;
+    launch.kernel = op.getKernel();
+    launch.label = labelOf(op);
+    for (const Value input : op.getInputs())
+      launch.inputs.push_back(writeView(input));
+    for (const Value output : op.getOutputs())
+      launch.outputs.push_back(writeView(output));
+    if (op.getWorkspace())
+      launch.workspace = writeView(op.getWorkspace());
+    for (const NamedAttribute option : op.getOptions()) {
+      format::AttributeT &attribute = append(launch.attributes);
+      attribute.name = option.getName().str();
+      if (const auto real = dyn_cast<FloatAttr>(option.getValue()))
+        attribute.real = real.getValueAsDouble();
+      else if (const auto integer = dyn_cast<IntegerAttr>(option.getValue()))
+        attribute.integer = integer.getValue().getSExtValue();
+      else
+        attribute.integer = 1;
+    }
+    if (!op.getScalars().empty())
+      launch.body = writeBody(op.getScalars().front());
+    return launch;
+  }
+
+  Entry &entry;
+  const DenseMap<StringRef, int32_t> &variables;
+  DenseMap<Operation *, int32_t> buffers;
+};
+
+} // namespace
+
+Program buildProgram(ModuleOp planned) {
+  const Target target = Target::of(planned);
+  Program program;
+  program.version = kProgramVersion;
+  program.target = target.name;
+  program.arena_bytes = getInteger(planned, attributes::kArena);
+  program.persistent_bytes = getInteger(planned, attributes::kPersistent);
+  program.budget_bytes = getInteger(planned, attributes::kBudget);
+  program.peak_bytes = MemoryReport(planned).peakBytes;
+
+  auto places = llvm::to_vector(planned.getOps<exec::PlaceOp>());
+  llvm::stable_sort(places, [](exec::PlaceOp lhs, exec::PlaceOp rhs) {
+    return lhs.getOffset() < rhs.getOffset();
+  });
+  const SymbolTable symbols(planned);
+  DenseMap<StringRef, int32_t> variables;
+  for (exec::PlaceOp place : places) {
+    auto variable = symbols.lookup<graph::VariableOp>(place.getVariable());
+    if (!variable)
+      fail("the plan places '", place.getVariable().str(), "', which is no variable");
+    variables[place.getVariable()] = static_cast<int32_t>(program.variables.size());
+    writeVariable(variable, place.getOffset(), append(program.variables));
+  }
+  for (exec::EntryOp op : planned.getOps<exec::EntryOp>()) {
+    Entry &entry = append(program.entries);
+    entry.name = op.getSymName();
+    EntryWriter writer(entry, variables);
+    for (Operation &inner : *op.getBody())
+      writer.write(&inner);
+  }
+  if (target.isGpu())
+    codegen::addCudaModules(program, static_cast<int>(target.architecture));
+  return program;
+}
+
+} // namespace memopt

@@ -1,0 +1,133 @@
+#include "memopt/Dialect/Graph/Constants.h"
+
+#include "memopt/Dialect/Graph/Ops.h"
+
+#include <cmath>
+
+using namespace mlir;
+
+namespace memopt::graph {
+
+static APFloat toFloat(Number value, FloatType type) {
+  APFloat result(static_cast<double>(value));
+  bool inexact = false;
+  result.convert(type.getFloatSemantics(), APFloat::rmNearestTiesToEven,
+                 &inexact);
+  return result;
+}
+
+static APInt toInteger(Number value, Type type) {
+  if (type.isInteger(1))
+    return {1, value != 0};
+  const Number finite =
+      std::isnan(value) ? 0 : std::clamp<Number>(value, INT64_MIN, INT64_MAX);
+  return APInt(64, static_cast<int64_t>(finite), /*isSigned=*/true)
+      .trunc(type.getIntOrFloatBitWidth());
+}
+
+static Number fromInteger(const APInt &value, Type type) {
+  if (type.isInteger(1) || type.isUnsignedInteger())
+    return value.getZExtValue();
+  return value.getSExtValue();
+}
+
+Number roundTo(Number value, Type element) {
+  if (element.isF32())
+    return static_cast<float>(value);
+  if (const auto type = dyn_cast<FloatType>(element))
+    return toFloat(value, type).convertToDouble();
+  return fromInteger(toInteger(value, element), element);
+}
+
+DenseElementsAttr makeElements(ShapedType type, ArrayRef<Number> numbers) {
+  if (const auto element = dyn_cast<FloatType>(type.getElementType()))
+    return DenseElementsAttr::get(
+        type, llvm::map_to_vector(
+                  numbers, [&](Number x) { return toFloat(x, element); }));
+  return DenseElementsAttr::get(type, llvm::map_to_vector(numbers, [&](Number x) {
+                                  return toInteger(x, type.getElementType());
+                                }));
+}
+
+Numbers readElements(DenseElementsAttr elements) {
+  Numbers numbers;
+  numbers.reserve(elements.size());
+  if (isa<FloatType>(elements.getElementType()))
+    for (const APFloat &value : elements.getValues<APFloat>())
+      numbers.push_back(value.convertToDouble());
+  else
+    for (const APInt &value : elements.getValues<APInt>())
+      numbers.push_back(fromInteger(value, elements.getElementType()));
+  return numbers;
+}
+
+std::optional<Number> splatOf(Value value) {
+  auto constant = sourceOf(value).getDefiningOp<ConstantOp>();
+  auto elements =
+      constant ? dyn_cast<SplatElementsAttr>(constant.getValue()) : nullptr;
+  if (!elements)
+    return std::nullopt;
+  return readElements(
+      elements.resizeSplat(elements.getType().clone(ArrayRef<int64_t>())))[0];
+}
+
+Numbers readThrough(const Layout &layout, const Numbers &storage) {
+  std::vector<int64_t> offsets = {layout.offset};
+  for (const Factor &factor : layout.flatten()) {
+    std::vector<int64_t> finer;
+    for (const int64_t offset : offsets)
+      for (int64_t step = 0; step < factor.size; ++step)
+        finer.push_back(offset + step * factor.stride);
+    offsets = std::move(finer);
+  }
+  Numbers numbers;
+  numbers.reserve(offsets.size());
+  for (const int64_t offset : offsets)
+    numbers.push_back(storage[offset]);
+  return numbers;
+}
+
+std::optional<Numbers> Evaluator::compute(Operation *op) const {
+  SmallVector<const Numbers *> operands;
+  for (const Value operand : op->getOperands())
+    operands.push_back(known.find(operand)->second.get());
+  if (llvm::is_contained(operands, nullptr))
+    return std::nullopt;
+  if (auto view = dyn_cast<ViewLike>(op)) {
+    const auto layout = view.applyTo(Layout::dense(op->getOperand(0)));
+    return layout ? std::optional(readThrough(*layout, *operands[0]))
+                  : std::nullopt;
+  }
+  std::optional<Numbers> numbers = cast<Evaluable>(op).evaluate(operands);
+  const Type element = elementOf(op->getResult(0));
+  if (numbers)
+    for (Number &number : *numbers)
+      number = roundTo(number, element);
+  return numbers;
+}
+
+const Numbers *Evaluator::evaluate(Value value) {
+  // A loop, since a graph may be deeper than the stack.
+  SmallVector<Value> pending = {value};
+  while (!pending.empty()) {
+    const Value next = pending.back();
+    Operation *op = next.getDefiningOp();
+    if (known.contains(next) || countOf(next) > maxElements ||
+        !isa_and_nonnull<ViewLike, Evaluable>(op)) {
+      known.try_emplace(pending.pop_back_val());
+      continue;
+    }
+    const size_t waiting = pending.size();
+    for (const Value operand : op->getOperands())
+      if (!known.contains(operand))
+        pending.push_back(operand);
+    if (pending.size() > waiting)
+      continue;
+    std::optional<Numbers> numbers = compute(op);
+    known[next] =
+        numbers ? std::make_unique<Numbers>(std::move(*numbers)) : nullptr;
+  }
+  return known[value].get();
+}
+
+} // namespace memopt::graph

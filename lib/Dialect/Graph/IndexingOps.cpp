@@ -1,0 +1,141 @@
+#include "memopt/Dialect/Graph/Builder.h"
+
+using namespace mlir;
+
+namespace memopt::graph {
+
+static LogicalResult verifyIndexing(Operation *op, Value table, Value indices,
+                                    Value rows, int64_t axis) {
+  if (axis < 0 || axis >= rankOf(table) || isFloat(indices))
+    return op->emitOpError("needs an axis of the table and integer indices");
+  Shape shape(shapeOf(table).take_front(axis));
+  llvm::append_range(shape, shapeOf(indices));
+  llvm::append_range(shape, shapeOf(table).drop_front(axis + 1));
+  if (ArrayRef(shape) != shapeOf(rows))
+    return op->emitOpError("needs rows with the indices' axes in place of one");
+  return success();
+}
+
+namespace {
+struct IndexingAxis {
+  int64_t table;
+  int64_t indices;
+  int64_t rows;
+};
+} // namespace
+
+/// Where each axis of the rows comes from.
+static SmallVector<IndexingAxis> traceAxes(Value rows, Value indices,
+                                           int64_t axis) {
+  SmallVector<IndexingAxis> axes;
+  const int64_t rank = rankOf(indices);
+  for (int64_t cut = 0; cut < rankOf(rows); ++cut) {
+    if (cut >= axis && cut < axis + rank)
+      axes.push_back({LoopAxis::kNone, cut - axis, cut});
+    else
+      axes.push_back({cut < axis ? cut : cut - rank + 1, LoopAxis::kNone, cut});
+  }
+  return axes;
+}
+
+LogicalResult GatherOp::verify() {
+  return verifyIndexing(*this, getTable(), getIndices(), getResult(), getAxis());
+}
+
+void GatherOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
+  out.add(getTable(), [&]() -> Value {
+    return b.make<ScatterAddOp>(getTable().getType().clone(b.getF32Type()),
+                                cotangent, getIndices(), getAxis(),
+                                getPaddingIndex());
+  });
+}
+
+SmallVector<LoopAxis> GatherOp::getLoopAxes() {
+  return llvm::map_to_vector(
+      traceAxes(getResult(), getIndices(), getAxis()), [&](IndexingAxis axis) {
+        return LoopAxis{{axis.table, axis.indices},
+                        {axis.rows},
+                        getType().getDimSize(axis.rows)};
+      });
+}
+
+std::optional<Numbers> GatherOp::evaluate(ArrayRef<const Numbers *> operands) {
+  const ArrayRef<int64_t> shape = shapeOf(getTable());
+  const int64_t entries = shape[getAxis()];
+  const int64_t inner = productOf(shape.drop_front(getAxis() + 1));
+  const ArrayRef<Number> table = *operands[0];
+  Numbers numbers;
+  for (int64_t first = 0; first < std::ssize(table); first += entries * inner) {
+    for (const Number index : *operands[1]) {
+      if (index < -entries || index >= entries)
+        return std::nullopt;
+      const int64_t entry = (static_cast<int64_t>(index) + entries) % entries;
+      llvm::append_range(numbers, table.slice(first + entry * inner, inner));
+    }
+  }
+  return numbers;
+}
+
+LogicalResult ScatterAddOp::verify() {
+  if (!elementOf(getResult()).isF32())
+    return emitOpError("gives f32");
+  return verifyIndexing(*this, getResult(), getIndices(), getRows(), getAxis());
+}
+
+SmallVector<LoopAxis> ScatterAddOp::getLoopAxes() {
+  return llvm::map_to_vector(
+      traceAxes(getRows(), getIndices(), getAxis()), [&](IndexingAxis axis) {
+        return LoopAxis{{axis.rows, axis.indices},
+                        {axis.table},
+                        shapeOf(getRows())[axis.rows]};
+      });
+}
+
+LogicalResult ConcatOp::verify() {
+  const int64_t axis = getAxis();
+  if (axis < 0 || axis >= rankOf(getResult()) || getInputs().size() > kMaxInputs)
+    return emitOpError() << "needs an axis of the result, and at most "
+                         << kMaxInputs << " inputs";
+  int64_t length = 0;
+  for (const Value input : getInputs()) {
+    Shape shape(shapeOf(input));
+    if (axis < std::ssize(shape))
+      length += std::exchange(shape[axis], getType().getDimSize(axis));
+    if (ArrayRef(shape) != getType().getShape())
+      return emitOpError("needs inputs that agree on the other axes");
+  }
+  if (length != getType().getDimSize(axis))
+    return emitOpError("must be as long as its inputs together");
+  return success();
+}
+
+void ConcatOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
+  int64_t start = 0;
+  for (const Value input : getInputs()) {
+    const int64_t length = shapeOf(input)[getAxis()];
+    out.add(input, [&] { return b.slice(cotangent, getAxis(), start, length); });
+    start += length;
+  }
+}
+
+SmallVector<LoopAxis> ConcatOp::getLoopAxes() {
+  return matchingAxes(*this, [&](int64_t axis) { return axis != getAxis(); });
+}
+
+std::optional<Numbers> ConcatOp::evaluate(ArrayRef<const Numbers *> operands) {
+  const int64_t outer = productOf(getType().getShape().take_front(getAxis()));
+  Numbers numbers;
+  for (int64_t row = 0; row < outer; ++row) {
+    for (const Numbers *operand : operands) {
+      const size_t width = operand->size() / outer;
+      llvm::append_range(numbers, ArrayRef(*operand).slice(row * width, width));
+    }
+  }
+  return numbers;
+}
+
+bool ConcatOp::acceptsLayout(unsigned /*operand*/, const Layout &layout) {
+  return layout.strides().has_value();
+}
+
+} // namespace memopt::graph

@@ -1,0 +1,107 @@
+#include "memopt/Dialect/Graph/Builder.h"
+
+using namespace mlir;
+
+namespace memopt::graph {
+
+LogicalResult MatmulOp::verify() {
+  const int64_t rank = rankOf(getResult());
+  if (rank < 2 || rankOf(getLhs()) != rank || !isFloat(getResult()))
+    return emitOpError("needs float operands of one rank, at least 2");
+  Shape lhs(getType().getShape());
+  Shape rhs = lhs;
+  lhs[rank - 1] = rhs[rank - 2] = shapeOf(getLhs()).back();
+  if (shapeOf(getLhs()) != ArrayRef(lhs) || shapeOf(getRhs()) != ArrayRef(rhs))
+    return emitOpError("multiplies [..., m, k] by [..., k, n] to [..., m, n]");
+  if (getBias() && (rank != 2 || shapeOf(getBias()) != ArrayRef(rhs.back())))
+    return emitOpError("takes a bias only for one matrix, and one per column");
+  return success();
+}
+
+/// lhs * rhs, stored the way `like` is. A gradient that is laid out as its
+/// weight lets the optimizer read both in order.
+static Value multiplyLike(Builder &b, Value lhs, Value rhs, Value like) {
+  const int64_t last = rankOf(like) - 1;
+  const auto flip = [&](Value matrix) {
+    return b.swapAxes(matrix, last - 1, last);
+  };
+  const std::optional<Shape> strides = layoutOf(like).strides();
+  if (!strides || (*strides)[last - 1] != 1 || (*strides)[last] <= 1)
+    return b.matmul(lhs, rhs);
+  const Value first = flip(rhs);
+  return flip(b.matmul(first, flip(lhs)));
+}
+
+void MatmulOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
+  const int64_t last = rankOf(getResult()) - 1;
+  const Value narrow = b.cast(cotangent, elementOf(getResult()));
+  if (getBias())
+    out.add(getBias(), [&] {
+      return b.reshape(b.reduce(Reduction::Sum, cotangent, 0),
+                       shapeOf(getBias()));
+    });
+  // The weight's gradient comes first, since it frees the saved activation.
+  out.add(getRhs(), [&] {
+    return multiplyLike(b, b.swapAxes(getLhs(), last - 1, last), narrow,
+                        getRhs());
+  });
+  out.add(getLhs(), [&] {
+    return multiplyLike(b, narrow, b.swapAxes(getRhs(), last - 1, last),
+                        getLhs());
+  });
+}
+
+SmallVector<LoopAxis> MatmulOp::getLoopAxes() {
+  constexpr int64_t kNone = LoopAxis::kNone;
+  const int64_t column = rankOf(getResult()) - 1;
+  const int64_t row = column - 1;
+  auto axes = matchingAxes(*this, [](int64_t) { return true; });
+  axes[row].operands = {row, kNone};
+  axes[column].operands = {kNone, column};
+  if (getBias()) {
+    axes[row].operands.push_back(kNone);
+    axes[column].operands.push_back(0);
+  } else {
+    axes.push_back({{column, row}, {kNone}, shapeOf(getLhs()).back()});
+  }
+  return axes;
+}
+
+PrecisionRule MatmulOp::getPrecisionRule() { return PrecisionRule::Narrow; }
+
+/// A BLAS takes one stride for the batch, and dense rows or dense columns.
+bool MatmulOp::acceptsLayout(unsigned operand, const Layout &layout) {
+  const std::optional<Shape> strides = layout.strides();
+  if (operand == 2 || !strides)
+    return layout.isDense() && (operand < 2 || layout.offset == 0);
+  Layout batch = layout;
+  batch.axes.pop_back_n(2);
+  const ArrayRef<int64_t> sizes = shapeOf(getOperand(operand)).take_back(2);
+  const ArrayRef<int64_t> steps = ArrayRef(*strides).take_back(2);
+  const auto isDenseAlong = [&](int inner) {
+    return (sizes[inner] == 1 || steps[inner] == 1) &&
+           (sizes[1 - inner] == 1 || steps[1 - inner] >= sizes[inner]);
+  };
+  return batch.flatten().size() <= 1 && (isDenseAlong(0) || isDenseAlong(1));
+}
+
+/// cuBLASLt takes the best algorithm that fits the cap. It needs much only to
+/// split a deep product whose result is too small to fill the chip.
+void MatmulOp::specialize(const Target &target) {
+  constexpr int64_t kMiB = int64_t{1} << 20;
+  const int64_t partialBytes = countOf(getResult()) * int64_t{sizeof(float)};
+  const bool maySplit =
+      shapeOf(getLhs()).back() >= 1024 && partialBytes <= 16 * kMiB;
+  const int64_t cap = maySplit ? std::min(32 * kMiB, 16 * partialBytes)
+                               : std::min(2 * kMiB, partialBytes);
+  setWorkspace(target.isGpu() ? cap : 0);
+}
+
+int64_t MatmulOp::getWorkspaceBytes() { return getWorkspace(); }
+
+double MatmulOp::getFlops() {
+  return 2.0 * static_cast<double>(countOf(getResult())) *
+         static_cast<double>(shapeOf(getLhs()).back());
+}
+
+} // namespace memopt::graph

@@ -1,0 +1,150 @@
+#include "Node.h"
+
+using namespace mlir;
+
+namespace memopt::import {
+
+int64_t normalizeAxis(int64_t axis, int64_t rank) {
+  if (axis < -rank || axis >= rank)
+    fail("axis ", axis, " is out of range for ", rank, " axes");
+  return axis < 0 ? axis + rank : axis;
+}
+
+Shape broadcastOrFail(ArrayRef<int64_t> lhs, ArrayRef<int64_t> rhs) {
+  const std::optional<Shape> shape = graph::broadcastShapes(lhs, rhs);
+  if (!shape)
+    fail("the shapes ", describeShape(lhs), " and ", describeShape(rhs),
+         " do not broadcast");
+  countElements(*shape);
+  return *shape;
+}
+
+bool Node::hasInput(int index) const {
+  return index < proto.input_size() && !proto.input(index).empty();
+}
+
+bool Node::hasOutput(int index) const {
+  return index < proto.output_size() && !proto.output(index).empty();
+}
+
+Value Node::inputOrEmpty(int index) const {
+  if (!hasInput(index))
+    fail("input ", index, " is missing");
+  const auto found = scope.values.find(proto.input(index));
+  if (found == scope.values.end())
+    fail("nothing before it makes its input '", proto.input(index), "'");
+  return found->second;
+}
+
+Value Node::input(int index) const {
+  const Value value = inputOrEmpty(index);
+  if (!value)
+    fail("its input '", proto.input(index), "' has no elements");
+  return value;
+}
+
+Value Node::floatInput(int index) const {
+  if (!isFloat(input(index)))
+    fail("its input '", proto.input(index), "' must hold floats");
+  return input(index);
+}
+
+Value Node::indexInput(int index) const {
+  if (isFloat(input(index)))
+    fail("its input '", proto.input(index), "' must hold integers");
+  return input(index);
+}
+
+Numbers Node::constantInput(int index) const {
+  const Value value = inputOrEmpty(index);
+  if (!value)
+    return {};
+  const Numbers *numbers = scope.evaluator.evaluate(value);
+  if (!numbers)
+    fail("its input '", proto.input(index),
+         "' depends on the data, and must be known at compile time");
+  return *numbers;
+}
+
+Number Node::scalarInput(int index, Number absent) const {
+  if (!hasInput(index))
+    return absent;
+  const Numbers numbers = constantInput(index);
+  if (numbers.size() != 1)
+    fail("its input '", proto.input(index), "' must be one number");
+  return numbers[0];
+}
+
+Shape Node::integersInput(int index) const {
+  if (inputOrEmpty(index))
+    indexInput(index);
+  return llvm::map_to_vector<4>(
+      constantInput(index), [](Number x) { return static_cast<int64_t>(x); });
+}
+
+const onnx::AttributeProto *Node::attribute(StringRef name) const {
+  for (const onnx::AttributeProto &candidate : proto.attribute())
+    if (candidate.name() == name)
+      return &candidate;
+  return nullptr;
+}
+
+int64_t Node::integer(StringRef name, int64_t absent) const {
+  return attribute(name) ? attribute(name)->i() : absent;
+}
+
+double Node::real(StringRef name, double absent) const {
+  return attribute(name) ? attribute(name)->f() : absent;
+}
+
+std::string Node::text(StringRef name, StringRef absent) const {
+  return attribute(name) ? attribute(name)->s() : absent.str();
+}
+
+Shape Node::integers(StringRef name) const {
+  const onnx::AttributeProto *found = attribute(name);
+  return found ? Shape(found->ints().begin(), found->ints().end()) : Shape();
+}
+
+int64_t Node::axis(int64_t absent, int64_t rank) const {
+  return normalizeAxis(integer("axis", absent), rank);
+}
+
+Shape Node::axes(int index, int64_t rank) const {
+  Shape result = hasInput(index) ? integersInput(index) : integers("axes");
+  for (int64_t &axis : result)
+    axis = normalizeAxis(axis, rank);
+  for (const int64_t axis : result)
+    if (llvm::count(result, axis) > 1)
+      fail("it names axis ", axis, " twice");
+  return result;
+}
+
+Value Node::map(Function function, ArrayRef<Value> operands) const {
+  Shape shape;
+  for (const Value operand : operands)
+    shape = broadcastOrFail(shape, shapeOf(operand));
+  return b.map(function, SmallVector<graph::Term>(operands));
+}
+
+Value Node::broadcast(Value value, ArrayRef<int64_t> shape) const {
+  if (ArrayRef(broadcastOrFail(shapeOf(value), shape)) != shape)
+    fail("the shape ", describeShape(shapeOf(value)), " does not broadcast to ",
+         describeShape(shape));
+  return b.broadcast(value, shape);
+}
+
+Value Node::constant(const Numbers &numbers, ArrayRef<int64_t> shape,
+                     Type type) const {
+  return countElements(shape) == 0 ? nullptr : b.constant(numbers, shape, type);
+}
+
+void Node::setOutput(int index, Value value) const {
+  if (value && !isStorable(value.getType()))
+    fail("its result of shape ", describeShape(shapeOf(value)),
+         " is empty or too large");
+  if (hasOutput(index))
+    scope.values[proto.output(index)] = value;
+}
+
+} // namespace memopt::import

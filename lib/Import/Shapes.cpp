@@ -1,0 +1,286 @@
+// ONNX ops that make constants or rearrange a tensor by its shape alone.
+
+#include "Node.h"
+
+#include <cmath>
+
+using namespace mlir;
+
+namespace memopt::import {
+namespace {
+
+Value lowerConstant(const Node &n) {
+  if (n.proto.attribute_size() != 1)
+    fail("it must have one attribute");
+  const onnx::AttributeProto &value = n.proto.attribute(0);
+  if (value.name() == "value")
+    return n.constant(n.scope.file.read(value.t()), shapeOf(value.t()),
+                      toIrType(value.t().data_type(), n.b.getContext()));
+  if (value.name() == "value_int")
+    return n.b.splat(value.i(), {}, n.b.getI64Type());
+  if (value.name() == "value_float")
+    return n.b.splat(value.f(), {}, n.b.getF32Type());
+  if (value.name() == "value_ints")
+    return n.constant({value.ints().begin(), value.ints().end()},
+                      value.ints_size(), n.b.getI64Type());
+  if (value.name() == "value_floats")
+    return n.constant({value.floats().begin(), value.floats().end()},
+                      value.floats_size(), n.b.getF32Type());
+  fail("a constant given as '", value.name(), "' is not supported");
+}
+
+Value lowerConstantOfShape(const Node &n) {
+  const onnx::AttributeProto *value = n.attribute("value");
+  if (!value)
+    return n.constant({0}, n.integersInput(0), n.b.getF32Type());
+  const Numbers fill = n.scope.file.read(value->t());
+  if (fill.size() != 1)
+    fail("its value must be one number");
+  return n.constant(fill, n.integersInput(0),
+                    toIrType(value->t().data_type(), n.b.getContext()));
+}
+
+Value lowerRange(const Node &n) {
+  const Type type = elementOf(n.input(0));
+  const Number start = n.scalarInput(0, 0);
+  const Number step = n.scalarInput(2, 1);
+  const Number count = std::ceil((n.scalarInput(1, 0) - start) / step);
+  if (!(count < INT64_MAX))
+    fail("its range has no end");
+  if (count <= 0)
+    return nullptr;
+  const Value steps = n.b.cast(n.b.iota(static_cast<int64_t>(count)), type);
+  const Value offsets = n.b.mul(steps, n.b.splat(step, {}, type));
+  return n.b.add(offsets, n.b.splat(start, {}, type));
+}
+
+/// A bound of a range, counted from the end if negative, and clamped.
+int64_t clampBound(int64_t bound, int64_t size, int64_t low, int64_t high) {
+  return std::clamp(bound < 0 ? bound + size : bound, low, high);
+}
+
+Value lowerShape(const Node &n) {
+  const ArrayRef<int64_t> shape = shapeOf(n.input(0));
+  const int64_t rank = std::ssize(shape);
+  const int64_t start = clampBound(n.integer("start", 0), rank, 0, rank);
+  const int64_t end = clampBound(n.integer("end", rank), rank, start, rank);
+  return n.constant({shape.begin() + start, shape.begin() + end}, end - start,
+                    n.b.getI64Type());
+}
+
+Value lowerReshape(const Node &n) {
+  const Value source = n.inputOrEmpty(0);
+  if (!source)
+    return source;
+  const Shape asked = n.integersInput(1);
+  Shape shape = asked;
+  for (auto [size, given] : llvm::zip(shape, shapeOf(source)))
+    if (size == 0 && !n.integer("allowzero", 0))
+      size = given;
+  if (auto *unknown = llvm::find(shape, -1); unknown != shape.end()) {
+    *unknown = 1;
+    *unknown = countOf(source) / std::max<int64_t>(countElements(shape), 1);
+  }
+  if (countElements(shape) != countOf(source))
+    fail("cannot reshape ", describeShape(shapeOf(source)), " to ",
+         describeShape(asked),
+         "; if the export fixed a size, give --dim that size or export again");
+  return n.b.reshape(source, shape);
+}
+
+Value lowerFlatten(const Node &n) {
+  const ArrayRef<int64_t> shape = shapeOf(n.input(0));
+  const int64_t rank = std::ssize(shape);
+  const int64_t axis = n.integer("axis", 1) == rank ? rank : n.axis(1, rank);
+  return n.b.reshape(n.input(0), {productOf(shape.take_front(axis)),
+                                  productOf(shape.drop_front(axis))});
+}
+
+Value lowerSqueeze(const Node &n) {
+  const Value source = n.input(0);
+  const Shape axes = n.axes(1, rankOf(source));
+  Shape shape;
+  for (const auto [axis, size] : llvm::enumerate(shapeOf(source))) {
+    const bool isNamed = llvm::is_contained(axes, static_cast<int64_t>(axis));
+    if (isNamed && size != 1)
+      fail("axis ", axis, " has size ", size, ", not 1");
+    if (axes.empty() ? size != 1 : !isNamed)
+      shape.push_back(size);
+  }
+  return n.b.reshape(source, shape);
+}
+
+Value lowerUnsqueeze(const Node &n) {
+  Shape shape(shapeOf(n.input(0)));
+  Shape axes = n.axes(1, std::ssize(shape) + std::ssize(n.integersInput(1)));
+  llvm::sort(axes);
+  for (const int64_t axis : axes)
+    shape.insert(shape.begin() + axis, 1);
+  return n.b.reshape(n.input(0), shape);
+}
+
+Value lowerTranspose(const Node &n) {
+  const auto axes = llvm::seq<int64_t>(rankOf(n.input(0)));
+  const Shape permutation = n.attribute("perm")
+                                ? n.integers("perm")
+                                : llvm::to_vector<4>(llvm::reverse(axes));
+  if (!std::is_permutation(permutation.begin(), permutation.end(), axes.begin(),
+                           axes.end()))
+    fail(describeShape(permutation), " is no permutation of its input's axes");
+  return n.b.transpose(n.input(0), permutation);
+}
+
+Value lowerTile(const Node &n) {
+  const Shape repeats = n.integersInput(1);
+  if (std::ssize(repeats) != rankOf(n.input(0)) || countElements(repeats) == 0)
+    fail("it needs a positive count for each axis");
+  Shape apart;
+  Shape repeated;
+  Shape joined;
+  for (const auto [size, times] : llvm::zip(shapeOf(n.input(0)), repeats)) {
+    apart.append({1, size});
+    repeated.append({times, size});
+    joined.push_back(checkedProduct(times, size));
+  }
+  return n.b.reshape(n.broadcast(n.b.reshape(n.input(0), apart), repeated),
+                     joined);
+}
+
+Value lowerConcat(const Node &n) {
+  SmallVector<Value> inputs;
+  for (int index = 0; index < n.inputCount(); ++index)
+    if (const Value input = n.inputOrEmpty(index))
+      inputs.push_back(input);
+  if (inputs.empty())
+    return nullptr;
+  const int64_t axis = n.axis(0, rankOf(inputs[0]));
+  for (const Value input : inputs) {
+    Shape shape(shapeOf(inputs[0]));
+    shape[axis] = axis < rankOf(input) ? shapeOf(input)[axis] : 0;
+    if (ArrayRef(shape) != shapeOf(input))
+      fail("cannot join ", describeShape(shapeOf(inputs[0])), " and ",
+           describeShape(shapeOf(input)), " along axis ", axis);
+  }
+  return n.b.concat(inputs, axis);
+}
+
+Value lowerSplit(const Node &n) {
+  const Value source = n.input(0);
+  const int64_t axis = n.axis(0, rankOf(source));
+  const int64_t total = shapeOf(source)[axis];
+  const int outputs = n.proto.output_size();
+  const Shape given = n.hasInput(1) ? n.integersInput(1) : Shape();
+  if (n.hasInput(1) && std::ssize(given) != outputs)
+    fail("it needs one length for each output");
+  int64_t start = 0;
+  Value first;
+  for (int index = 0; index < outputs; ++index) {
+    const int64_t length = given.empty()
+                               ? std::min(ceilDiv(total, outputs), total - start)
+                               : given[index];
+    if (length < 0 || length > total - start)
+      fail("its parts are longer than the ", total, " that the axis has");
+    const Value part = length ? n.b.slice(source, axis, start, length) : nullptr;
+    n.setOutput(index, part);
+    first = index == 0 ? part : first;
+    start += length;
+  }
+  return first;
+}
+
+Value lowerSlice(const Node &n) {
+  Value result = n.input(0);
+  const Shape starts = n.integersInput(1);
+  const Shape ends = n.integersInput(2);
+  const Shape axes = n.hasInput(3)
+                         ? n.axes(3, rankOf(result))
+                         : llvm::to_vector<4>(llvm::seq(std::ssize(starts)));
+  const Shape steps = n.hasInput(4) ? n.integersInput(4) : Shape(axes.size(), 1);
+  if (!llvm::all_equal({starts.size(), ends.size(), axes.size(), steps.size()}) ||
+      std::ssize(axes) > rankOf(result) || llvm::is_contained(steps, 0))
+    fail("it needs one start, one end and one step other than 0 for each axis");
+  for (auto [axis, start, end, asked] : llvm::zip(axes, starts, ends, steps)) {
+    const int64_t size = shapeOf(result)[axis];
+    const int64_t step = std::clamp(asked, -size, size);
+    const int64_t last = step > 0 ? size : size - 1;
+    const int64_t first = clampBound(start, size, 0, last);
+    const int64_t span = clampBound(end, size, step > 0 ? 0 : -1, last) - first;
+    const int64_t count = ceilDiv(step > 0 ? span : -span, std::abs(step));
+    if (count <= 0)
+      return nullptr;
+    result = step == 1
+                 ? n.b.slice(result, axis, first, count)
+                 : n.b.gather(result,
+                              n.b.add(n.b.mul(n.b.iota(count), step), first),
+                              axis);
+  }
+  return result;
+}
+
+Value lowerPad(const Node &n) {
+  if (n.text("mode", "constant") != "constant")
+    fail("only the mode 'constant' is supported");
+  Value result = n.input(0);
+  const Shape pads = n.integersInput(1);
+  const Shape axes = n.hasInput(3)
+                         ? n.axes(3, rankOf(result))
+                         : llvm::to_vector<4>(llvm::seq(rankOf(result)));
+  if (pads.size() != 2 * axes.size())
+    fail("it needs two amounts for each axis");
+  const Number fill = n.hasInput(2) && n.inputOrEmpty(2) ? n.scalarInput(2, 0) : 0;
+  for (const auto [index, axis] : llvm::enumerate(axes)) {
+    const int64_t before = pads[index];
+    const int64_t after = pads[index + axes.size()];
+    const int64_t size = shapeOf(result)[axis];
+    const int64_t cutFront = -std::clamp<int64_t>(before, -size, 0);
+    const int64_t kept = size - cutFront + std::clamp<int64_t>(after, -size, 0);
+    if (kept <= 0)
+      fail("it removes all of axis ", axis);
+    checkedSum(checkedSum(size, before), after);
+    result = n.b.pad(n.b.slice(result, axis, cutFront, kept), axis, before,
+                     after, fill);
+  }
+  return result;
+}
+
+Value lowerTrilu(const Node &n) {
+  const Value source = n.input(0);
+  if (rankOf(source) < 2)
+    fail("its input must have two axes or more");
+  const ArrayRef<int64_t> matrix = shapeOf(source).take_back(2);
+  const Value edge =
+      n.b.add(n.b.positions(matrix, 0), static_cast<int64_t>(n.scalarInput(1, 0)));
+  const Value column = n.b.positions(matrix, 1);
+  return n.b.select(n.integer("upper", 1) ? n.b.le(edge, column)
+                                          : n.b.le(column, edge),
+                    source, 0);
+}
+
+} // namespace
+
+void addShapeLowerings(Lowerings &to) {
+  to["Concat"] = lowerConcat;
+  to["Constant"] = lowerConstant;
+  to["ConstantOfShape"] = lowerConstantOfShape;
+  to["Flatten"] = lowerFlatten;
+  to["Pad"] = lowerPad;
+  to["Range"] = lowerRange;
+  to["Reshape"] = lowerReshape;
+  to["Shape"] = lowerShape;
+  to["Slice"] = lowerSlice;
+  to["Split"] = lowerSplit;
+  to["Squeeze"] = lowerSqueeze;
+  to["Tile"] = lowerTile;
+  to["Transpose"] = lowerTranspose;
+  to["Trilu"] = lowerTrilu;
+  to["Unsqueeze"] = lowerUnsqueeze;
+  to["Expand"] = [](const Node &n) {
+    return n.broadcast(n.input(0),
+                       broadcastOrFail(shapeOf(n.input(0)), n.integersInput(1)));
+  };
+  to["Size"] = [](const Node &n) {
+    return n.b.splat(countOf(n.input(0)), {}, n.b.getI64Type());
+  };
+}
+
+} // namespace memopt::import

@@ -1,0 +1,23 @@
+#include "memopt/Support/Module.h"
+
+#include "mlir/IR/Builders.h"
+
+using namespace mlir;
+
+namespace memopt {
+
+int64_t getInteger(Operation *op, StringRef name) {
+  const auto value = op->getAttrOfType<IntegerAttr>(name);
+  return value ? value.getValue().getSExtValue() : 0;
+}
+
+void setInteger(Operation *op, StringRef name, int64_t value) {
+  op->setAttr(name, Builder(op).getI64IntegerAttr(value));
+}
+
+StringRef labelOf(Operation *op) {
+  const auto named = dyn_cast<NameLoc>(op->getLoc());
+  return named ? named.getName().getValue() : "";
+}
+
+} // namespace memopt

@@ -1,0 +1,173 @@
+#include "memopt/Support/Target.h"
+
+#include "cuda/Toolkit.h"
+#include "format/Error.h"
+#include "format/Files.h"
+#include "memopt/Support/Module.h"
+
+#include "mlir/IR/Builders.h"
+#include "llvm/Support/JSON.h"
+
+using namespace mlir;
+
+namespace memopt {
+namespace {
+
+constexpr int64_t kMiB = int64_t{1} << 20;
+/// The driver maps device memory in pages of this size.
+constexpr int64_t kPageBytes = 2 * kMiB;
+
+/// Names the fields once, for JSON files and for module attributes.
+template <typename Profile, typename Visitor>
+void forEachField(Profile &target, const Visitor &visit) {
+  visit("name", target.name);
+  visit("architecture", target.architecture);
+  visit("memory_bytes", target.memoryBytes);
+  visit("runtime_bytes", target.runtimeBytes);
+  visit("startup_bytes", target.startupBytes);
+  visit("bytes_per_launch", target.bytesPerLaunch);
+  visit("half_flops", target.halfFlops);
+  visit("single_flops", target.singleFlops);
+  visit("bandwidth", target.bandwidth);
+  visit("launch_seconds", target.launchSeconds);
+  visit("bf16", target.hasBf16);
+  visit("cudnn_attention", target.hasCudnnAttention);
+}
+
+Target makeH100() {
+  return {.name = "h100",
+          .architecture = 90,
+          .memoryBytes = 81079 * kMiB,
+          .runtimeBytes = 320 * kMiB,
+          .startupBytes = 520 * kMiB,
+          .bytesPerLaunch = 8192,
+          .halfFlops = 600e12,
+          .singleFlops = 45e12,
+          .bandwidth = 2.6e12,
+          .launchSeconds = 2e-6};
+}
+
+Target makeCpu() {
+  return {.name = "cpu",
+          .architecture = 0,
+          .runtimeBytes = 0,
+          .startupBytes = 0,
+          .bytesPerLaunch = 0,
+          .halfFlops = 80e9,
+          .singleFlops = 100e9,
+          .bandwidth = 4e9,
+          .launchSeconds = 10e-6,
+          .hasBf16 = false,
+          .hasCudnnAttention = false};
+}
+
+Target describeLocalGpu() {
+  const std::optional<cuda::Gpu> gpu = cuda::findGpu();
+  if (!gpu)
+    return {};
+  Target target = StringRef(gpu->name).contains("H100") ? makeH100() : Target();
+  target.architecture = gpu->architecture;
+  target.memoryBytes = gpu->memoryBytes;
+  target.hasBf16 = target.hasCudnnAttention = gpu->architecture >= 80;
+  return target;
+}
+
+Target readProfile(const std::string &path) {
+  auto parsed = llvm::json::parse(MappedFile(path).text());
+  if (!parsed)
+    fail(std::quoted(path), " is not JSON: ", toString(parsed.takeError()));
+  llvm::json::Object *fields = parsed->getAsObject();
+  if (!fields)
+    fail(std::quoted(path), " is not a target profile: it holds no object");
+  Target target;
+  forEachField(target, [&]<typename T>(StringRef key, T &field) {
+    const llvm::json::Value *value = fields->get(key);
+    if (!value)
+      return;
+    llvm::json::Path::Root root;
+    bool valid = fromJSON(*value, field, root);
+    if constexpr (std::is_same_v<T, double>)
+      valid = valid && field > 0;
+    else if constexpr (std::is_same_v<T, int64_t>)
+      valid = valid && field >= 0 && field < kMiB * kMiB * kMiB;
+    if (!valid)
+      fail(std::quoted(path), ": '", key.str(), "' has a wrong type or range");
+    fields->erase(key);
+  });
+  if (!fields->empty())
+    fail(std::quoted(path), ": a target profile has no field '",
+         fields->begin()->first.str(), "'");
+  return target;
+}
+
+} // namespace
+
+int64_t Target::peakBytes(int64_t arenaBytes, int64_t launches) const {
+  if (!isGpu())
+    return arenaBytes;
+  const auto inPages = [](int64_t bytes) {
+    return ceilDiv(bytes, kPageBytes) * kPageBytes;
+  };
+  return std::max(startupBytes, runtimeBytes + inPages(arenaBytes) +
+                                    inPages(launches * bytesPerLaunch));
+}
+
+int64_t Target::arenaLimit(int64_t budgetBytes, int64_t launches) const {
+  if (!isGpu())
+    return budgetBytes;
+  if (budgetBytes < startupBytes)
+    return -1;
+  Target running = *this;
+  running.startupBytes = 0;
+  return (budgetBytes - running.peakBytes(0, launches)) / kPageBytes *
+         kPageBytes;
+}
+
+Target Target::find(const std::string &nameOrFile) {
+  if (nameOrFile.empty())
+    return describeLocalGpu();
+  for (const Target &builtIn : {makeCpu(), Target(), makeH100()})
+    if (StringRef(nameOrFile).equals_insensitive(builtIn.name))
+      return builtIn;
+  if (!std::filesystem::exists(nameOrFile))
+    fail("the target '", nameOrFile,
+         "' is neither a file nor one of cpu, generic and h100");
+  return readProfile(nameOrFile);
+}
+
+Target Target::of(ModuleOp module) {
+  Target target;
+  const auto fields = module->getAttrOfType<DictionaryAttr>(attributes::kTarget);
+  if (!fields)
+    return target;
+  forEachField(target, [&]<typename T>(StringRef key, T &field) {
+    if constexpr (std::is_same_v<T, std::string>) {
+      if (const auto text = fields.getAs<StringAttr>(key))
+        field = text.str();
+    } else if constexpr (std::is_same_v<T, double>) {
+      if (const auto real = fields.getAs<FloatAttr>(key))
+        field = real.getValueAsDouble();
+    } else if (const auto integer = fields.getAs<IntegerAttr>(key)) {
+      field = static_cast<T>(integer.getValue().getSExtValue());
+    }
+  });
+  return target;
+}
+
+void Target::attachTo(ModuleOp module) const {
+  Builder b(module);
+  NamedAttrList fields;
+  forEachField(*this, [&]<typename T>(StringRef key, const T &field) {
+    if constexpr (std::is_same_v<T, std::string>)
+      fields.set(key, b.getStringAttr(field));
+    else if constexpr (std::is_same_v<T, double>)
+      fields.set(key, b.getF64FloatAttr(field));
+    else if constexpr (std::is_same_v<T, bool>)
+      fields.set(key, b.getBoolAttr(field));
+    else
+      fields.set(key, b.getI64IntegerAttr(field));
+  });
+  module->setAttr(attributes::kTarget, fields.getDictionary(b.getContext()));
+}
+
+} // namespace memopt

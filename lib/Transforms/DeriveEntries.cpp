@@ -1,0 +1,117 @@
+#include "memopt/Transforms/Passes.h"
+
+#include "Rewriting.h"
+#include "format/Program.h"
+
+using namespace mlir;
+
+namespace memopt {
+#define GEN_PASS_DEF_DERIVEENTRIES
+#include "memopt/Transforms/Passes.h.inc"
+
+namespace {
+
+using namespace graph;
+
+/// How the elements of an input are read.
+class InputUses {
+public:
+  explicit InputUses(InputOp input) { follow(input); }
+
+  void recordOn(InputOp input) const {
+    // Different parts of the input may mean different things.
+    if (isSliced && (hasOtherUse || isEmbedded))
+      return;
+    if (limit != INT64_MAX)
+      input.setLimit(limit);
+    if (!isEmbedded)
+      input.setIgnored(ignored);
+  }
+
+private:
+  void follow(Value value) {
+    for (Operation *user : value.getUsers()) {
+      auto gather = dyn_cast<GatherOp>(user);
+      auto map = dyn_cast<MapOp>(user);
+      if (auto loss = dyn_cast<CrossEntropyOp>(user)) {
+        limit = std::min(limit, shapeOf(loss.getLogits()).back());
+        ignored = loss.getIgnored();
+      } else if (gather && gather.getIndices() == value &&
+                 gather.getTable().getDefiningOp<ReadOp>()) {
+        limit = std::min(limit, shapeOf(gather.getTable())[gather.getAxis()]);
+        isEmbedded = true;
+      } else if (isa<ViewLike, ConcatOp>(user) ||
+                 (map && map.getFunction() == Function::Copy &&
+                  elementOf(map).isInteger(64))) {
+        isSliced |= isa<SliceOp>(user);
+        follow(user->getResult(0));
+      } else {
+        hasOtherUse |= !map || map.getFunction() != Function::Ne;
+      }
+    }
+  }
+
+  int64_t limit = INT64_MAX;
+  std::optional<int64_t> ignored;
+  bool isEmbedded = false;
+  bool isSliced = false;
+  bool hasOtherUse = false;
+};
+
+void recordLabelCount(EntryOp entry) {
+  graph::Builder b(findFirstOutput(entry));
+  Value count;
+  for (MeanLossOp mean : entry.getOps<MeanLossOp>())
+    count = count ? b.add(count, mean.getCount()) : mean.getCount();
+  if (count)
+    b.assign(b.control(control::kLabelCount, b.getF32Type()), count);
+}
+
+EntryOp deriveEntry(EntryOp model, StringRef name) {
+  auto entry = cast<EntryOp>(OpBuilder(model).clone(*model.getOperation()));
+  entry.setSymName(name);
+  if (name != StringRef(entries::kTrain))
+    for (Stochastic op : entry.getOps<Stochastic>())
+      op.disableRandomness();
+
+  // A model whose only output is its loss predicts that.
+  const auto outputs = llvm::to_vector(entry.getOps<OutputOp>());
+  const bool predicts = name == StringRef(entries::kPredict);
+  if (predicts && outputs.size() > 1) {
+    OutputOp(outputs[0]).erase();
+  } else {
+    OutputOp(outputs[0]).setName(entries::kLoss);
+    for (OutputOp output : llvm::drop_begin(outputs))
+      output.erase();
+  }
+  eraseDeadOps(*entry.getBody());
+  if (!predicts)
+    recordLabelCount(entry);
+  for (InputOp input : entry.getOps<InputOp>())
+    if (!isFloat(input))
+      InputUses(input).recordOn(input);
+  return entry;
+}
+
+struct DeriveEntries : impl::DeriveEntriesBase<DeriveEntries> {
+  void runOnOperation() override {
+    EntryOp model = getImportedEntry(getOperation());
+    if (!model)
+      return signalPassFailure();
+    OutputOp loss = findFirstOutput(model);
+    if (countOf(loss.getValue()) != 1 || !isFloat(loss.getValue())) {
+      emitError(UnknownLoc::get(&getContext()))
+          << "the first output must be a scalar loss, and '" << loss.getName()
+          << "' is " << loss.getValue().getType()
+          << "; if it is logits, give --loss=cross-entropy or --loss=mse";
+      return signalPassFailure();
+    }
+    loss.getValueMutable().assign(graph::Builder(loss).reshape(loss.getValue(), {}));
+    for (const StringRef name : {entries::kTrain, entries::kEvaluate, entries::kPredict})
+      deriveEntry(model, name);
+    model.erase();
+  }
+};
+
+} // namespace
+} // namespace memopt

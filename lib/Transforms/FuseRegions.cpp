@@ -1,0 +1,168 @@
+#include "memopt/Transforms/Passes.h"
+
+#include "FusionGroups.h"
+#include "format/Error.h"
+#include "memopt/Dialect/Graph/Functions.h"
+
+using namespace mlir;
+
+namespace memopt {
+#define GEN_PASS_DEF_FUSEREGIONS
+#include "memopt/Transforms/Passes.h.inc"
+
+namespace {
+
+using namespace graph;
+
+/// Enough parts to fill a GPU, each with enough rows that the partial sums cost
+/// little beside the kernel's own traffic.
+int64_t chooseParts(const FusionGroup &group) {
+  if (!group.sumsColumns || group.rows <= 64)
+    return 1;
+  const int64_t most = std::clamp<int64_t>((1 << 20) / group.columns, 1, 512);
+  return ceilDiv(group.rows, std::max<int64_t>(16, ceilDiv(group.rows, most)));
+}
+
+/// Collects the operands and the body of one fused op.
+class BodyBuilder {
+public:
+  explicit BodyBuilder(MLIRContext *context)
+      : body(std::make_unique<Block>()), b(context) {
+    b.setInsertionPointToEnd(body.get());
+  }
+
+  Value scalarOf(Value operand) {
+    if (const std::optional<Number> number = splatOf(operand))
+      return buildScalarConstant(b, b.getUnknownLoc(), *number, elementOf(operand));
+    const Layout layout = layoutOf(operand);
+    if (const Value scalar = scalars.lookup(layout.root))
+      return scalar;
+    for (const auto [input, argument] : llvm::zip(inputs, body->getArguments()))
+      if (const Layout other = layoutOf(input); other.root == layout.root &&
+                                                other.offset == layout.offset &&
+                                                other.flatten() == layout.flatten())
+        return argument;
+    inputs.push_back(operand);
+    return body->addArgument(scalarTypeOf(elementOf(operand)), b.getUnknownLoc());
+  }
+
+  Value sumColumns(Value operand) {
+    return ColumnSumOp::create(b, b.getUnknownLoc(), b.getF32Type(), scalarOf(operand));
+  }
+
+  void addMember(Operation *op) {
+    Value scalar;
+    if (auto map = dyn_cast<MapOp>(op)) {
+      scalar = map.buildScalar(
+          b, llvm::map_to_vector(map.getInputs(),
+                                 [&](Value input) { return scalarOf(input); }));
+    } else if (isColumnSum(op)) {
+      scalar = sumColumns(op->getOperand(0));
+    } else {
+      const Value input = op->getOperand(0);
+      const Type type = isFloat(input) ? Type(b.getF32Type()) : b.getI64Type();
+      scalar = RowReduceOp::create(b, b.getUnknownLoc(), type,
+                                   cast<ReduceOp>(op).getKind(),
+                                   convertScalar(b, scalarOf(input), type));
+      scalar = convertScalar(b, scalar, elementOf(op->getResult(0)));
+    }
+    scalars[op->getResult(0)] = scalar;
+  }
+
+  void addResult(Value scalar, Type type) {
+    yielded.push_back(scalar);
+    types.push_back(type);
+  }
+
+  FusedOp finish(graph::Builder &outer, int64_t rows, int64_t columns, int64_t parts) {
+    YieldOp::create(b, b.getUnknownLoc(), yielded);
+    auto fused = outer.make<FusedOp>(types, inputs, rows, columns, parts);
+    fused.getScalars().push_back(body.release());
+    return fused;
+  }
+
+private:
+  std::unique_ptr<Block> body;
+  OpBuilder b;
+  SmallVector<Value> inputs;
+  DenseMap<Value, Value> scalars;
+  SmallVector<Value> yielded;
+  SmallVector<Type> types;
+};
+
+void fuse(const FusionGroup &group) {
+  graph::Builder b(group.members.back());
+  const int64_t parts = chooseParts(group);
+  const auto isPartial = [&](Value result) {
+    return parts > 1 && isColumnSum(result.getDefiningOp());
+  };
+  BodyBuilder main(b.getContext());
+  for (Operation *member : group.members)
+    main.addMember(member);
+  for (const Value result : group.results)
+    main.addResult(main.scalarOf(result),
+                   isPartial(result) ? typeOf(result).clone({parts, group.columns})
+                                     : result.getType());
+  FusedOp fused = main.finish(b, group.rows, group.columns, parts);
+
+  // A second kernel adds up the parts.
+  BodyBuilder total(b.getContext());
+  SmallVector<Value> summed;
+  for (auto [result, output] : llvm::zip(group.results, fused.getOutputs())) {
+    if (isPartial(result)) {
+      total.addResult(total.sumColumns(output), result.getType());
+      summed.push_back(result);
+    } else {
+      Value(result).replaceAllUsesWith(output);
+    }
+  }
+  if (!summed.empty())
+    for (auto [result, output] :
+         llvm::zip(summed, total.finish(b, parts, group.columns, 1).getOutputs()))
+      result.replaceAllUsesWith(output);
+}
+
+/// Fusing moves values down past the views and marks that read them.
+void restoreOrder(Block &block) {
+  for (Operation *op : llvm::to_vector(llvm::make_pointer_range(block))) {
+    if (isa<OutputOp, AssignOp>(op))
+      op->moveBefore(&block, block.end());
+    else if (isa<ViewLike>(op))
+      op->moveAfter(op->getOperand(0).getDefiningOp());
+  }
+}
+
+LogicalResult checkFusible(Block &block) {
+  for (Operation &op : block) {
+    auto reduce = dyn_cast<ReduceOp>(op);
+    auto map = dyn_cast<MapOp>(op);
+    if ((reduce && (rankOf(reduce) != 2 || reduce.reduces(0) == reduce.reduces(1))) ||
+        (map && ruleOf(map.getFunction()).expand) ||
+        (isa<ViewLike>(op) && layoutOf(op.getResult(0)).root == op.getResult(0)))
+      return op.emitOpError("cannot be fused; run memopt-decompose-composites and "
+                            "memopt-resolve-layouts first");
+  }
+  return success();
+}
+
+struct FuseRegions : impl::FuseRegionsBase<FuseRegions> {
+  void runOnOperation() override {
+    for (EntryOp entry : getOperation().getOps<EntryOp>()) {
+      Block &block = *entry.getBody();
+      eraseDeadOps(block);
+      if (failed(checkFusible(block)))
+        return signalPassFailure();
+      for (const FusionGroup &group : findFusionGroups(block))
+        fuse(group);
+      // Members go first, since a dead view may stand before its last reader.
+      for (Operation &op : block)
+        if (isa<MapOp, ReduceOp>(op))
+          op.setOperands({});
+      restoreOrder(block);
+      eraseDeadOps(block);
+    }
+  }
+};
+
+} // namespace
+} // namespace memopt

@@ -1,0 +1,86 @@
+#include "Rewriting.h"
+
+#include "format/Program.h"
+
+#include "mlir/IR/Dominance.h"
+#include "mlir/IR/PatternMatch.h"
+#include "mlir/Transforms/CSE.h"
+
+using namespace mlir;
+
+namespace memopt {
+
+using namespace graph;
+
+void rewriteEach(ModuleOp module,
+                 function_ref<Value(graph::Builder &, Operation *)> rewrite) {
+  for (EntryOp entry : module.getOps<EntryOp>()) {
+    for (Operation &op : *entry.getBody()) {
+      graph::Builder b(&op);
+      if (const Value replacement = rewrite(b, &op))
+        op.getResult(0).replaceAllUsesWith(replacement);
+    }
+    eraseDeadOps(*entry.getBody());
+  }
+}
+
+void mergeEqualOps(ModuleOp module) {
+  IRRewriter rewriter(module.getContext());
+  DominanceInfo dominance(module);
+  eliminateCommonSubExpressions(rewriter, dominance, module);
+}
+
+ValueRange matchMap(Value value, Function function) {
+  auto map = value.getDefiningOp<MapOp>();
+  return map && map.getFunction() == function ? ValueRange(map.getInputs())
+                                              : ValueRange();
+}
+
+SmallVector<Value> matchMapUnderViews(graph::Builder &b, Value value,
+                                      Function function) {
+  return llvm::map_to_vector(matchMap(sourceOf(value), function),
+                             [&](Value operand) { return b.replayViews(value, operand); });
+}
+
+Value narrow(graph::Builder &b, Value value, ArrayRef<int64_t> axes) {
+  for (const int64_t axis : axes)
+    value = b.slice(value, axis, 0, 1);
+  return value;
+}
+
+Shape findRepeatedAxes(ValueRange values) {
+  const auto layouts = llvm::map_to_vector<3>(values, layoutOf);
+  Shape axes;
+  for (int64_t axis = 0; axis < rankOf(values[0]); ++axis)
+    if (shapeOf(values[0])[axis] > 1 &&
+        llvm::none_of(layouts,
+                      [&](const Layout &layout) { return layout.variesAlong(axis); }))
+      axes.push_back(axis);
+  return axes;
+}
+
+OutputOp findFirstOutput(EntryOp entry) {
+  const auto outputs = entry.getOps<OutputOp>();
+  return outputs.empty() ? nullptr : *outputs.begin();
+}
+
+EntryOp getImportedEntry(ModuleOp module) {
+  const auto entries = module.getOps<EntryOp>();
+  if (llvm::hasSingleElement(entries) && findFirstOutput(*entries.begin()))
+    return *entries.begin();
+  emitError(module.getLoc(), "expected an imported model, which has one "
+                             "graph.entry with an output");
+  return nullptr;
+}
+
+EntryOp getTrainingEntry(ModuleOp module) {
+  auto entry = module.lookupSymbol<EntryOp>(entries::kTrain);
+  if (entry && findFirstOutput(entry) &&
+      rankOf(findFirstOutput(entry).getValue()) == 0)
+    return entry;
+  emitError(module.getLoc(), "expected an entry 'train' with a scalar loss; run "
+                             "memopt-derive-entries first");
+  return nullptr;
+}
+
+} // namespace memopt

@@ -1,0 +1,43 @@
+#ifndef MEMOPT_TRANSFORMS_REWRITING_H
+#define MEMOPT_TRANSFORMS_REWRITING_H
+
+#include "memopt/Dialect/Graph/Builder.h"
+
+namespace memopt {
+
+/// Offers each op of every entry, in order, to `rewrite`, with a builder placed
+/// before it. A value that it returns replaces the op's first result. Dead ops
+/// are erased afterwards.
+void rewriteEach(
+    mlir::ModuleOp module,
+    llvm::function_ref<mlir::Value(graph::Builder &, mlir::Operation *)> rewrite);
+
+void mergeEqualOps(mlir::ModuleOp module);
+
+/// The operands of the op that makes `value`, if it is a map of `function`.
+mlir::ValueRange matchMap(mlir::Value value, graph::Function function);
+
+/// The same, looking under views, which are then applied to the operands.
+llvm::SmallVector<mlir::Value> matchMapUnderViews(graph::Builder &b,
+                                                  mlir::Value value,
+                                                  graph::Function function);
+
+/// Cuts the given axes down to their first element.
+mlir::Value narrow(graph::Builder &b, mlir::Value value,
+                   llvm::ArrayRef<int64_t> axes);
+
+/// The axes along which none of the values varies, though they are longer than 1.
+Shape findRepeatedAxes(mlir::ValueRange values);
+
+/// The first output of an entry, which is its loss; null if it has none.
+graph::OutputOp findFirstOutput(graph::EntryOp entry);
+
+/// The one entry of an imported module; null after an error.
+graph::EntryOp getImportedEntry(mlir::ModuleOp module);
+
+/// The entry `train`; null after an error.
+graph::EntryOp getTrainingEntry(mlir::ModuleOp module);
+
+} // namespace memopt
+
+#endif

@@ -1,0 +1,74 @@
+#include "memopt/Transforms/Passes.h"
+
+#include "llvm/Support/GlobPattern.h"
+
+using namespace mlir;
+
+namespace memopt {
+#define GEN_PASS_DEF_SELECTPARAMETERS
+#include "memopt/Transforms/Passes.h.inc"
+
+namespace {
+
+using graph::VariableOp;
+using graph::VariableRole;
+
+/// A wrapper module prefixes every name, so a glob may start after any dot.
+bool matches(const llvm::GlobPattern &glob, StringRef name) {
+  for (; !name.empty(); name = name.split('.').second)
+    if (glob.match(name))
+      return true;
+  return false;
+}
+
+LogicalResult forEachMatch(ModuleOp module, const std::string &pattern,
+                           function_ref<void(VariableOp)> action) {
+  const Location unknown = UnknownLoc::get(module.getContext());
+  auto glob = llvm::GlobPattern::create(pattern);
+  if (!glob)
+    return emitError(unknown) << "'" << pattern
+                              << "' is not a glob: " << toString(glob.takeError());
+  StringRef example;
+  bool matched = false;
+  for (VariableOp variable : module.getOps<VariableOp>()) {
+    if (variable.getRole() > VariableRole::Buffer ||
+        !variable.getType().getElementType().isF32())
+      continue;
+    example = variable.getSymName();
+    if (matches(*glob, example)) {
+      matched = true;
+      action(variable);
+    }
+  }
+  if (!matched)
+    return emitError(unknown) << "'" << pattern
+                              << "' matches no weight; their names are like '"
+                              << example << "'";
+  return success();
+}
+
+void freezeIfTrained(VariableOp variable) {
+  if (variable.getRole() == VariableRole::Trained)
+    variable.setRole(VariableRole::Frozen);
+}
+
+struct SelectParameters : impl::SelectParametersBase<SelectParameters> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    if (!train.empty() && freeze.empty())
+      llvm::for_each(module.getOps<VariableOp>(), freezeIfTrained);
+    for (const std::string &pattern : freeze)
+      if (failed(forEachMatch(module, pattern, freezeIfTrained)))
+        signalPassFailure();
+    for (const std::string &pattern : train)
+      if (failed(forEachMatch(module, pattern, [](VariableOp variable) {
+            variable.setRole(VariableRole::Trained);
+          })))
+        signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace memopt

@@ -1,0 +1,227 @@
+#include "memopt/Transforms/Passes.h"
+
+#include "format/Program.h"
+#include "memopt/Support/Module.h"
+
+#include <map>
+
+using namespace mlir;
+
+namespace memopt {
+#define GEN_PASS_DEF_VERIFYPLAN
+#include "memopt/Transforms/Passes.h.inc"
+
+namespace {
+
+using exec::BufferOp;
+using exec::storageOf;
+
+struct Range {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  bool overlaps(const Range &other) const {
+    return begin < other.end && other.begin < end;
+  }
+  bool operator==(const Range &) const = default;
+};
+
+Range rangeOf(BufferOp buffer) {
+  return {buffer.getOffset(), buffer.getOffset() + buffer.getSize()};
+}
+
+bool liesWithin(int64_t offset, int64_t size, const Range &region) {
+  return offset % kAlignment == 0 && offset >= region.begin &&
+         offset <= region.end && size <= region.end - offset;
+}
+
+/// Whether a view is its whole buffer, in order.
+bool fillsBuffer(Value view) {
+  const auto type = cast<MemRefType>(view.getType());
+  const auto [strides, offset] = type.getStridesAndOffset();
+  int64_t expected = 1;
+  for (const auto [size, stride] : llvm::reverse(llvm::zip(type.getShape(), strides)))
+    if (size != 1 && stride != std::exchange(expected, expected * size))
+      return false;
+  return offset == 0 && bytesOf(type) == storageOf(view).getSize();
+}
+
+LogicalResult checkView(exec::ViewOp view) {
+  if (!view.getStorage())
+    return success();
+  const auto [strides, offset] = view.getType().getStridesAndOffset();
+  long double last = offset;
+  for (const auto [size, stride] : llvm::zip(view.getType().getShape(), strides))
+    last += static_cast<long double>(size - 1) * stride;
+  const int64_t width = bytesOf(view.getType()) / countOf(view);
+  if ((last + 1) * width > view.getStorage().getSize())
+    return view.emitOpError("reaches outside its buffer");
+  return success();
+}
+
+/// Follows which buffers are intact as an entry runs.
+class Replay {
+public:
+  LogicalResult run(exec::EntryOp entry) {
+    for (exec::LaunchOp launch : entry.getOps<exec::LaunchOp>())
+      for (const Value output : launch.getOutputs())
+        produced.insert(storageOf(output));
+    // The host writes all inputs before the first launch, wherever they stand.
+    for (exec::InputOp input : entry.getOps<exec::InputOp>())
+      if (failed(write(input, input.getView())))
+        return failure();
+    for (exec::LaunchOp launch : entry.getOps<exec::LaunchOp>())
+      if (failed(runLaunch(launch)))
+        return failure();
+    for (exec::OutputOp output : entry.getOps<exec::OutputOp>())
+      if (failed(read(output, output.getView())))
+        return failure();
+    return success();
+  }
+
+private:
+  LogicalResult read(Operation *reader, Value view) {
+    BufferOp buffer = storageOf(view);
+    if (!buffer)
+      return success();
+    Operation *spoiler = spoilers.lookup(buffer);
+    if (buffer.getVariable() && !produced.contains(buffer))
+      spoiler = updaters.lookup(buffer.getVariableAttr());
+    else if (!written.contains(buffer))
+      return reader->emitOpError("reads a buffer that nothing has written");
+    if (!spoiler)
+      return success();
+    InFlightDiagnostic error = reader->emitOpError("reads a buffer at offset ")
+                               << buffer.getOffset() << " that was overwritten";
+    error.attachNote(spoiler->getLoc()) << "overwritten here";
+    return error;
+  }
+
+  LogicalResult write(Operation *writer, Value view) {
+    BufferOp buffer = storageOf(view);
+    if (!fillsBuffer(view) || !written.insert(buffer).second)
+      return writer->emitOpError("must write all of a buffer, and be alone in that");
+    const Range range = rangeOf(buffer);
+    for (auto next = intact.upper_bound(range.begin);
+         next != intact.end() && rangeOf(next->second).overlaps(range);
+         next = intact.erase(next))
+      spoilers[next->second] = writer;
+    intact[range.end] = buffer;
+    if (buffer.getVariable())
+      updaters[buffer.getVariableAttr()] = writer;
+    return success();
+  }
+
+  /// A fused kernel reads each position before it writes there, but writes its
+  /// column sums only at the end, from other threads.
+  static bool worksInPlace(exec::LaunchOp launch, Value input, size_t output) {
+    if (launch.getScalars().empty() || output >= launch.getOutputs().size())
+      return false;
+    const Value result = launch.getOutputs()[output];
+    Operation &yield = launch.getScalars().front().back();
+    return output < yield.getNumOperands() &&
+           !yield.getOperand(output).getDefiningOp<graph::ColumnSumOp>() &&
+           rangeOf(storageOf(input)) == rangeOf(storageOf(result)) &&
+           fillsBuffer(input) && countOf(input) == countOf(result);
+  }
+
+  LogicalResult runLaunch(exec::LaunchOp launch) {
+    const ValueRange results = launch.getOperands().drop_front(launch.getInputs().size());
+    for (const Value input : launch.getInputs()) {
+      if (failed(read(launch, input)))
+        return failure();
+      for (const auto [index, result] : llvm::enumerate(results))
+        if (storageOf(input) &&
+            rangeOf(storageOf(input)).overlaps(rangeOf(storageOf(result))) &&
+            !worksInPlace(launch, input, index))
+          return launch.emitOpError("writes over an operand while it reads it");
+    }
+    for (const Value result : results)
+      if (failed(write(launch, result)))
+        return failure();
+    for (const Value result : results)
+      if (spoilers.contains(storageOf(result)))
+        return launch.emitOpError("has results or a workspace that overlap");
+    return success();
+  }
+
+  /// The buffers that any launch writes.
+  DenseSet<Operation *> produced;
+  DenseSet<Operation *> written;
+  /// By their ends; they never overlap.
+  std::map<int64_t, BufferOp> intact;
+  DenseMap<Operation *, Operation *> spoilers;
+  DenseMap<Attribute, Operation *> updaters;
+};
+
+class PlanVerifier {
+public:
+  explicit PlanVerifier(ModuleOp module)
+      : module(module), persistent{0, getInteger(module, attributes::kPersistent)},
+        transient{persistent.end, getInteger(module, attributes::kArena)} {}
+
+  LogicalResult run() {
+    if (!module.getOps<graph::EntryOp>().empty())
+      return emitError(module.getLoc(), "the module has entries that are not planned");
+    if (failed(checkVariables()))
+      return failure();
+    for (exec::EntryOp entry : module.getOps<exec::EntryOp>()) {
+      for (Operation &op : *entry.getBody())
+        if (failed(checkPlace(&op)))
+          return failure();
+      if (failed(Replay().run(entry)))
+        return failure();
+    }
+    return success();
+  }
+
+private:
+  LogicalResult checkVariables() {
+    DenseMap<StringRef, int64_t> offsets;
+    for (exec::PlaceOp place : module.getOps<exec::PlaceOp>())
+      offsets[place.getVariable()] = place.getOffset();
+    std::map<int64_t, Range> byEnd;
+    for (graph::VariableOp variable : module.getOps<graph::VariableOp>()) {
+      const auto found = offsets.find(variable.getSymName());
+      const int64_t size = bytesOf(variable.getType());
+      if (found == offsets.end() || !liesWithin(found->second, size, persistent))
+        return variable.emitOpError("needs an aligned place in the persistent region");
+      const Range range{found->second, found->second + size};
+      if (const auto next = byEnd.upper_bound(range.begin);
+          next != byEnd.end() && next->second.overlaps(range))
+        return variable.emitOpError("overlaps another variable");
+      variables[variable.getSymName()] = byEnd[range.end] = range;
+    }
+    return success();
+  }
+
+  LogicalResult checkPlace(Operation *op) {
+    if (auto view = dyn_cast<exec::ViewOp>(op))
+      return checkView(view);
+    auto buffer = dyn_cast<BufferOp>(op);
+    if (!buffer)
+      return success();
+    const std::optional<StringRef> variable = buffer.getVariable();
+    if (variable && variables.lookup(*variable) != rangeOf(buffer))
+      return buffer.emitOpError("is not where its variable is");
+    if (!variable && !liesWithin(buffer.getOffset(), buffer.getSize(), transient))
+      return buffer.emitOpError("needs an aligned place in the transient region");
+    return success();
+  }
+
+  ModuleOp module;
+  Range persistent;
+  Range transient;
+  DenseMap<StringRef, Range> variables;
+};
+
+struct VerifyPlan : impl::VerifyPlanBase<VerifyPlan> {
+  void runOnOperation() override {
+    if (failed(PlanVerifier(getOperation()).run()))
+      signalPassFailure();
+    markAllAnalysesPreserved();
+  }
+};
+
+} // namespace
+} // namespace memopt

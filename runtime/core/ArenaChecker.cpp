@@ -1,0 +1,118 @@
+#include "core/ArenaChecker.h"
+
+#include "format/Error.h"
+
+#include <algorithm>
+
+namespace memopt {
+namespace {
+
+/// All ones is NaN in every floating-point type.
+constexpr std::byte kPoison{0xFF};
+constexpr int64_t kGuardBytes = 1024;
+
+struct Range {
+  int64_t begin;
+  int64_t end;
+};
+
+/// The parts of `whole` that lie in none of `holes`.
+std::vector<Range> subtract(Range whole, std::vector<Range> holes) {
+  std::ranges::sort(holes, {}, &Range::begin);
+  holes.push_back({whole.end, whole.end});
+  std::vector<Range> parts;
+  for (const Range &hole : holes) {
+    const int64_t end = std::min(hole.begin, whole.end);
+    if (whole.begin < end)
+      parts.push_back({whole.begin, end});
+    whole.begin = std::max(whole.begin, hole.end);
+  }
+  return parts;
+}
+
+class ArenaChecker {
+public:
+  ArenaChecker(Backend &backend, const Program &program, const Entry &entry)
+      : backend(backend), program(program), entry(entry),
+        lastUses(findLastUses(entry)),
+        arena(backend.addressOf(entry, 0) - entry.buffers[0]->offset) {}
+
+  void run() {
+    std::vector<Range> inputs;
+    inputs.reserve(entry.inputs.size());
+    for (const auto &port : entry.inputs)
+      inputs.push_back(rangeOf(*port->view));
+    poison({program.persistent_bytes, program.arena_bytes}, inputs);
+    for (int64_t position = 0; position < std::ssize(entry.instructions);
+         ++position) {
+      runGuarded(position);
+      poisonDying(position);
+    }
+  }
+
+private:
+  Range rangeOf(const View &view) const {
+    const auto &buffer = *entry.buffers[view.buffer];
+    return {buffer.offset, buffer.offset + buffer.size};
+  }
+
+  void poison(Range range, const std::vector<Range> &spared) {
+    for (const Range &part : subtract(range, spared))
+      backend.fill(arena + part.begin, part.end - part.begin, kPoison);
+  }
+
+  std::vector<std::byte> readGuards(const std::vector<Range> &written) {
+    std::vector<std::byte> bytes;
+    for (const Range &range : written) {
+      const Range around{std::max<int64_t>(range.begin - kGuardBytes, 0),
+                         std::min(range.end + kGuardBytes, program.arena_bytes)};
+      for (const Range &guard : subtract(around, written)) {
+        const size_t start = bytes.size();
+        bytes.resize(start + guard.end - guard.begin);
+        backend.read(arena + guard.begin, std::span(bytes).subspan(start));
+      }
+    }
+    return bytes;
+  }
+
+  void runGuarded(int64_t position) {
+    const Launch &launch = launchAt(entry, position);
+    const std::vector<const View *> views = viewsOf(launch);
+    std::vector<Range> written;
+    for (const View *view : std::span(views).subspan(launch.inputs.size()))
+      written.push_back(rangeOf(*view));
+    const std::vector<std::byte> before = readGuards(written);
+    backend.runInstruction(entry, position);
+    if (readGuards(written) != before)
+      fail("check failed: instruction ", position, " of ", entry.name, " (",
+           launch.kernel, " ", launch.label, ") wrote outside its results");
+  }
+
+  void poisonDying(int64_t position) {
+    const Launch &launch = launchAt(entry, position);
+    // A result may have taken the place of an operand that dies here.
+    std::vector<Range> results;
+    for (const auto &output : launch.outputs)
+      if (lastUses[output->buffer] > position)
+        results.push_back(rangeOf(*output));
+    for (const View *view : viewsOf(launch))
+      if (view->buffer != kSequence && lastUses[view->buffer] == position &&
+          entry.buffers[view->buffer]->variable < 0)
+        poison(rangeOf(*view), results);
+  }
+
+  Backend &backend;
+  const Program &program;
+  const Entry &entry;
+  std::vector<int64_t> lastUses;
+  Address arena;
+};
+
+} // namespace
+
+void runChecked(Backend &backend, const Program &program, const Entry &entry) {
+  if (!entry.buffers.empty())
+    ArenaChecker(backend, program, entry).run();
+}
+
+} // namespace memopt

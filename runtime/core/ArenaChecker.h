@@ -1,0 +1,15 @@
+#ifndef MEMOPT_CORE_ARENACHECKER_H
+#define MEMOPT_CORE_ARENACHECKER_H
+
+#include "core/Backend.h"
+
+namespace memopt {
+
+/// Runs an entry so that a wrong plan or kernel shows. Every transient slice
+/// holds NaN while it is dead, and a launch that changes the bytes next to its
+/// results is an error. The back end must keep the entry in one arena.
+void runChecked(Backend &backend, const Program &program, const Entry &entry);
+
+} // namespace memopt
+
+#endif

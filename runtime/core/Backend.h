@@ -1,0 +1,66 @@
+#ifndef MEMOPT_CORE_BACKEND_H
+#define MEMOPT_CORE_BACKEND_H
+
+#include "format/Program.h"
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+
+namespace memopt {
+
+/// A position in a back end's memory, which the host must not dereference.
+using Address = std::byte *;
+
+struct MemoryUse {
+  int64_t bytes = 0;
+  bool estimated = false;
+};
+
+/// Runs a program's entries on one device. Calls take effect in order.
+class Backend {
+public:
+  virtual ~Backend() = default;
+
+  virtual std::string name() const = 0;
+  virtual MemoryUse memoryUse() = 0;
+
+  virtual Address addressOf(const Variable &variable) = 0;
+  virtual Address addressOf(const Entry &entry, int32_t buffer) = 0;
+
+  /// `data` may be reused as soon as this returns.
+  virtual void write(Address to, std::span<const std::byte> data) = 0;
+  /// Waits for all earlier work.
+  virtual void read(Address from, std::span<std::byte> data) = 0;
+  virtual void fill(Address to, int64_t size, std::byte value) = 0;
+
+  virtual void run(const Entry &entry) = 0;
+  virtual void runInstruction(const Entry &entry, size_t position) = 0;
+
+  /// The address of a view's first element; null for the index sequence.
+  Address addressOf(const Entry &entry, const View &view) {
+    if (view.buffer == kSequence)
+      return nullptr;
+    return addressOf(entry, view.buffer) + view.offset * sizeOf(view.dtype);
+  }
+
+  /// The addresses of viewsOf(launch).
+  std::vector<Address> addressesOf(const Entry &entry, const Launch &launch) {
+    std::vector<Address> addresses;
+    for (const View *view : viewsOf(launch))
+      addresses.push_back(addressOf(entry, *view));
+    return addresses;
+  }
+};
+
+/// The program must outlive a back end.
+std::unique_ptr<Backend> createCpuBackend(const Program &program);
+
+/// With `separateBuffers`, each buffer has an allocation of its own.
+std::unique_ptr<Backend> createCudaBackend(const Program &program,
+                                           bool separateBuffers);
+
+} // namespace memopt
+
+#endif

@@ -1,0 +1,127 @@
+#include "core/Dataset.h"
+
+#include "format/Error.h"
+#include "format/Random.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace memopt {
+
+Dataset::Dataset(const std::filesystem::path &path) : path(path), file(path) {
+  const StoredTensor *first = nullptr;
+  for (const auto &[name, tensor] : file.tensors()) {
+    if (tensor.shape.empty())
+      continue;
+    first = first ? first : &tensor;
+    rowCount = first->shape[0];
+    if (tensor.shape[0] != rowCount)
+      fail(path, " has ", rowCount, " rows of '", first->name, "' and ",
+           tensor.shape[0], " rows of '", name, "'");
+  }
+  if (rowCount == 0)
+    fail(path, " has no rows");
+}
+
+void Dataset::check(const Entry &entry) {
+  for (const auto &port : entry.inputs) {
+    const std::string demands =
+        concat(port->name, describeShape(port->view->shape), port->limit, " ",
+               nameOf(port->view->dtype), port->ignored.value_or(0));
+    if (checked.contains(demands))
+      continue;
+    checkShape(*port);
+    checkValues(*port);
+    checked.insert(demands);
+  }
+}
+
+void Dataset::checkShape(const Port &port) const {
+  const StoredTensor *tensor = file.find(port.name);
+  if (!tensor) {
+    std::string present;
+    for (const auto &[name, stored] : file.tensors())
+      present += concat(present.empty() ? "'" : ", '", name, "'");
+    fail(path, " has no tensor '", port.name,
+         "', which the model reads; it has ", present);
+  }
+  const auto rowOf = [](const std::vector<int64_t> &shape) {
+    return std::span(shape).subspan(shape.empty() ? 0 : 1);
+  };
+  const std::vector<int64_t> &needed = port.view->shape;
+  if (tensor->shape.size() != needed.size() ||
+      !std::ranges::equal(rowOf(tensor->shape), rowOf(needed)))
+    fail(path, ": a row of '", port.name, "' has shape ",
+         describeShape(rowOf(tensor->shape)),
+         ", and the program was compiled for ", describeShape(rowOf(needed)),
+         "; pad or cut the rows, or export the model at their size");
+  if (isFloat(tensor->dtype) && !isFloat(port.view->dtype))
+    fail(path, ": '", port.name, "' has type ", nameOf(tensor->dtype),
+         ", and the model takes ", nameOf(port.view->dtype));
+}
+
+void Dataset::checkValues(const Port &port) const {
+  const StoredTensor &tensor = *file.find(port.name);
+  const DType needed = port.view->dtype;
+  const bool narrows = needed != DType::Bool && !isFloat(needed) &&
+                       needed != tensor.dtype && needed != DType::I64;
+  if ((port.limit == 0 && !narrows) || tensor.shape.empty())
+    return;
+  const int64_t half = narrows ? int64_t{1} << (8 * sizeOf(needed) - 1) : 0;
+  const bool fromZero = port.limit > 0 || needed == DType::U8;
+  const int64_t lowest = fromZero ? 0 : -half;
+  const int64_t limit = port.limit > 0 ? port.limit : lowest + 2 * half;
+
+  std::vector<int64_t> values(countElements(tensor.shape) / rowCount);
+  const int64_t rowBytes = std::ssize(tensor.data) / rowCount;
+  for (int64_t row = 0; row < rowCount; ++row) {
+    convert(tensor.data.data() + row * rowBytes, tensor.dtype, 1, values.data(),
+            DType::I64, std::ssize(values));
+    for (const int64_t value : values)
+      if ((value < lowest || value >= limit) && port.ignored != value)
+        fail(path, ": row ", row, " of '", port.name, "' holds ", value,
+             ", and the model takes ", lowest, " to ", limit - 1);
+  }
+}
+
+std::span<const int64_t>
+Dataset::selectRows(int64_t step, int64_t batchRows,
+                    std::optional<uint64_t> shuffleSeed) {
+  const int64_t stepsPerEpoch = ceilDiv(rowCount, batchRows);
+  std::optional<uint64_t> key;
+  if (shuffleSeed)
+    key = mixBits(mixBits(~*shuffleSeed) + step / stepsPerEpoch);
+  if (order.empty() || key != orderKey) {
+    orderKey = key;
+    order.resize(rowCount);
+    std::iota(order.begin(), order.end(), 0);
+    // std::shuffle differs between libraries, and a resumed run must not.
+    for (size_t left = order.size(); key && left > 1; --left)
+      std::swap(order[left - 1], order[mixBits(*key + left) % left]);
+  }
+  const int64_t first = step % stepsPerEpoch * batchRows;
+  return std::span(order).subspan(first, std::min(batchRows, rowCount - first));
+}
+
+std::vector<std::byte>
+Dataset::gather(const Port &port, std::span<const int64_t> selected) const {
+  const StoredTensor &tensor = *file.find(port.name);
+  const View &view = *port.view;
+  const int64_t batchRows = view.shape.empty() ? 1 : view.shape[0];
+  const int64_t width = countElements(view.shape) / batchRows;
+  const int64_t rowBytes = view.shape.empty() ? 0 : width * sizeOf(tensor.dtype);
+  std::vector<std::byte> batch(bytesOf(view));
+  for (int64_t row = 0; row < batchRows; ++row) {
+    std::byte *to = batch.data() + row * width * sizeOf(view.dtype);
+    if (row >= std::ssize(selected) && port.ignored) {
+      const int64_t ignored = *port.ignored;
+      convert(&ignored, DType::I64, 0, to, view.dtype, width);
+    } else {
+      convert(tensor.data.data() + selected[row % selected.size()] * rowBytes,
+              tensor.dtype, 1, to, view.dtype, width);
+    }
+  }
+  return batch;
+}
+
+} // namespace memopt

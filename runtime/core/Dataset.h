@@ -1,0 +1,45 @@
+#ifndef MEMOPT_CORE_DATASET_H
+#define MEMOPT_CORE_DATASET_H
+
+#include "core/Safetensors.h"
+#include "format/Program.h"
+
+#include <set>
+
+namespace memopt {
+
+/// The rows of a safetensors file that has one tensor per input of a model.
+class Dataset {
+public:
+  explicit Dataset(const std::filesystem::path &path);
+
+  int64_t rows() const { return rowCount; }
+
+  /// Checks the name, shape, type and every index of each input, once.
+  void check(const Entry &entry);
+
+  /// The rows of one training step. An epoch takes each row once, so its last
+  /// batch may be short.
+  std::span<const int64_t> selectRows(int64_t step, int64_t batchRows,
+                                      std::optional<uint64_t> shuffleSeed);
+
+  /// One batch of an input. A short batch is filled up with its own rows again;
+  /// in an input of labels those hold the ignored value.
+  std::vector<std::byte> gather(const Port &port,
+                                std::span<const int64_t> selected) const;
+
+private:
+  void checkShape(const Port &port) const;
+  void checkValues(const Port &port) const;
+
+  std::filesystem::path path;
+  SafetensorsFile file;
+  int64_t rowCount = 0;
+  std::set<std::string> checked;
+  std::vector<int64_t> order;
+  std::optional<uint64_t> orderKey;
+};
+
+} // namespace memopt
+
+#endif

@@ -1,0 +1,256 @@
+#include "core/Session.h"
+
+#include "core/ArenaChecker.h"
+#include "core/Weights.h"
+#include "cuda/Toolkit.h"
+#include "format/Error.h"
+#include "format/Random.h"
+
+#include <algorithm>
+#include <array>
+
+namespace memopt {
+
+Session::Session(Program loaded, const std::filesystem::path &programFolder,
+                 const memopt_options &options)
+    : program(std::move(loaded)), progress{options.seed, 0} {
+  const bool hasGpuCode = !program.modules.empty();
+  const bool onGpu = options.device == MEMOPT_DEVICE_CUDA ||
+                     (options.device == MEMOPT_DEVICE_AUTO && hasGpuCode &&
+                      cuda::findGpu());
+  if (onGpu && !hasGpuCode)
+    fail("the program was compiled for the target '", program.target,
+         "' and has no GPU code; compile it for a GPU, or use --device=cpu");
+  const bool separateBuffers = onGpu && options.check == MEMOPT_CHECK_ON;
+  checksArena = options.check != MEMOPT_CHECK_OFF && !separateBuffers;
+  backend = onGpu ? createCudaBackend(program, separateBuffers)
+                  : createCpuBackend(program);
+  deviceName = backend->name();
+  const WeightOptions weights{options.weights ? options.weights : "",
+                              programFolder, options.seed};
+  for (std::string &warning : initializeVariables(*backend, program, weights))
+    warnings.push_back(std::move(warning));
+}
+
+memopt_info Session::info() {
+  const MemoryUse use = backend->memoryUse();
+  return {.size = sizeof(memopt_info),
+          .device_name = deviceName.c_str(),
+          .batch_rows =
+              program.entries.empty() ? 0 : batchRowsOf(*program.entries[0]),
+          .steps_done = progress.stepsDone,
+          .arena_bytes = program.arena_bytes,
+          .peak_bytes = program.peak_bytes,
+          .budget_bytes = program.budget_bytes,
+          .device_bytes = use.bytes,
+          .device_bytes_estimated = use.estimated};
+}
+
+std::optional<std::string> Session::takeWarning() {
+  if (warnings.empty())
+    return std::nullopt;
+  std::string warning = std::move(warnings.front());
+  warnings.pop_front();
+  return warning;
+}
+
+const Entry &Session::getEntry(std::string_view name) const {
+  for (const auto &entry : program.entries)
+    if (entry->name == name)
+      return *entry;
+  fail("the program has no entry '", name, "'");
+}
+
+int64_t Session::batchRowsOf(const Entry &entry) const {
+  const Port *first = nullptr;
+  for (const auto &port : entry.inputs) {
+    if (port->view->shape.empty())
+      continue;
+    first = first ? first : port.get();
+    if (port->view->shape[0] != first->view->shape[0])
+      fail("the first axis of every input must be the batch, but '",
+           first->name, "' has shape ", describeShape(first->view->shape),
+           " and '", port->name, "' has ", describeShape(port->view->shape));
+  }
+  return first ? first->view->shape[0] : 1;
+}
+
+void Session::check(Dataset &dataset) {
+  dataset.check(getEntry(entries::kTrain));
+}
+
+void Session::run(const Entry &entry, const Dataset &dataset,
+                  std::span<const int64_t> rows) {
+  for (const auto &port : entry.inputs)
+    backend->write(backend->addressOf(entry, *port->view),
+                   dataset.gather(*port, rows));
+  if (checksArena)
+    runChecked(*backend, program, entry);
+  else
+    backend->run(entry);
+}
+
+void Session::runInOrder(const Entry &entry, Dataset &dataset,
+                         const std::function<void(int64_t)> &afterBatch) {
+  dataset.check(entry);
+  const int64_t batchRows = batchRowsOf(entry);
+  for (int64_t step = 0; step * batchRows < dataset.rows(); ++step) {
+    const auto rows = dataset.selectRows(step, batchRows, std::nullopt);
+    run(entry, dataset, rows);
+    afterBatch(std::ssize(rows));
+  }
+}
+
+void Session::warnIfRowsRepeat(const Entry &entry, const Dataset &dataset) {
+  const int64_t batchRows = batchRowsOf(entry);
+  if (dataset.rows() % batchRows == 0 ||
+      std::ranges::any_of(entry.inputs, [](const auto &port) {
+        return port->ignored.has_value();
+      }))
+    return;
+  const std::string warning = concat(
+      dataset.rows(), " rows do not fill batches of ", batchRows,
+      ", and this loss cannot ignore a row, so the last batch repeats some");
+  if (givenWarnings.insert(warning).second)
+    warnings.push_back(warning);
+}
+
+const Variable *Session::findControl(std::string_view name) const {
+  for (const auto &variable : program.variables) {
+    if (variable->role != Role::Control)
+      break;
+    if (variable->name == name && variable->shape.empty())
+      return variable.get();
+  }
+  return nullptr;
+}
+
+void Session::writeControl(std::string_view name, const void *value,
+                           DType dtype) {
+  if (const Variable *variable = findControl(name))
+    uploadVariable(*backend, *variable,
+                   {static_cast<const std::byte *>(value),
+                    static_cast<size_t>(sizeOf(dtype))},
+                   dtype);
+}
+
+double Session::readScalar(Address address, DType dtype) {
+  std::array<std::byte, sizeof(double)> stored{};
+  backend->read(address, std::span(stored).first(sizeOf(dtype)));
+  double value = 0;
+  convert(stored.data(), dtype, 1, &value, DType::F64, 1);
+  return value;
+}
+
+double Session::readControl(std::string_view name, double absent) {
+  const Variable *variable = findControl(name);
+  return variable ? readScalar(backend->addressOf(*variable), variable->dtype)
+                  : absent;
+}
+
+memopt_result Session::readLoss(const Entry &entry) {
+  for (const auto &port : entry.outputs)
+    if (port->name == entries::kLoss)
+      return {.size = sizeof(memopt_result),
+              .loss = readScalar(backend->addressOf(entry, *port->view),
+                                 port->view->dtype),
+              .label_count =
+                  readControl(control::kLabelCount,
+                              static_cast<double>(batchRowsOf(entry)))};
+  fail("the entry '", entry.name, "' has no loss");
+}
+
+memopt_result Session::trainStep(Dataset &dataset, const memopt_step &step) {
+  const Entry &entry = getEntry(entries::kTrain);
+  dataset.check(entry);
+  warnIfRowsRepeat(entry, dataset);
+
+  const uint64_t randomKey =
+      mixBits(mixBits(progress.seed) + progress.stepsDone);
+  writeControl(control::kRandomKey, &randomKey, DType::I64);
+  writeControl(control::kLearningRate, &step.learning_rate, DType::F64);
+  writeControl(control::kWeightDecay, &step.weight_decay, DType::F64);
+  run(entry, dataset,
+      dataset.selectRows(progress.stepsDone, batchRowsOf(entry),
+                         step.keep_order ? std::nullopt
+                                         : std::optional(progress.seed)));
+  ++progress.stepsDone;
+
+  memopt_result result = readLoss(entry);
+  result.gradient_norm = readControl(control::kGradientNorm, 0);
+  result.skipped = readControl(control::kSkip, 0) != 0;
+  return result;
+}
+
+memopt_result Session::evaluate(Dataset &dataset) {
+  const Entry &entry = getEntry(entries::kEvaluate);
+  warnIfRowsRepeat(entry, dataset);
+  memopt_result total = MEMOPT_INIT(memopt_result);
+  runInOrder(entry, dataset, [&](int64_t) {
+    const memopt_result batch = readLoss(entry);
+    total.loss += batch.loss * batch.label_count;
+    total.label_count += batch.label_count;
+  });
+  if (total.label_count > 0)
+    total.loss /= total.label_count;
+  return total;
+}
+
+void Session::predict(Dataset &dataset, const std::filesystem::path &path) {
+  const Entry &entry = getEntry(entries::kPredict);
+  const int64_t batchRows = batchRowsOf(entry);
+  const auto hasRows = [&](const View &view) {
+    return !view.shape.empty() && view.shape[0] == batchRows;
+  };
+  std::vector<TensorHeader> headers;
+  for (const auto &port : entry.outputs) {
+    std::vector<int64_t> shape = port->view->shape;
+    if (hasRows(*port->view))
+      shape[0] = dataset.rows();
+    else
+      shape.insert(shape.begin(), ceilDiv(dataset.rows(), batchRows));
+    headers.push_back({port->name, port->view->dtype, shape});
+  }
+
+  AtomicFile file(path);
+  writeSafetensorsHeader(file, headers, {});
+  // The file stores one tensor after another, so the first is streamed and the
+  // others wait in host memory.
+  std::vector<std::vector<std::byte>> waiting(entry.outputs.size());
+  runInOrder(entry, dataset, [&](int64_t rows) {
+    for (size_t index = 0; index < waiting.size(); ++index) {
+      const View &view = *entry.outputs[index]->view;
+      const size_t size =
+          hasRows(view) ? bytesOf(view) / batchRows * rows : bytesOf(view);
+      std::vector<std::byte> &bytes = waiting[index];
+      bytes.resize(bytes.size() + size);
+      backend->read(backend->addressOf(entry, view),
+                    std::span(bytes).last(size));
+      if (index == 0) {
+        file.write(bytes.data(), size);
+        bytes.clear();
+      }
+    }
+  });
+  for (const auto &bytes : waiting)
+    file.write(bytes.data(), bytes.size());
+  file.commit();
+}
+
+void Session::saveWeights(const std::filesystem::path &path) {
+  std::vector<const Variable *> parameters;
+  for (const auto &variable : program.variables)
+    if (isParameter(*variable))
+      parameters.push_back(variable.get());
+  saveVariables(*backend, parameters, {{"format", "pt"}}, path);
+}
+
+void Session::saveCheckpoint(const std::filesystem::path &path) {
+  memopt::saveCheckpoint(*backend, program, progress, path);
+}
+
+void Session::loadCheckpoint(const std::filesystem::path &path) {
+  progress = memopt::loadCheckpoint(*backend, program, path);
+}
+
+} // namespace memopt

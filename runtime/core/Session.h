@@ -1,0 +1,57 @@
+#ifndef MEMOPT_CORE_SESSION_H
+#define MEMOPT_CORE_SESSION_H
+
+#include "core/Checkpoint.h"
+#include "core/Dataset.h"
+#include "memopt/memopt.h"
+
+#include <deque>
+#include <functional>
+
+namespace memopt {
+
+/// A program with its state on a device. memopt.h documents the operations.
+class Session {
+public:
+  Session(Program program, const std::filesystem::path &programFolder,
+          const memopt_options &options);
+
+  memopt_info info();
+  std::optional<std::string> takeWarning();
+
+  void check(Dataset &dataset);
+  memopt_result trainStep(Dataset &dataset, const memopt_step &step);
+  memopt_result evaluate(Dataset &dataset);
+  void predict(Dataset &dataset, const std::filesystem::path &path);
+
+  void saveWeights(const std::filesystem::path &path);
+  void saveCheckpoint(const std::filesystem::path &path);
+  void loadCheckpoint(const std::filesystem::path &path);
+
+private:
+  const Entry &getEntry(std::string_view name) const;
+  int64_t batchRowsOf(const Entry &entry) const;
+  void run(const Entry &entry, const Dataset &dataset,
+           std::span<const int64_t> rows);
+  void runInOrder(const Entry &entry, Dataset &dataset,
+                  const std::function<void(int64_t rows)> &afterBatch);
+  void warnIfRowsRepeat(const Entry &entry, const Dataset &dataset);
+
+  const Variable *findControl(std::string_view name) const;
+  void writeControl(std::string_view name, const void *value, DType dtype);
+  double readScalar(Address address, DType dtype);
+  double readControl(std::string_view name, double absent);
+  memopt_result readLoss(const Entry &entry);
+
+  Program program;
+  std::unique_ptr<Backend> backend;
+  std::string deviceName;
+  bool checksArena = false;
+  Progress progress;
+  std::deque<std::string> warnings;
+  std::set<std::string> givenWarnings;
+};
+
+} // namespace memopt
+
+#endif

@@ -1,0 +1,101 @@
+#include "core/Backend.h"
+#include "cpu/Kernel.h"
+
+#include <cstring>
+#include <map>
+#include <sys/mman.h>
+
+namespace memopt {
+namespace {
+
+using Kernel = void (*)(const cpu::Call &);
+
+Kernel findKernel(const std::string &name) {
+  static const std::map<std::string, Kernel> kernels = {
+      {"attention", cpu::runAttention},
+      {"attention_grad", cpu::runAttention},
+      {"concat", cpu::runConcat},
+      {"cumsum", cpu::runCumulativeSum},
+      {"fused", cpu::runFused},
+      {"gather", cpu::runGather},
+      {"matmul", cpu::runMatmul},
+      {"scatter_add", cpu::runScatterAdd},
+      {"squared_norm", cpu::runSquaredNorm},
+  };
+  const auto found = kernels.find(name);
+  if (found == kernels.end())
+    fail("the program needs the kernel '", name, "', which this memopt lacks");
+  return found->second;
+}
+
+class CpuBackend final : public Backend {
+public:
+  explicit CpuBackend(const Program &program)
+      : size(std::max<int64_t>(program.arena_bytes, 1)) {
+    for (const auto &entry : program.entries)
+      for (size_t position = 0; position < entry->instructions.size();
+           ++position)
+        findKernel(launchAt(*entry, position).kernel);
+    void *memory = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED)
+      throw DoesNotFit(concat("the host cannot provide the program's arena of ",
+                              describeBytes(size),
+                              "; compile it with a smaller --budget"));
+    arena = static_cast<Address>(memory);
+  }
+  ~CpuBackend() override { munmap(arena, size); }
+
+  std::string name() const override {
+    return concat("cpu (", threads.size(), " threads)");
+  }
+  MemoryUse memoryUse() override { return {size, false}; }
+
+  Address addressOf(const Variable &variable) override {
+    return arena + variable.offset;
+  }
+  Address addressOf(const Entry &entry, int32_t buffer) override {
+    return arena + entry.buffers[buffer]->offset;
+  }
+
+  void write(Address to, std::span<const std::byte> data) override {
+    std::memcpy(to, data.data(), data.size());
+  }
+  void read(Address from, std::span<std::byte> data) override {
+    std::memcpy(data.data(), from, data.size());
+  }
+  void fill(Address to, int64_t count, std::byte value) override {
+    std::memset(to, static_cast<int>(value), count);
+  }
+
+  void run(const Entry &entry) override {
+    for (size_t position = 0; position < entry.instructions.size(); ++position)
+      runInstruction(entry, position);
+  }
+
+  void runInstruction(const Entry &entry, size_t position) override {
+    const Launch &launch = launchAt(entry, position);
+    const auto bind = [&](const auto &views) {
+      std::vector<cpu::Tensor> tensors;
+      tensors.reserve(views.size());
+      for (const auto &view : views)
+        tensors.push_back({view.get(), Backend::addressOf(entry, *view)});
+      return tensors;
+    };
+    findKernel(launch.kernel)(
+        {launch, bind(launch.inputs), bind(launch.outputs), threads});
+  }
+
+private:
+  int64_t size;
+  Address arena = nullptr;
+  cpu::ThreadPool threads;
+};
+
+} // namespace
+
+std::unique_ptr<Backend> createCpuBackend(const Program &program) {
+  return std::make_unique<CpuBackend>(program);
+}
+
+} // namespace memopt

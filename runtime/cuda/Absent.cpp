@@ -1,0 +1,27 @@
+// Takes the place of this folder in a build without NVIDIA's headers.
+
+#include "core/Backend.h"
+#include "cuda/Toolkit.h"
+#include "format/Error.h"
+
+namespace memopt {
+
+[[noreturn]] static void failWithoutCuda() {
+  fail("this memopt was built without a CUDA toolkit; use --device=cpu");
+}
+
+std::optional<cuda::Gpu> cuda::findGpu() { return std::nullopt; }
+
+bool cuda::canCompile() { return false; }
+
+std::vector<uint8_t> cuda::compileToCubin(const std::string & /*source*/,
+                                          int /*architecture*/) {
+  failWithoutCuda();
+}
+
+std::unique_ptr<Backend> createCudaBackend(const Program & /*program*/,
+                                           bool /*separateBuffers*/) {
+  failWithoutCuda();
+}
+
+} // namespace memopt

@@ -1,0 +1,195 @@
+// Attention on cuDNN. This is the only file that includes cudnn-frontend, which
+// is slow to compile.
+
+#include "cuda/Kernel.h"
+
+#include "format/Error.h"
+#include "format/Kernels.h"
+
+#include <cudnn_frontend.h>
+#include <map>
+
+// cudnn-frontend looks up cuDNN's functions through this.
+// NOLINTNEXTLINE(readability-identifier-naming)
+void *cudnn_frontend::cudnn_dlhandle = nullptr;
+
+#define MEMOPT_CUDNN(function, ...)                                            \
+  checkCudnn(MEMOPT_FUNCTION(Cudnn, function)(__VA_ARGS__), #function)
+
+namespace memopt::cuda {
+namespace {
+
+namespace fe = cudnn_frontend;
+using TensorHandle = std::shared_ptr<fe::graph::Tensor_attributes>;
+
+void checkCudnn(cudnnStatus_t status, const char *call) {
+  if (status != CUDNN_STATUS_SUCCESS)
+    fail(call, " failed: ", MEMOPT_FUNCTION(Cudnn, cudnnGetErrorString)(status));
+}
+
+void checkFrontend(fe::error_t status, const std::string &subject) {
+  if (status.is_bad())
+    fail("cuDNN cannot run ", subject, ": ", status.get_message());
+}
+
+fe::DataType_t toCudnnType(DType type) {
+  if (type == DType::BF16)
+    return fe::DataType_t::BFLOAT16;
+  return type == DType::F16 ? fe::DataType_t::HALF : fe::DataType_t::FLOAT;
+}
+
+/// The execution plan for attention, or its gradient, of one signature. A
+/// tensor's id in cuDNN is one more than its position among the launch's views.
+class AttentionPlan {
+public:
+  AttentionPlan(cudnnHandle_t handle, const Launch &launch)
+      : handle(handle), form(launch), views(viewsOf(launch)),
+        inputCount(static_cast<int>(launch.inputs.size())),
+        signature(signatureOf(launch)) {
+    requireForm(launch, launch.workspace != nullptr);
+    graph.set_io_data_type(toCudnnType(form.dtype))
+        .set_intermediate_data_type(fe::DataType_t::FLOAT)
+        .set_compute_data_type(fe::DataType_t::FLOAT);
+    if (form.isGradient)
+      describeBackward();
+    else
+      describeForward();
+    checkFrontend(graph.build(handle, {fe::HeurMode_t::A}), signature);
+
+    int64_t needed = 0;
+    checkFrontend(graph.get_workspace_size(needed), signature);
+    if (needed > workspaceBytesOf(launch))
+      fail("cuDNN needs ", needed, " bytes of workspace, and the plan has ",
+           workspaceBytesOf(launch), ", for ", signature);
+  }
+
+  void run(std::span<Address> addresses) {
+    std::unordered_map<int64_t, void *> pointers;
+    for (int64_t position = 0; position + 1 < std::ssize(addresses); ++position)
+      pointers[position + 1] = addresses[position];
+    if (form.randomKeys >= 0)
+      pointers[offsetId()] = addresses[form.randomKeys];
+    checkFrontend(graph.execute(handle, pointers, addresses.back()), signature);
+  }
+
+private:
+  int64_t offsetId() const { return std::ssize(views) + 1; }
+
+  /// Our axes are [batch, position, head, feature], and cuDNN's have the head
+  /// before the position.
+  void describe(fe::graph::Tensor_attributes &tensor, int position) const {
+    const View &view = *views[position];
+    std::vector<int64_t> shape = view.shape;
+    std::vector<int64_t> strides = view.strides;
+    if (position == form.bias) {
+      for (size_t axis = 3; axis-- > 0;) {
+        if (strides[axis] == 0 || shape[axis] == 1) {
+          shape[axis] = 1;
+          strides[axis] = strides[axis + 1] * shape[axis + 1];
+        }
+      }
+    } else if (shape.size() == 3) {
+      shape.push_back(1);
+      strides.push_back(1);
+    } else {
+      std::swap(shape[1], shape[2]);
+      std::swap(strides[1], strides[2]);
+    }
+    tensor.set_uid(position + 1)
+        .set_dim(shape)
+        .set_stride(strides)
+        .set_data_type(toCudnnType(view.dtype));
+  }
+
+  TensorHandle addInput(int position) {
+    fe::graph::Tensor_attributes tensor;
+    describe(tensor, position);
+    return graph.tensor(tensor);
+  }
+
+  TensorHandle addScalar(int64_t id) {
+    return graph.tensor(fe::graph::Tensor_attributes()
+                            .set_uid(id)
+                            .set_dim({1, 1, 1, 1})
+                            .set_stride({1, 1, 1, 1})
+                            .set_data_type(fe::DataType_t::INT64));
+  }
+
+  void markOutputs(std::span<const TensorHandle> tensors) const {
+    int position = inputCount;
+    for (const TensorHandle &tensor : tensors)
+      describe(tensor->set_output(true), position++);
+  }
+
+  template <typename Options>
+  Options makeOptions() {
+    Options options;
+    options.set_attn_scale(form.scale);
+    if (form.causal)
+      options.set_causal_mask(true);
+    if (form.bias >= 0)
+      options.set_bias(addInput(form.bias));
+    // The first head's random key serves as both seed and offset.
+    if (form.randomKeys >= 0)
+      options.set_dropout(static_cast<float>(form.dropout),
+                          addScalar(form.randomKeys + 1), addScalar(offsetId()));
+    return options;
+  }
+
+  void describeForward() {
+    auto options = makeOptions<fe::graph::SDPA_attributes>();
+    options.set_generate_stats(true);
+    markOutputs(graph.sdpa(addInput(AttentionForm::Query),
+                           addInput(AttentionForm::Key),
+                           addInput(AttentionForm::Value), options));
+  }
+
+  void describeBackward() {
+    markOutputs(graph.sdpa_backward(
+        addInput(AttentionForm::Query), addInput(AttentionForm::Key),
+        addInput(AttentionForm::Value), addInput(AttentionForm::Output),
+        addInput(AttentionForm::OutputGradient),
+        addInput(AttentionForm::LogSumExp),
+        makeOptions<fe::graph::SDPA_backward_attributes>()));
+  }
+
+  cudnnHandle_t handle;
+  AttentionForm form;
+  std::vector<const View *> views;
+  int inputCount;
+  std::string signature;
+  fe::graph::Graph graph;
+};
+
+class AttentionKernels final : public KernelProvider {
+public:
+  explicit AttentionKernels(Device &device) {
+    // cuDNN opens these by their bare names, which works once they are loaded.
+    for (const Library library :
+         {Library::Runtime, Library::Nvrtc, Library::CublasLt})
+      open(library);
+    fe::cudnn_dlhandle = open(Library::Cudnn);
+    MEMOPT_CUDNN(cudnnCreate, &handle);
+    cleanups.add(MEMOPT_FUNCTION(Cudnn, cudnnDestroy), handle);
+    MEMOPT_CUDNN(cudnnSetStream, handle, device.stream());
+  }
+
+  Kernel prepare(const Launch &launch) override {
+    AttentionPlan &plan =
+        plans.try_emplace(signatureOf(launch), handle, launch).first->second;
+    return [&plan](std::span<Address> addresses) { plan.run(addresses); };
+  }
+
+private:
+  Cleanups cleanups;
+  cudnnHandle_t handle = nullptr;
+  std::map<std::string, AttentionPlan> plans;
+};
+
+} // namespace
+
+std::unique_ptr<KernelProvider> createAttentionKernels(Device &device) {
+  return std::make_unique<AttentionKernels>(device);
+}
+
+} // namespace memopt::cuda

@@ -1,0 +1,193 @@
+#include "cuda/Kernel.h"
+
+#include "format/Error.h"
+
+#include <map>
+
+namespace memopt::cuda {
+namespace {
+
+/// The driver maps device memory in pages of this size.
+constexpr int64_t kPageBytes = int64_t{2} << 20;
+
+class CudaBackend final : public Backend {
+public:
+  CudaBackend(const Program &program, bool separateBuffers)
+      : program(program), separateBuffers(separateBuffers),
+        generated(createGeneratedKernels(device, program)) {
+    // Libraries take memory when they first load a kernel, so that comes before
+    // the arena, while a shortfall can still be reported within the budget.
+    for (const auto &entry : program.entries)
+      for (size_t position = 0; position < entry->instructions.size();
+           ++position) {
+        const Launch &launch = launchAt(*entry, position);
+        prepared[entry.get()].kernels.push_back(
+            providerOf(launch).prepare(launch));
+      }
+    if (separateBuffers) {
+      allocateSeparately();
+      return;
+    }
+    checkRoomFor(ceilDiv(program.arena_bytes, kPageBytes) * kPageBytes);
+    arena = device.allocate(program.arena_bytes);
+    for (const auto &entry : program.entries)
+      prepared[entry.get()].graph = capture(*entry);
+    device.synchronize();
+    checkRoomFor(0);
+  }
+
+  std::string name() const override {
+    return concat("cuda (", device.gpu().name, ")");
+  }
+  MemoryUse memoryUse() override { return active().memoryUse(); }
+
+  Address addressOf(const Variable &variable) override {
+    return separateBuffers ? separate.at(&variable) : arena + variable.offset;
+  }
+  Address addressOf(const Entry &entry, int32_t index) override {
+    const format::BufferT &buffer = *entry.buffers[index];
+    if (buffer.variable >= 0)
+      return addressOf(*program.variables[buffer.variable]);
+    return separateBuffers ? separate.at(&buffer) : arena + buffer.offset;
+  }
+
+  void write(Address to, std::span<const std::byte> data) override {
+    active().write(to, data);
+  }
+  void read(Address from, std::span<std::byte> data) override {
+    active().read(from, data);
+  }
+  void fill(Address to, int64_t size, std::byte value) override {
+    MEMOPT_DRIVER(cuMemsetD8Async, toDevicePointer(to),
+                  static_cast<unsigned char>(value), size, active().stream());
+  }
+
+  void run(const Entry &entry) override {
+    if (CUgraphExec graph = prepared.at(&entry).graph) {
+      MEMOPT_DRIVER(cuGraphLaunch, graph, active().stream());
+      return;
+    }
+    for (size_t position = 0; position < entry.instructions.size(); ++position)
+      runInstruction(entry, position);
+  }
+
+  void runInstruction(const Entry &entry, size_t position) override {
+    try {
+      device.activate();
+      enqueue(entry, position);
+      device.synchronize();
+    } catch (const Error &error) {
+      const Launch &launch = launchAt(entry, position);
+      fail("instruction ", position, " of ", entry.name, " (", launch.kernel,
+           " ", launch.label, "): ", error.what());
+    }
+  }
+
+private:
+  struct PreparedEntry {
+    std::vector<Kernel> kernels;
+    CUgraphExec graph = nullptr;
+  };
+
+  Device &active() {
+    device.activate();
+    return device;
+  }
+
+  KernelProvider &providerOf(const Launch &launch) {
+    using Factory = std::unique_ptr<KernelProvider> (*)(Device &);
+    static const std::map<std::string, Factory> factories = {
+        {"attention", createAttentionKernels},
+        {"attention_grad", createAttentionKernels},
+        {"matmul", createMatmulKernels},
+    };
+    if (!launch.dispatches.empty())
+      return *generated;
+    const auto found = factories.find(launch.kernel);
+    if (found == factories.end())
+      fail("the program needs the kernel '", launch.kernel,
+           "', which this memopt lacks");
+    for (const auto &[factory, provider] : libraries)
+      if (factory == found->second)
+        return *provider;
+    return *libraries.emplace_back(found->second, found->second(device)).second;
+  }
+
+  void checkRoomFor(int64_t bytes) {
+    const MemoryUse use = device.memoryUse();
+    const int64_t needed = use.bytes + bytes;
+    if (bytes > device.freeBytes())
+      throw DoesNotFit(concat(
+          "the program needs ", describeBytes(needed), " and ",
+          device.gpu().name, " has ",
+          describeBytes(use.bytes + device.freeBytes()),
+          " for it; compile it with a --budget no larger than that"));
+    // An estimate also counts what other processes took meanwhile.
+    if (!use.estimated && program.budget_bytes > 0 &&
+        needed > program.budget_bytes)
+      throw DoesNotFit(concat(
+          "on ", device.gpu().name, " the program needs ",
+          describeBytes(needed), ", above its budget of ",
+          describeBytes(program.budget_bytes), ": the target '", program.target,
+          "' allows ", describeBytes(needed - program.peak_bytes),
+          " too little for the runtime; compile it with a --target file whose "
+          "runtime_bytes is that much larger"));
+  }
+
+  void allocateSeparately() {
+    for (const auto &variable : program.variables)
+      separate[variable.get()] = device.allocate(bytesOf(*variable));
+    for (const auto &entry : program.entries)
+      for (const auto &buffer : entry->buffers) {
+        if (buffer->variable >= 0)
+          continue;
+        separate[buffer.get()] = device.allocate(buffer->size);
+        fill(separate[buffer.get()], buffer->size, std::byte{0xFF});
+      }
+  }
+
+  void enqueue(const Entry &entry, size_t position) {
+    std::vector<Address> addresses =
+        addressesOf(entry, launchAt(entry, position));
+    prepared.at(&entry).kernels[position](addresses);
+  }
+
+  CUgraphExec capture(const Entry &entry) {
+    CUgraph graph = nullptr;
+    MEMOPT_DRIVER(cuStreamBeginCapture, device.stream(),
+                  CU_STREAM_CAPTURE_MODE_RELAXED);
+    for (size_t position = 0; position < entry.instructions.size(); ++position)
+      enqueue(entry, position);
+    MEMOPT_DRIVER(cuStreamEndCapture, device.stream(), &graph);
+    Cleanups captured;
+    captured.add(MEMOPT_FUNCTION(Driver, cuGraphDestroy), graph);
+
+    CUgraphExec executable = nullptr;
+    MEMOPT_DRIVER(cuGraphInstantiateWithFlags, &executable, graph, 0);
+    graphs.add(MEMOPT_FUNCTION(Driver, cuGraphExecDestroy), executable);
+    // Otherwise the first replay would take the graph's memory.
+    MEMOPT_DRIVER(cuGraphUpload, executable, device.stream());
+    return executable;
+  }
+
+  const Program &program;
+  bool separateBuffers;
+  Device device;
+  std::unique_ptr<KernelProvider> generated;
+  std::vector<std::pair<std::unique_ptr<KernelProvider> (*)(Device &),
+                        std::unique_ptr<KernelProvider>>>
+      libraries;
+  std::map<const Entry *, PreparedEntry> prepared;
+  Cleanups graphs;
+  Address arena = nullptr;
+  /// By variable or by buffer.
+  std::map<const void *, Address> separate;
+};
+
+} // namespace
+} // namespace memopt::cuda
+
+std::unique_ptr<memopt::Backend>
+memopt::createCudaBackend(const Program &program, bool separateBuffers) {
+  return std::make_unique<cuda::CudaBackend>(program, separateBuffers);
+}

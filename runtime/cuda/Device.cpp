@@ -1,0 +1,132 @@
+#include "cuda/Device.h"
+
+#include "format/Error.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <nvml.h>
+#include <unistd.h>
+
+namespace memopt::cuda {
+
+constexpr size_t kStagingBytes = size_t{8} << 20U;
+
+Device::Device() {
+  open(Library::Driver);
+  const std::optional<Gpu> found = findGpu();
+  if (!found)
+    fail("no CUDA GPU is visible; use --device=cpu");
+  description = *found;
+
+  CUdevice device = 0;
+  MEMOPT_DRIVER(cuDeviceGet, &device, 0);
+  openMonitor(device);
+  usedBeforeStart = cardUsedBytes();
+
+  MEMOPT_DRIVER(cuDevicePrimaryCtxRetain, &context, device);
+  cleanups.add(MEMOPT_FUNCTION(Driver, cuDevicePrimaryCtxRelease), device);
+  activate();
+  // The driver reserves stack for every thread that the chip can hold, 264 MiB
+  // on an H100. It grows the reserve again for a kernel that needs it.
+  MEMOPT_DRIVER(cuCtxSetLimit, CU_LIMIT_STACK_SIZE, 0);
+
+  void *pinned = nullptr;
+  MEMOPT_DRIVER(cuMemAllocHost, &pinned, kStagingBytes);
+  cleanups.add(MEMOPT_FUNCTION(Driver, cuMemFreeHost), pinned);
+  staging = {static_cast<std::byte *>(pinned), kStagingBytes};
+  MEMOPT_DRIVER(cuStreamCreate, &queue, CU_STREAM_NON_BLOCKING);
+  cleanups.add(MEMOPT_FUNCTION(Driver, cuStreamDestroy), queue);
+}
+
+void Device::openMonitor(CUdevice device) {
+  if (!tryToOpen(Library::Nvml) ||
+      MEMOPT_FUNCTION(Nvml, nvmlInit)() != NVML_SUCCESS)
+    return;
+  cleanups.add([](auto shutDown) { shutDown(); },
+               MEMOPT_FUNCTION(Nvml, nvmlShutdown));
+  // NVML numbers GPUs in its own way, and ignores CUDA_VISIBLE_DEVICES.
+  std::array<char, 32> bus{};
+  MEMOPT_DRIVER(cuDeviceGetPCIBusId, bus.data(), bus.size(), device);
+  if (MEMOPT_FUNCTION(Nvml, nvmlDeviceGetHandleByPciBusId)(
+          bus.data(), &monitor) != NVML_SUCCESS)
+    monitor = nullptr;
+}
+
+void Device::activate() const { MEMOPT_DRIVER(cuCtxSetCurrent, context); }
+
+void Device::synchronize() const { MEMOPT_DRIVER(cuStreamSynchronize, queue); }
+
+Address Device::allocate(int64_t size) {
+  CUdeviceptr pointer = 0;
+  MEMOPT_DRIVER(cuMemAlloc, &pointer, std::max<int64_t>(size, 1));
+  cleanups.add(MEMOPT_FUNCTION(Driver, cuMemFree), pointer);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's pointers are ints
+  return reinterpret_cast<Address>(pointer);
+}
+
+int64_t Device::freeBytes() const {
+  size_t available = 0;
+  size_t total = 0;
+  MEMOPT_DRIVER(cuMemGetInfo, &available, &total);
+  return static_cast<int64_t>(available);
+}
+
+int64_t Device::cardUsedBytes() const {
+  nvmlMemory_t memory{};
+  if (monitor && MEMOPT_FUNCTION(Nvml, nvmlDeviceGetMemoryInfo)(
+                     monitor, &memory) == NVML_SUCCESS)
+    return static_cast<int64_t>(memory.used);
+  return context ? description.memoryBytes - freeBytes() : 0;
+}
+
+MemoryUse Device::memoryUse() const {
+  std::array<nvmlProcessInfo_t, 256> processes{};
+  unsigned count = processes.size();
+  if (monitor && MEMOPT_FUNCTION(Nvml, nvmlDeviceGetComputeRunningProcesses)(
+                     monitor, &count, processes.data()) == NVML_SUCCESS) {
+    for (const nvmlProcessInfo_t &process : std::span(processes).first(count)) {
+      const auto used = static_cast<int64_t>(process.usedGpuMemory);
+      // In a container NVML has another number for this process, but a lone
+      // process can only be this one.
+      if (used > 0 &&
+          (count == 1 || process.pid == static_cast<unsigned>(getpid())))
+        return {used, false};
+    }
+  }
+  return {cardUsedBytes() - usedBeforeStart, true};
+}
+
+std::span<std::byte> Device::takeStaging(size_t wanted) {
+  const size_t size = std::min(wanted, staging.size());
+  if (stagingUsed + size > staging.size()) {
+    synchronize();
+    stagingUsed = 0;
+  }
+  stagingUsed += size;
+  return staging.subspan(stagingUsed - size, size);
+}
+
+void Device::write(Address to, std::span<const std::byte> data) {
+  for (size_t done = 0; done < data.size();) {
+    const std::span piece = takeStaging(data.size() - done);
+    std::memcpy(piece.data(), data.data() + done, piece.size());
+    MEMOPT_DRIVER(cuMemcpyHtoDAsync, toDevicePointer(to + done), piece.data(),
+                  piece.size(), queue);
+    done += piece.size();
+  }
+}
+
+void Device::read(Address from, std::span<std::byte> data) {
+  for (size_t done = 0; done < data.size();) {
+    const std::span piece = takeStaging(data.size() - done);
+    MEMOPT_DRIVER(cuMemcpyDtoHAsync, piece.data(), toDevicePointer(from + done),
+                  piece.size(), queue);
+    synchronize();
+    stagingUsed = 0;
+    std::memcpy(data.data() + done, piece.data(), piece.size());
+    done += piece.size();
+  }
+}
+
+} // namespace memopt::cuda

@@ -1,0 +1,78 @@
+#ifndef MEMOPT_CUDA_DEVICE_H
+#define MEMOPT_CUDA_DEVICE_H
+
+#include "core/Backend.h"
+#include "cuda/Library.h"
+#include "cuda/Toolkit.h"
+
+#include <functional>
+
+struct nvmlDevice_st; // NOLINT(readability-identifier-naming): NVML's name
+
+namespace memopt::cuda {
+
+/// Runs actions in reverse order when it is destroyed, which releases C handles
+/// even if their owner's constructor fails half way.
+class Cleanups {
+public:
+  Cleanups() = default;
+  Cleanups(const Cleanups &) = delete;
+  Cleanups &operator=(const Cleanups &) = delete;
+  ~Cleanups() {
+    for (; !actions.empty(); actions.pop_back())
+      actions.back()();
+  }
+
+  /// Calls `release(handle)` later, and ignores its status.
+  template <typename Release, typename Handle>
+  void add(Release release, Handle handle) {
+    actions.emplace_back([=] { release(handle); });
+  }
+
+private:
+  std::vector<std::function<void()>> actions;
+};
+
+inline CUdeviceptr toDevicePointer(Address address) {
+  return reinterpret_cast<CUdeviceptr>(address);
+}
+
+/// A context on the first visible GPU, with one stream.
+class Device {
+public:
+  Device();
+
+  const Gpu &gpu() const { return description; }
+  CUstream stream() const { return queue; }
+
+  /// Binds the context to the calling thread.
+  void activate() const;
+  void synchronize() const;
+
+  /// The memory lives as long as the device.
+  Address allocate(int64_t size);
+  int64_t freeBytes() const;
+  MemoryUse memoryUse() const;
+
+  void write(Address to, std::span<const std::byte> data);
+  void read(Address from, std::span<std::byte> data);
+
+private:
+  void openMonitor(CUdevice device);
+  int64_t cardUsedBytes() const;
+  std::span<std::byte> takeStaging(size_t wanted);
+
+  Gpu description;
+  Cleanups cleanups;
+  CUcontext context = nullptr;
+  CUstream queue = nullptr;
+  nvmlDevice_st *monitor = nullptr;
+  int64_t usedBeforeStart = 0;
+  /// Pinned host memory, handed out in order so that copies need not wait.
+  std::span<std::byte> staging;
+  size_t stagingUsed = 0;
+};
+
+} // namespace memopt::cuda
+
+#endif

@@ -1,0 +1,25 @@
+#include "cuda/Kernel.h"
+
+#include "format/Error.h"
+
+#include <numeric>
+
+namespace memopt::cuda {
+
+uint32_t alignmentOf(const View &view) {
+  return static_cast<uint32_t>(
+      std::gcd(view.offset * sizeOf(view.dtype), kAlignment));
+}
+
+std::string signatureOf(const Launch &launch) {
+  std::string text = launch.kernel;
+  for (const View *view : viewsOf(launch))
+    text += concat(" ", nameOf(view->dtype), describeShape(view->shape),
+                   describeShape(view->strides), alignmentOf(*view));
+  for (const auto &attribute : launch.attributes)
+    text += concat(" ", attribute->name, "=", attribute->integer, ",",
+                   std::hexfloat, attribute->real);
+  return text;
+}
+
+} // namespace memopt::cuda

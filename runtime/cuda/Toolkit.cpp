@@ -1,0 +1,71 @@
+#include "cuda/Toolkit.h"
+
+#include "cuda/Library.h"
+#include "format/Error.h"
+
+#include <array>
+#include <memory>
+#include <nvrtc.h>
+
+#define MEMOPT_NVRTC(function, ...)                                            \
+  checkNvrtc(MEMOPT_FUNCTION(Nvrtc, function)(__VA_ARGS__), #function)
+
+namespace memopt::cuda {
+
+static void checkNvrtc(nvrtcResult result, const char *call) {
+  if (result != NVRTC_SUCCESS)
+    fail(call, " failed: ", MEMOPT_FUNCTION(Nvrtc, nvrtcGetErrorString)(result));
+}
+
+std::optional<Gpu> findGpu() {
+  CUdevice device = 0;
+  if (!tryToOpen(Library::Driver) ||
+      MEMOPT_FUNCTION(Driver, cuInit)(0) != CUDA_SUCCESS ||
+      MEMOPT_FUNCTION(Driver, cuDeviceGet)(&device, 0) != CUDA_SUCCESS)
+    return std::nullopt;
+  const auto query = [&](CUdevice_attribute attribute) {
+    int value = 0;
+    MEMOPT_DRIVER(cuDeviceGetAttribute, &value, attribute, device);
+    return value;
+  };
+  std::array<char, 256> name{};
+  MEMOPT_DRIVER(cuDeviceGetName, name.data(), name.size(), device);
+  size_t memory = 0;
+  MEMOPT_DRIVER(cuDeviceTotalMem, &memory, device);
+  return Gpu{name.data(),
+             10 * query(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                 query(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+             query(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+             query(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR),
+             static_cast<int64_t>(memory)};
+}
+
+bool canCompile() { return tryToOpen(Library::Nvrtc) != nullptr; }
+
+std::vector<uint8_t> compileToCubin(const std::string &source,
+                                    int architecture) {
+  nvrtcProgram program = nullptr;
+  MEMOPT_NVRTC(nvrtcCreateProgram, &program, source.c_str(), "kernels.cu", 0,
+               nullptr, nullptr);
+  const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(
+      &program, MEMOPT_FUNCTION(Nvrtc, nvrtcDestroyProgram));
+
+  const std::string target = concat("--gpu-architecture=sm_", architecture);
+  const std::array options = {target.c_str(), "--std=c++17",
+                              "--device-as-default-execution-space",
+                              "--disable-warnings"};
+  size_t size = 0;
+  if (MEMOPT_FUNCTION(Nvrtc, nvrtcCompileProgram)(
+          program, options.size(), options.data()) != NVRTC_SUCCESS) {
+    MEMOPT_NVRTC(nvrtcGetProgramLogSize, program, &size);
+    std::vector<char> log(size + 1);
+    MEMOPT_NVRTC(nvrtcGetProgramLog, program, log.data());
+    fail("the kernels do not compile for sm_", architecture, ":\n", log.data());
+  }
+  MEMOPT_NVRTC(nvrtcGetCUBINSize, program, &size);
+  std::vector<uint8_t> cubin(size);
+  MEMOPT_NVRTC(nvrtcGetCUBIN, program, reinterpret_cast<char *>(cubin.data()));
+  return cubin;
+}
+
+} // namespace memopt::cuda

@@ -1,0 +1,31 @@
+#ifndef MEMOPT_CUDA_TOOLKIT_H
+#define MEMOPT_CUDA_TOOLKIT_H
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace memopt::cuda {
+
+struct Gpu {
+  std::string name;
+  /// 90 for sm_90.
+  int architecture = 0;
+  int multiprocessors = 0;
+  int threadsPerMultiprocessor = 0;
+  int64_t memoryBytes = 0;
+};
+
+/// The first visible GPU. This makes no context, so it takes no device memory.
+std::optional<Gpu> findGpu();
+
+/// Whether NVRTC can be loaded. It needs no GPU.
+bool canCompile();
+
+std::vector<uint8_t> compileToCubin(const std::string &source,
+                                    int architecture);
+
+} // namespace memopt::cuda
+
+#endif

@@ -1,0 +1,56 @@
+#ifndef MEMOPT_FORMAT_FILES_H
+#define MEMOPT_FORMAT_FILES_H
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string_view>
+
+namespace memopt {
+
+/// A file mapped for reading.
+class MappedFile {
+public:
+  explicit MappedFile(std::filesystem::path path);
+  MappedFile(const MappedFile &) = delete;
+  MappedFile &operator=(const MappedFile &) = delete;
+  ~MappedFile();
+
+  std::span<const std::byte> bytes() const { return contents; }
+  std::string_view text() const;
+
+  /// The given range, or an error that says `what` was expected there.
+  std::span<const std::byte> range(int64_t offset, int64_t size,
+                                   std::string_view what) const;
+
+private:
+  std::filesystem::path path;
+  std::span<const std::byte> contents;
+};
+
+/// A file that replaces its path only once it is complete and on disk.
+class AtomicFile {
+public:
+  explicit AtomicFile(std::filesystem::path path);
+  AtomicFile(const AtomicFile &) = delete;
+  AtomicFile &operator=(const AtomicFile &) = delete;
+  ~AtomicFile();
+
+  void write(const void *data, size_t size);
+  void commit();
+
+private:
+  [[noreturn]] void failToWrite() const;
+
+  std::filesystem::path path;
+  /// Empty where `path` is a device or a pipe, which is written directly.
+  std::filesystem::path partial;
+  int descriptor = -1;
+};
+
+void writeFile(const std::filesystem::path &path, std::string_view contents);
+
+} // namespace memopt
+
+#endif

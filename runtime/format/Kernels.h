@@ -1,0 +1,103 @@
+#ifndef MEMOPT_FORMAT_KERNELS_H
+#define MEMOPT_FORMAT_KERNELS_H
+
+// The operands of the kernels that need more than a glance, decoded and checked
+// once for both back ends and the code generator.
+
+#include "format/Program.h"
+
+namespace memopt {
+
+/// Fails, naming the kernel, unless the launch has the form that it needs.
+void requireForm(const Launch &launch, bool holds);
+
+/// `batch` products of [rows, depth] by [depth, columns], plus an optional bias
+/// per column.
+struct MatmulForm {
+  explicit MatmulForm(const Launch &launch);
+
+  struct Strides {
+    int64_t batch = 0;
+    int64_t row = 0;
+    int64_t column = 0;
+  };
+
+  int64_t batch = 1;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t depth = 0;
+  Strides lhs;
+  Strides rhs;
+  bool hasBias = false;
+  DType dtype = DType::F32;
+};
+
+/// Attention or its gradient. Tensors are [batch, position, head, feature].
+struct AttentionForm {
+  explicit AttentionForm(const Launch &launch);
+
+  /// Positions among the inputs. The last three belong to the gradient.
+  enum Input : uint8_t { Query, Key, Value, Output, LogSumExp, OutputGradient };
+
+  bool isGradient = false;
+  /// Positions of the optional inputs, or -1.
+  int bias = -1;
+  int randomKeys = -1;
+
+  int64_t batch = 0;
+  int64_t queries = 0;
+  int64_t keys = 0;
+  int64_t heads = 0;
+  int64_t keyHeads = 0;
+  int64_t keySize = 0;
+  int64_t valueSize = 0;
+  bool causal = false;
+  float scale = 1;
+  double dropout = 0;
+  DType dtype = DType::F32;
+};
+
+/// A gather or its gradient: a table of [outer, entries, inner] and rows of
+/// [outer, indices, inner].
+struct IndexingForm {
+  IndexingForm(const Launch &launch, const View &table, const View &rows);
+
+  int64_t outer = 1;
+  int64_t entries = 0;
+  int64_t indices = 0;
+  int64_t inner = 1;
+};
+
+/// A scalar body run over `rows` x `columns` elements in row-major order.
+struct FusedForm {
+  explicit FusedForm(const Launch &launch);
+
+  enum class Level : uint8_t {
+    /// One value per row.
+    Row,
+    /// One value per element.
+    Element,
+    /// One sum per column and part.
+    Column,
+  };
+
+  /// Whether an input or output has one value per element, not one per row.
+  bool isPerElement(const View &view) const;
+
+  int64_t rows = 0;
+  int64_t columns = 0;
+  /// Column sums are taken over each of this many runs of `rowsPerPart` rows.
+  int64_t parts = 0;
+  int64_t rowsPerPart = 0;
+  std::vector<Level> levels;
+  bool reducesRows = false;
+  bool sumsColumns = false;
+};
+
+inline bool isRowReduction(const format::ScalarOpT &op) {
+  return op.name.starts_with("row_");
+}
+
+} // namespace memopt
+
+#endif

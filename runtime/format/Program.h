@@ -1,0 +1,80 @@
+#ifndef MEMOPT_FORMAT_PROGRAM_H
+#define MEMOPT_FORMAT_PROGRAM_H
+
+#include "format/DType.h"
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace memopt {
+
+using Program = format::ProgramT;
+using Entry = format::EntryT;
+using Launch = format::LaunchT;
+using Port = format::PortT;
+using Variable = format::VariableT;
+using View = format::ViewT;
+using format::Role;
+
+constexpr uint32_t kProgramVersion = 1;
+
+/// Every buffer starts at a multiple of this, which cuBLASLt assumes.
+constexpr int64_t kAlignment = 256;
+
+/// The `buffer` of a view of the sequence 0, 1, 2, ...
+constexpr int32_t kSequence = -1;
+
+/// An attention bias at or below this hides its key.
+constexpr float kHiddenBias = -1e30F;
+
+namespace entries {
+constexpr std::string_view kTrain = "train";
+constexpr std::string_view kEvaluate = "evaluate";
+constexpr std::string_view kPredict = "predict";
+constexpr std::string_view kLoss = "loss";
+} // namespace entries
+
+/// The scalars of the control block. A replayed CUDA graph has fixed
+/// arguments, so all that changes between steps lives in these.
+namespace control {
+// Written by the host before a step.
+constexpr std::string_view kRandomKey = "control/random_key";
+constexpr std::string_view kLearningRate = "control/learning_rate";
+constexpr std::string_view kWeightDecay = "control/weight_decay";
+// Written by the program.
+constexpr std::string_view kLabelCount = "control/label_count";
+constexpr std::string_view kGradientNorm = "control/gradient_norm";
+constexpr std::string_view kSkip = "control/skip";
+constexpr std::string_view kUpdates = "control/updates";
+constexpr std::string_view kLossScale = "control/loss_scale";
+constexpr std::string_view kFiniteSteps = "control/finite_steps";
+} // namespace control
+
+std::string serializeProgram(const Program &program);
+
+/// Parses and verifies a program; `name` stands for it in errors.
+Program parseProgram(std::string_view bytes, const std::string &name);
+Program loadProgram(const std::filesystem::path &path);
+
+int64_t bytesOf(const Variable &variable);
+int64_t bytesOf(const View &view);
+bool isDense(const View &view);
+
+const Launch &launchAt(const Entry &entry, size_t position);
+
+/// The inputs, the outputs and the workspace, in that order.
+std::vector<const View *> viewsOf(const Launch &launch);
+
+/// An attribute that is absent is zero.
+int64_t integerAttribute(const Launch &launch, std::string_view name);
+double realAttribute(const Launch &launch, std::string_view name);
+
+/// For each buffer, the position of the last instruction that touches it. An
+/// output lasts past the end, and an unused buffer has -1.
+std::vector<int64_t> findLastUses(const Entry &entry);
+
+} // namespace memopt
+
+#endif

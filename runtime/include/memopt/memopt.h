@@ -1,0 +1,143 @@
+/* The C API of the memopt runtime.
+ *
+ * A session holds one program and its state on one device. It may be used by
+ * one thread at a time. Structs that the library reads or fills start with
+ * their size, so that fields can be appended without breaking callers: make
+ * them with MEMOPT_INIT, which zeroes the rest. Zero is every field's default.
+ */
+#ifndef MEMOPT_MEMOPT_H
+#define MEMOPT_MEMOPT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define MEMOPT_API __attribute__((visibility("default")))
+#define MEMOPT_INIT(type) {sizeof(type)}
+
+/* These are also the exit statuses of the tools. */
+typedef enum {
+  MEMOPT_OK = 0,
+  MEMOPT_FAILED = 1,
+  MEMOPT_DOES_NOT_FIT = 3
+} memopt_status;
+
+typedef enum {
+  MEMOPT_DEVICE_AUTO = 0, /* CUDA where there is a GPU, else the CPU */
+  MEMOPT_DEVICE_CPU = 1,
+  MEMOPT_DEVICE_CUDA = 2
+} memopt_device;
+
+typedef enum {
+  MEMOPT_CHECK_OFF = 0,
+  /* On the CPU this is MEMOPT_CHECK_ARENA. On a GPU each buffer gets its own
+   * allocation, outside the budget, so that compute-sanitizer sees overruns. */
+  MEMOPT_CHECK_ON = 1,
+  /* Fills dead slices with NaN, and checks the bytes around each result. */
+  MEMOPT_CHECK_ARENA = 2
+} memopt_check;
+
+typedef struct memopt_session memopt_session;
+typedef struct memopt_dataset memopt_dataset;
+
+typedef struct {
+  size_t size;
+  memopt_device device;
+  memopt_check check;
+  /* A safetensors file, index or folder; "random"; or NULL for the place where
+   * the imported model had its weights. */
+  const char *weights;
+  /* Decides dropout, the order of rows and random weights. */
+  uint64_t seed;
+} memopt_options;
+
+typedef struct {
+  size_t size;
+  const char *device_name; /* valid until the session is closed */
+  int64_t batch_rows;
+  int64_t steps_done;
+  int64_t arena_bytes;
+  int64_t peak_bytes;   /* as planned */
+  int64_t budget_bytes; /* 0 for none */
+  /* The driver's figure for this process; on the CPU, the arena. */
+  int64_t device_bytes;
+  /* The driver has no such figure, and the card's change in use stands in. */
+  int device_bytes_estimated;
+} memopt_info;
+
+typedef struct {
+  size_t size;
+  double learning_rate;
+  double weight_decay;
+  int keep_order; /* take the rows as stored, not shuffled */
+} memopt_step;
+
+typedef struct {
+  size_t size;
+  double loss;
+  double label_count;
+  double gradient_norm; /* before clipping */
+  /* Nothing was updated: there was no label, or a gradient was not finite. */
+  int skipped;
+} memopt_result;
+
+/* Why this thread's last call failed. */
+MEMOPT_API const char *memopt_last_error(void);
+
+/* Loads a program, takes its arena and fills in the weights. */
+MEMOPT_API memopt_status memopt_open(const char *program,
+                                     const memopt_options *options,
+                                     memopt_session **session);
+MEMOPT_API void memopt_close(memopt_session *session);
+MEMOPT_API memopt_status memopt_get_info(memopt_session *session,
+                                         memopt_info *info);
+
+/* Removes and returns the oldest unread warning, or NULL. The text is valid
+ * until the next call on the session. */
+MEMOPT_API const char *memopt_next_warning(memopt_session *session);
+
+/* Opens a safetensors file with one tensor per input; axis 0 is rows. */
+MEMOPT_API memopt_status memopt_dataset_open(const char *path,
+                                             memopt_dataset **dataset);
+MEMOPT_API void memopt_dataset_close(memopt_dataset *dataset);
+MEMOPT_API int64_t memopt_dataset_rows(const memopt_dataset *dataset);
+
+/* Checks that a dataset suits training and evaluation. Those calls do so too;
+ * this reports a fault before any time is spent. */
+MEMOPT_API memopt_status memopt_check_dataset(memopt_session *session,
+                                              memopt_dataset *dataset);
+
+/* Trains on the batch that the seed and the number of steps done select. */
+MEMOPT_API memopt_status memopt_train_step(memopt_session *session,
+                                           memopt_dataset *dataset,
+                                           const memopt_step *step,
+                                           memopt_result *result);
+
+/* The loss over every row, without dropout. */
+MEMOPT_API memopt_status memopt_evaluate(memopt_session *session,
+                                         memopt_dataset *dataset,
+                                         memopt_result *result);
+
+/* Writes the model's outputs for every row to a safetensors file. */
+MEMOPT_API memopt_status memopt_predict(memopt_session *session,
+                                        memopt_dataset *dataset,
+                                        const char *path);
+
+/* Each of these files is replaced only once it is complete. */
+MEMOPT_API memopt_status memopt_save_weights(memopt_session *session,
+                                             const char *path);
+MEMOPT_API memopt_status memopt_save_checkpoint(memopt_session *session,
+                                                const char *path);
+
+/* Restores weights, optimizer state, the seed and the number of steps done. */
+MEMOPT_API memopt_status memopt_load_checkpoint(memopt_session *session,
+                                                const char *path);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

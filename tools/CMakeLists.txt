@@ -1,0 +1,22 @@
+add_compile_definitions(MEMOPT_VERSION="${PROJECT_VERSION}")
+
+find_package(CLI11 2.1 REQUIRED)
+add_executable(memopt-run memopt-run/Main.cpp memopt-run/Metrics.cpp
+               memopt-run/Options.cpp)
+target_link_libraries(memopt-run PRIVATE memopt_runtime CLI11::CLI11
+                      nlohmann_json::nlohmann_json)
+
+add_library(memopt_driver STATIC common/Driver.cpp)
+memopt_use_mlir(memopt_driver)
+target_include_directories(memopt_driver PUBLIC common)
+target_link_libraries(memopt_driver PUBLIC memopt_import memopt_transforms
+                      MLIRParser)
+
+function(memopt_tool name)
+  add_executable(${name} ${name}/Main.cpp)
+  memopt_use_mlir(${name})
+  target_link_libraries(${name} PRIVATE memopt_driver ${ARGN})
+endfunction()
+memopt_tool(memopt-import)
+memopt_tool(memopt-opt MLIROptLib)
+memopt_tool(memopt-compile memopt_codegen)

@@ -1,0 +1,186 @@
+#include "Driver.h"
+
+#include "format/Error.h"
+#include "format/Files.h"
+#include "memopt/Analysis/MemoryReport.h"
+#include "memopt/Support/Module.h"
+#include "memopt/Transforms/Passes.h"
+
+#include "mlir/Parser/Parser.h"
+#include "llvm/Support/SourceMgr.h"
+
+using namespace mlir;
+namespace cl = llvm::cl;
+
+namespace memopt::tools {
+namespace {
+
+/// A failure that a diagnostic has already explained.
+struct Reported : std::exception {};
+
+void printDiagnostic(Diagnostic &diagnostic) {
+  if (const auto place = diagnostic.getLocation()->findInstanceOf<FileLineColLoc>())
+    llvm::errs() << place.getFilename().getValue() << ":" << place.getLine() << ":"
+                 << place.getColumn() << ": ";
+  const DiagnosticSeverity severity = diagnostic.getSeverity();
+  llvm::errs() << (severity == DiagnosticSeverity::Error     ? "error: "
+                   : severity == DiagnosticSeverity::Warning ? "warning: "
+                                                             : "note: ");
+  if (const auto named = dyn_cast<NameLoc>(diagnostic.getLocation()))
+    llvm::errs() << "in '" << named.getName().getValue() << "': ";
+  llvm::errs() << diagnostic << "\n";
+  for (Diagnostic &note : diagnostic.getNotes())
+    printDiagnostic(note);
+}
+
+template <typename Printer>
+void writeText(const std::string &path, const Printer &print) {
+  if (path == "-")
+    return print(llvm::outs());
+  std::string text;
+  llvm::raw_string_ostream stream(text);
+  print(stream);
+  writeFile(path, text);
+}
+
+} // namespace
+
+cl::OptionCategory &getCategory() {
+  static cl::OptionCategory category("memopt options");
+  return category;
+}
+
+ImportFlags::ImportFlags()
+    : dimensions("dim", cl::desc("The size of a symbolic dimension"),
+                 cl::value_desc("name=size"), cl::cat(getCategory())) {}
+
+Dimensions ImportFlags::parse() const {
+  Dimensions sizes;
+  for (const std::string &text : dimensions) {
+    const auto [name, digits] = StringRef(text).rsplit('=');
+    int64_t size = 0;
+    if (digits.getAsInteger(10, size) || size <= 0)
+      fail("--dim takes a name and a positive size, such as batch=16, not '", text, "'");
+    sizes[name.str()] = size;
+  }
+  return sizes;
+}
+
+PlanFlags::PlanFlags()
+    : budget("budget", cl::desc("The most that nvidia-smi may show: a size, or min"),
+             cl::value_desc("size"), cl::cat(getCategory())),
+      report("report", cl::desc("Write the memory report to a .json file"),
+             cl::value_desc("file"), cl::cat(getCategory())),
+      target("target",
+             cl::desc("cpu, generic, h100 or a profile (default: this machine's GPU, "
+                      "else generic)"),
+             cl::cat(getCategory())),
+      precision("precision", cl::desc("bf16, fp16 or fp32 (default: the target's best)"),
+                cl::cat(getCategory())),
+      optimizer("optimizer", cl::desc("adamw (default) or sgd"), cl::init("adamw"),
+                cl::cat(getCategory())),
+      loss("loss", cl::desc("cross-entropy or mse, for a model that outputs logits"),
+           cl::cat(getCategory())),
+      noClip("no-clip", cl::desc("Do not clip gradients to norm 1"),
+             cl::cat(getCategory())),
+      train("train", cl::desc("Train the weights whose names match"),
+            cl::value_desc("glob"), cl::CommaSeparated, cl::cat(getCategory())),
+      freeze("freeze", cl::desc("Do not train the weights whose names match"),
+             cl::value_desc("glob"), cl::CommaSeparated, cl::cat(getCategory())) {}
+
+PlanOptions PlanFlags::get() const {
+  return {budget, target, precision, optimizer, loss, !noClip,
+          {train.begin(), train.end()}, {freeze.begin(), freeze.end()}};
+}
+
+bool PlanFlags::isAnyGiven() const {
+  const auto isGiven = [](const auto &...options) {
+    return (... || (options.getNumOccurrences() > 0));
+  };
+  return isGiven(budget, target, precision, optimizer, loss, noClip, train, freeze);
+}
+
+OwningOpRef<ModuleOp> PlanFlags::plan(OwningOpRef<ModuleOp> model) const {
+  if (!report.empty() && !StringRef(report).ends_with(".json"))
+    fail("--report writes a .json file, not '", report.getValue(), "'");
+  if (budget.getNumOccurrences() > 0 && budget.empty())
+    fail("--budget needs a size, such as 16GiB, or min");
+  if (!isPlanned(*model)) {
+    model = memopt::plan(*model, get());
+  } else if (isAnyGiven()) {
+    fail("this module is planned already; leave out the planning options, or "
+         "start from the imported model");
+  } else {
+    PassManager passes(model->getContext());
+    passes.addPass(createVerifyPlan());
+    if (failed(passes.run(*model)))
+      throw Reported();
+  }
+  if (!model)
+    throw Reported();
+  const MemoryReport figures(*model);
+  figures.printTable(llvm::errs());
+  if (!report.empty())
+    writeText(report, [&](raw_ostream &out) { figures.printJson(out); });
+  return model;
+}
+
+void parseCommandLine(int argc, char **argv, const char *overview) {
+  cl::SetVersionPrinter([](raw_ostream &out) { out << "memopt " MEMOPT_VERSION "\n"; });
+  cl::ParseCommandLineOptions(argc, argv, overview);
+}
+
+DialectRegistry makeRegistry() {
+  DialectRegistry registry;
+  registry.insert<exec::ExecDialect, graph::GraphDialect>();
+  return registry;
+}
+
+OwningOpRef<ModuleOp> loadModel(const std::string &path, const Dimensions &dimensions,
+                                MLIRContext &context) {
+  // An ONNX file starts with its field 1, a number; no MLIR file starts so.
+  if (StringRef(path).ends_with_insensitive(".onnx") ||
+      (path != "-" && std::filesystem::is_regular_file(path) &&
+       MappedFile(path).text().starts_with('\x08')))
+    return importOnnx(path, dimensions, context);
+  if (!dimensions.empty())
+    fail("--dim applies to an ONNX model; ", std::quoted(path), " has its sizes");
+  auto text = llvm::MemoryBuffer::getFileOrSTDIN(path);
+  if (!text)
+    fail("cannot open ", std::quoted(path), ": ", text.getError().message());
+  llvm::SourceMgr sources;
+  sources.AddNewSourceBuffer(std::move(*text), SMLoc());
+  OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
+  if (!module)
+    fail(std::quoted(path), " is not a memopt module");
+  if (const int64_t version = getInteger(*module, attributes::kVersion);
+      version > kModuleVersion)
+    fail(std::quoted(path), " has version ", version,
+         ", and this memopt reads up to version ", kModuleVersion);
+  return module;
+}
+
+void writeModule(ModuleOp module, const std::string &path) {
+  // Locations carry the names of the model's parts.
+  writeText(path, [&](raw_ostream &out) {
+    module.print(out, OpPrintingFlags().enableDebugInfo());
+  });
+}
+
+int runTool(function_ref<void(MLIRContext &)> work) {
+  constexpr int kDoesNotFit = 3;
+  MLIRContext context(makeRegistry(), MLIRContext::Threading::DISABLED);
+  context.printOpOnDiagnostic(false);
+  context.getDiagEngine().registerHandler(printDiagnostic);
+  try {
+    work(context);
+    return 0;
+  } catch (const Reported &) {
+    return 1;
+  } catch (const std::exception &error) {
+    llvm::errs() << "error: " << error.what() << "\n";
+    return dynamic_cast<const DoesNotFit *>(&error) ? kDoesNotFit : 1;
+  }
+}
+
+} // namespace memopt::tools

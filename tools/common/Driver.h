@@ -1,0 +1,66 @@
+#ifndef MEMOPT_TOOLS_DRIVER_H
+#define MEMOPT_TOOLS_DRIVER_H
+
+// What the compiler's three tools share: options, input, output and errors.
+
+#include "memopt/Import/Import.h"
+#include "memopt/Transforms/Pipeline.h"
+
+#include "llvm/Support/CommandLine.h"
+
+namespace memopt::tools {
+
+llvm::cl::OptionCategory &getCategory();
+
+/// Registers --dim while it lives.
+class ImportFlags {
+public:
+  ImportFlags();
+  Dimensions parse() const;
+
+private:
+  llvm::cl::list<std::string> dimensions;
+};
+
+/// Registers the planning options while it lives.
+class PlanFlags {
+public:
+  PlanFlags();
+  PlanOptions get() const;
+  /// Whether any option was given that only a model not yet planned can take.
+  bool isAnyGiven() const;
+  /// Plans a model unless it is planned already, and prints the report.
+  mlir::OwningOpRef<mlir::ModuleOp> plan(mlir::OwningOpRef<mlir::ModuleOp> model) const;
+
+  llvm::cl::opt<std::string> budget;
+  llvm::cl::opt<std::string> report;
+
+private:
+  llvm::cl::opt<std::string> target;
+  llvm::cl::opt<std::string> precision;
+  llvm::cl::opt<std::string> optimizer;
+  llvm::cl::opt<std::string> loss;
+  llvm::cl::opt<bool> noClip;
+  llvm::cl::list<std::string> train;
+  llvm::cl::list<std::string> freeze;
+};
+
+void parseCommandLine(int argc, char **argv, const char *overview);
+
+mlir::DialectRegistry makeRegistry();
+
+/// Reads an ONNX model, or a module in MLIR's text or bytecode.
+mlir::OwningOpRef<mlir::ModuleOp> loadModel(const std::string &path,
+                                            const Dimensions &dimensions,
+                                            mlir::MLIRContext &context);
+
+/// "-" is standard output.
+void writeModule(mlir::ModuleOp module, const std::string &path);
+
+/// Runs a tool's work, prints its diagnostics and errors, and gives its exit
+/// status.
+int runTool(llvm::function_ref<void(mlir::MLIRContext &)> work);
+
+} // namespace memopt::tools
+
+#endif

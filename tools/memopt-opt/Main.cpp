@@ -1,0 +1,47 @@
+// Plans a model when it is given a budget, and is an ordinary MLIR driver when
+// it is not.
+
+#include "Driver.h"
+
+#include "memopt/Transforms/Passes.h"
+
+#include "mlir/IR/AsmState.h"
+#include "mlir/Tools/mlir-opt/MlirOptMain.h"
+
+using namespace memopt;
+namespace cl = llvm::cl;
+
+int main(int argc, char **argv) {
+  cl::opt<std::string> input(cl::Positional, cl::init("-"),
+                                   cl::desc("model.mlir"));
+  cl::opt<std::string> output("o", cl::desc("The .mlir file to write"),
+                                    cl::cat(tools::getCategory()));
+  tools::ImportFlags importFlags;
+  tools::PlanFlags planFlags;
+
+  registerMemoptPasses();
+  const mlir::PassPipelineRegistration<> preparation(
+      "memopt-prepare-step",
+      "Run the passes up to memopt-fuse-regions, under the planning options",
+      [&](mlir::OpPassManager &passes) {
+        addPreparationPasses(passes, planFlags.get());
+      });
+  mlir::DialectRegistry registry = tools::makeRegistry();
+  mlir::MlirOptMainConfig::registerCLOptions(registry);
+  mlir::registerAsmPrinterCLOptions();
+  mlir::registerMLIRContextCLOptions();
+  mlir::registerPassManagerCLOptions();
+  mlir::registerDefaultTimingManagerCLOptions();
+  tools::parseCommandLine(argc, argv,
+                          "Plans a model for --budget, or runs the named passes.\n");
+
+  if (planFlags.budget.getNumOccurrences() == 0 && planFlags.report.empty())
+    return mlir::asMainReturnCode(mlir::MlirOptMain(
+        argc, argv, input, output.empty() ? "-" : output.getValue(), registry));
+  return tools::runTool([&](mlir::MLIRContext &context) {
+    const auto planned =
+        planFlags.plan(tools::loadModel(input, importFlags.parse(), context));
+    if (!output.empty())
+      tools::writeModule(*planned, output);
+  });
+}

@@ -1,0 +1,221 @@
+// The training loop, on the runtime's C API.
+
+#include "Metrics.h"
+#include "Options.h"
+
+#include "format/Error.h"
+
+#include <chrono>
+#include <cmath>
+#include <iostream>
+#include <memory>
+#include <numbers>
+
+namespace memopt::run {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Session = std::unique_ptr<memopt_session, decltype(&memopt_close)>;
+using Dataset = std::unique_ptr<memopt_dataset, decltype(&memopt_dataset_close)>;
+
+constexpr const char *kCheckpoint = "checkpoint.safetensors";
+constexpr const char *kWeights = "model.safetensors";
+/// fp16 needs up to 16 skipped steps to find its loss scale.
+constexpr int64_t kMostFailuresInARow = 25;
+
+void check(memopt_status status) {
+  if (status == MEMOPT_DOES_NOT_FIT)
+    throw DoesNotFit(memopt_last_error());
+  if (status != MEMOPT_OK)
+    throw Error(memopt_last_error());
+}
+
+Dataset openDataset(const std::string &path) {
+  memopt_dataset *dataset = nullptr;
+  if (!path.empty())
+    check(memopt_dataset_open(path.c_str(), &dataset));
+  return {dataset, memopt_dataset_close};
+}
+
+memopt_info infoOf(memopt_session *session) {
+  while (const char *warning = memopt_next_warning(session))
+    std::cerr << "warning: " << warning << "\n";
+  memopt_info info = MEMOPT_INIT(memopt_info);
+  check(memopt_get_info(session, &info));
+  return info;
+}
+
+Session openSession(const Options &options) {
+  memopt_options settings = MEMOPT_INIT(memopt_options);
+  settings.device = options.device;
+  settings.check = options.check ? MEMOPT_CHECK_ON : MEMOPT_CHECK_OFF;
+  settings.weights = options.weights.c_str();
+  settings.seed = options.seed;
+  memopt_session *opened = nullptr;
+  check(memopt_open(options.program.c_str(), &settings, &opened));
+  Session session(opened, memopt_close);
+
+  const memopt_info info = infoOf(opened);
+  std::cerr << "running on " << info.device_name << " in "
+            << describeBytes(info.device_bytes)
+            << (info.device_bytes_estimated ? " (estimated)" : "");
+  if (info.budget_bytes > 0)
+    std::cerr << " of a budget of " << describeBytes(info.budget_bytes);
+  std::cerr << "\n";
+  return session;
+}
+
+/// The schedules of the Hugging Face Trainer; `step` counts from 0.
+double learningRateAt(const Options &options, int64_t step, int64_t total) {
+  const auto fraction = [](int64_t part, int64_t whole) {
+    return static_cast<double>(part) / static_cast<double>(whole);
+  };
+  if (step < options.warmup)
+    return options.learningRate * fraction(step, options.warmup);
+  if (options.schedule == Schedule::Constant)
+    return options.learningRate;
+  const double done = fraction(step - options.warmup, total - options.warmup);
+  return options.learningRate *
+         (options.schedule == Schedule::Linear
+              ? 1 - done
+              : (1 + std::cos(std::numbers::pi * done)) / 2);
+}
+
+/// Tells the user how the run goes, and stops one that no longer learns.
+class Monitor {
+public:
+  explicit Monitor(int64_t totalSteps) : totalSteps(totalSteps) {}
+
+  void observe(const StepRecord &record) {
+    const int64_t step = record.info.steps_done;
+    if (record.result.skipped) {
+      warnOfSkip(step, record.result.label_count == 0);
+    } else {
+      failuresInARow = 0;
+      lossSum += record.result.loss;
+      ++lossCount;
+    }
+    const bool isDue = step % ceilDiv(totalSteps, 20) == 0 ||
+                       Clock::now() - printed > std::chrono::seconds(30);
+    if (!isDue && step != 1 && step != totalSteps && !record.evalLoss)
+      return;
+    std::cerr << "step " << step << "/" << totalSteps << std::fixed
+              << std::setprecision(4);
+    if (lossCount > 0)
+      std::cerr << "  loss " << lossSum / lossCount;
+    if (record.evalLoss)
+      std::cerr << "  eval loss " << *record.evalLoss;
+    std::cerr << std::setprecision(1) << "  " << 1000 * record.seconds
+              << " ms  " << describeBytes(record.info.device_bytes) << "\n";
+    lossSum = lossCount = 0;
+    printed = Clock::now();
+  }
+
+private:
+  void warnOfSkip(int64_t step, bool hadNoLabel) {
+    std::cerr << "warning: step " << step << " was skipped: "
+              << (hadNoLabel ? "its batch has no label to learn from\n"
+                             : "its loss or a gradient is not finite\n");
+    if (!hadNoLabel && ++failuresInARow == kMostFailuresInARow)
+      fail(kMostFailuresInARow, " steps in a row were not finite; check the "
+                                "data, or lower --lr");
+  }
+
+  int64_t totalSteps;
+  int64_t failuresInARow = 0;
+  /// Since the last printed line.
+  double lossSum = 0;
+  double lossCount = 0;
+  Clock::time_point printed = Clock::now();
+};
+
+void train(const Options &options, memopt_session *session,
+           memopt_dataset *data, memopt_dataset *evalData) {
+  const std::string checkpoint = options.out / kCheckpoint;
+  if (options.resume)
+    check(memopt_load_checkpoint(session, checkpoint.c_str()));
+  const memopt_info start = infoOf(session);
+  const int64_t epochSteps =
+      ceilDiv(memopt_dataset_rows(data), start.batch_rows);
+  const int64_t total =
+      options.steps > 0
+          ? options.steps
+          : checkedProduct(std::max<int64_t>(options.epochs, 1), epochSteps);
+
+  MetricsFile metrics(options.out / "metrics.jsonl", start.steps_done);
+  Monitor monitor(total);
+  for (int64_t done = start.steps_done; done < total;) {
+    memopt_step step = MEMOPT_INIT(memopt_step);
+    step.learning_rate = learningRateAt(options, done, total);
+    step.weight_decay = options.weightDecay;
+    step.keep_order = options.noShuffle;
+
+    StepRecord record{.result = MEMOPT_INIT(memopt_result),
+                      .learningRate = step.learning_rate};
+    const Clock::time_point before = Clock::now();
+    check(memopt_train_step(session, data, &step, &record.result));
+    record.seconds = std::chrono::duration<double>(Clock::now() - before).count();
+    ++done;
+
+    if (evalData && (done % epochSteps == 0 || done == total)) {
+      memopt_result evaluation = MEMOPT_INIT(memopt_result);
+      check(memopt_evaluate(session, evalData, &evaluation));
+      record.evalLoss = evaluation.loss;
+    }
+    record.info = infoOf(session);
+    metrics.append(record);
+    monitor.observe(record);
+    if (options.saveEvery > 0 &&
+        (done % options.saveEvery == 0 || done == total))
+      check(memopt_save_checkpoint(session, checkpoint.c_str()));
+  }
+  const std::string weights = options.out / kWeights;
+  check(memopt_save_weights(session, weights.c_str()));
+  std::cerr << "wrote " << weights << "\n";
+}
+
+void checkOutputFolder(const Options &options) {
+  const bool hasCheckpoint = std::filesystem::exists(options.out / kCheckpoint);
+  if (options.resume && !hasCheckpoint)
+    fail(options.out, " has no checkpoint to resume from; --save-every writes "
+                      "them");
+  if (!options.resume && !options.predict &&
+      (hasCheckpoint || std::filesystem::exists(options.out / kWeights)))
+    fail(options.out, " already holds a run; give another --out",
+         hasCheckpoint ? ", or continue it with --resume" : "");
+}
+
+void runProgram(const Options &options) {
+  checkOutputFolder(options);
+  const Dataset data = openDataset(options.data);
+  const Dataset evalData = openDataset(options.evalData);
+  const Session session = openSession(options);
+  for (memopt_dataset *dataset : {data.get(), evalData.get()})
+    if (dataset && !options.predict)
+      check(memopt_check_dataset(session.get(), dataset));
+  std::filesystem::create_directories(options.out);
+  if (!options.predict) {
+    train(options, session.get(), data.get(), evalData.get());
+    return;
+  }
+  const std::string path = options.out / "predictions.safetensors";
+  check(memopt_predict(session.get(), data.get(), path.c_str()));
+  std::cerr << "wrote " << path << "\n";
+}
+
+} // namespace
+} // namespace memopt::run
+
+int main(int argc, char **argv) {
+  try {
+    const auto parsed = memopt::run::parseOptions(argc, argv);
+    if (const int *status = std::get_if<int>(&parsed))
+      return *status;
+    memopt::run::runProgram(std::get<memopt::run::Options>(parsed));
+    return MEMOPT_OK;
+  } catch (const std::exception &error) {
+    std::cerr << "error: " << error.what() << "\n";
+    return dynamic_cast<const memopt::DoesNotFit *>(&error) ? MEMOPT_DOES_NOT_FIT
+                                                            : MEMOPT_FAILED;
+  }
+}

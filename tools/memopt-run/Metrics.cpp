@@ -1,0 +1,40 @@
+#include "Metrics.h"
+
+#include "format/Error.h"
+
+#include <nlohmann/json.hpp>
+
+namespace memopt::run {
+
+MetricsFile::MetricsFile(std::filesystem::path file, int64_t stepsDone)
+    : path(std::move(file)) {
+  if (std::ifstream earlier(path); earlier) {
+    uintmax_t kept = 0;
+    std::string line;
+    while (stepsDone-- > 0 && std::getline(earlier, line) && !earlier.eof())
+      kept += line.size() + 1;
+    std::filesystem::resize_file(path, kept);
+  }
+  stream.open(path, std::ios::app);
+  if (!stream)
+    fail("cannot write ", path);
+}
+
+void MetricsFile::append(const StepRecord &record) {
+  nlohmann::ordered_json line = {{"step", record.info.steps_done},
+                                 {"loss", record.result.loss},
+                                 {"seconds", record.seconds},
+                                 {"device_bytes", record.info.device_bytes},
+                                 {"lr", record.learningRate},
+                                 {"grad_norm", record.result.gradient_norm}};
+  if (record.info.device_bytes_estimated)
+    line["device_bytes_estimated"] = true;
+  if (record.result.skipped)
+    line["skipped"] = true;
+  if (record.evalLoss)
+    line["eval_loss"] = *record.evalLoss;
+  if (!(stream << line << '\n' << std::flush))
+    fail("cannot write ", path);
+}
+
+} // namespace memopt::run

@@ -1,0 +1,96 @@
+#include "Options.h"
+
+#include <CLI/CLI.hpp>
+#include <cmath>
+
+namespace memopt::run {
+namespace {
+
+CLI::Validator atLeast(double lowest) {
+  return {[=](const std::string &text) -> std::string {
+            double value = 0;
+            if (CLI::detail::lexical_cast(text, value) && value >= lowest &&
+                std::isfinite(value))
+              return "";
+            return "'" + text + "' is not a number of at least " +
+                   std::to_string(static_cast<int>(lowest));
+          },
+          ""};
+}
+
+template <typename Enum>
+void addChoice(CLI::App &app, const std::string &name, Enum &value,
+               const std::map<std::string, Enum> &choices,
+               const std::string &help) {
+  app.add_option_function<std::string>(
+         name,
+         [&value, choices](const std::string &text) {
+           value = choices.at(text);
+         },
+         help)
+      ->check(CLI::IsMember(choices));
+}
+
+} // namespace
+
+std::variant<Options, int> parseOptions(int argc, char **argv) {
+  Options options;
+  CLI::App app("Trains a program that memopt-compile made.", "memopt-run");
+  app.set_version_flag("--version", "memopt " MEMOPT_VERSION);
+  app.option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
+  app.add_option("program", options.program, "The .mopt file")->required();
+  app.add_option("--data", options.data,
+                 "Safetensors with one tensor per input; axis 0 is rows")
+      ->required();
+  app.add_option("--eval-data", options.evalData,
+                 "Rows to evaluate after each epoch and at the end");
+  app.add_option("--out", options.out, "The output folder")->required();
+  app.add_option("--weights", options.weights,
+                 "A safetensors file, index or folder, or 'random' (default: "
+                 "the imported model's)");
+  addChoice(app, "--device", options.device,
+            {{"cuda", MEMOPT_DEVICE_CUDA}, {"cpu", MEMOPT_DEVICE_CPU}},
+            "Default: cuda where there is a GPU");
+  app.add_option("--steps", options.steps, "Steps in all; overrides --epochs")
+      ->check(atLeast(1));
+  app.add_option("--epochs", options.epochs, "Passes over the data (default 1)")
+      ->check(atLeast(1));
+  app.add_option("--seed", options.seed,
+                 "For dropout, shuffling and random weights (default 0)")
+      ->check(atLeast(0));
+  app.add_flag("--no-shuffle", options.noShuffle, "Take the rows as stored");
+  app.add_option("--lr", options.learningRate,
+                 "Peak learning rate (default 5e-5)")
+      ->check(atLeast(0));
+  addChoice(app, "--schedule", options.schedule,
+            {{"linear", Schedule::Linear},
+             {"cosine", Schedule::Cosine},
+             {"constant", Schedule::Constant}},
+            "How the rate falls after warm-up (default linear)");
+  app.add_option("--warmup", options.warmup, "Warm-up steps (default 0)")
+      ->check(atLeast(0));
+  app.add_option("--weight-decay", options.weightDecay,
+                 "Decay of parameters with two or more axes (default 0)")
+      ->check(atLeast(0));
+  app.add_option("--save-every", options.saveEvery,
+                 "Write a checkpoint every so many steps")
+      ->check(atLeast(1));
+  auto *resume = app.add_flag("--resume", options.resume,
+                              "Continue from the output folder's checkpoint");
+  app.add_flag("--predict", options.predict,
+               "Only write the model's outputs for --data")
+      ->excludes(resume);
+  app.add_flag("--check", options.check,
+               "Run slowly, in a way that exposes memory faults");
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success &request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError &error) {
+    std::cerr << "error: " << error.what() << "\nnote: see memopt-run --help\n";
+    return MEMOPT_FAILED;
+  }
+  return options;
+}
+
+} // namespace memopt::run
