@@ -66,3 +66,5 @@ file(CONFIGURE OUTPUT exports.map CONTENT "{ global: memopt_*; local: *; };")
 target_sources(memopt PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/Shared.cpp)
 target_link_options(memopt PRIVATE
   -Wl,--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map)
+install(TARGETS memopt)
+install(DIRECTORY include/memopt TYPE INCLUDE)

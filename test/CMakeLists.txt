@@ -1,0 +1,27 @@
+find_package(GTest REQUIRED)
+
+add_executable(runtime-test unit/ArenaCheckerTest.cpp unit/FormatTest.cpp
+               unit/PlanningTest.cpp unit/UseFromC.c)
+target_link_libraries(runtime-test PRIVATE memopt_planning memopt_runtime
+                      GTest::gtest_main)
+
+add_executable(compiler-test unit/AxesTest.cpp unit/SizeTest.cpp)
+memopt_use_mlir(compiler-test)
+target_link_libraries(compiler-test PRIVATE memopt_codegen memopt_runtime
+                      memopt_transforms MLIRParser GTest::gtest_main)
+
+foreach(name runtime-test compiler-test)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY
+                        ${CMAKE_CURRENT_BINARY_DIR})
+  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
+endforeach()
+
+set(venv ${PROJECT_SOURCE_DIR}/.venv/bin)
+add_test(NAME lit COMMAND ${venv}/lit -sv ${CMAKE_CURRENT_SOURCE_DIR}/lit
+         -Dbuild=${PROJECT_BINARY_DIR} -Dllvm_tools=${LLVM_TOOLS_BINARY_DIR})
+foreach(name conformance end-to-end)
+  add_test(NAME ${name} COMMAND ${venv}/pytest -q test/${name}
+           WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 3000
+                       ENVIRONMENT MEMOPT_BUILD=${PROJECT_BINARY_DIR})
+endforeach()

@@ -20,3 +20,5 @@ endfunction()
 memopt_tool(memopt-import)
 memopt_tool(memopt-opt MLIROptLib)
 memopt_tool(memopt-compile memopt_codegen)
+
+install(TARGETS memopt-compile memopt-import memopt-opt memopt-run)

@@ -36,7 +36,8 @@ private:
       if (auto loss = dyn_cast<CrossEntropyOp>(user)) {
         limit = std::min(limit, shapeOf(loss.getLogits()).back());
         ignored = loss.getIgnored();
-      } else if (gather && gather.getIndices() == value &&
+      } else if (gather && gather.getIndices() == value && gather.getAxis() == 0 &&
+                 rankOf(gather.getTable()) == 2 &&
                  gather.getTable().getDefiningOp<ReadOp>()) {
         limit = std::min(limit, shapeOf(gather.getTable())[gather.getAxis()]);
         isEmbedded = true;

@@ -94,12 +94,13 @@ def torch_gradients(module, batch):
     result = module(**batch)
     loss = getattr(result, "loss", result)
     loss.backward()
-    return loss.item(), {name: p.grad for name, p in module.named_parameters()}
+    return loss.item(), {name: p.grad for name, p in module.named_parameters(remove_duplicate=False)}
 
 
 def assert_gradients_agree(ours, theirs):
-    assert ours.keys() == theirs.keys()
-    for name, gradient in theirs.items():
+    # A tied weight has two names in PyTorch, and is exported under one.
+    assert sorted(id(theirs[name]) for name in ours) == sorted(set(map(id, theirs.values())))
+    for name, gradient in ((name, theirs[name]) for name in ours):
         error = (ours[name] - gradient.double()).norm()
         assert error <= 1e-4 * gradient.norm() + 1e-7, f"{name}: {error} of {gradient.norm()}"
 

@@ -1,0 +1,42 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from models import padded_rows, take, tiny_distilbert
+from tools import HAS_GPU, write_rows
+
+import memopt
+
+ON_GPU = pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_GPU)])
+def device(request):
+    return f"--device={request.param}"
+
+
+@dataclass
+class Exported:
+    model: torch.nn.Module
+    rows: dict
+    onnx: Path
+    data: Path
+
+
+def export_classifier(folder, dropout):
+    model, rows = tiny_distilbert(dropout), padded_rows(22, 32, classes=5)
+    memopt.export(model, take(rows, 0, 4), folder / "model.onnx")
+    return Exported(model, rows, folder / "model.onnx", write_rows(rows, folder / "rows"))
+
+
+@pytest.fixture(scope="session")
+def classifier(tmp_path_factory):
+    """A small DistilBERT without dropout, at 4 x 32, and 22 rows for it."""
+    return export_classifier(tmp_path_factory.mktemp("classifier"), dropout=0.0)
+
+
+@pytest.fixture(scope="session")
+def noisy_classifier(tmp_path_factory):
+    """The same, with half of everything dropped."""
+    return export_classifier(tmp_path_factory.mktemp("noisy"), dropout=0.5)

@@ -1,0 +1,103 @@
+"""Budgets are kept, and never change what is learned."""
+
+import re
+
+import pytest
+import torch
+from models import LossOf, export_plainly, padded_rows, tiny_llama
+from tools import Run, call, compile_model
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_every_plan_gives_the_same_bits(noisy_classifier, precision, tmp_path):
+    model, options = tmp_path / "model.mlir", ("--target=cpu", f"--precision={precision}")
+    call("import", noisy_classifier.onnx, "-o", model)
+    passes = ("--memopt-prepare-step", "--memopt-share-buffers=share=false")
+    call("opt", model, *options, *passes, "-o", tmp_path / "apart.mlir")
+    reports = {"apart": compile_model(tmp_path / "apart.mlir", tmp_path / "apart.mopt")}
+    for name, budget in (("roomy", "1GiB"), ("tightest", "min")):
+        reports[name] = compile_model(model, tmp_path / f"{name}.mopt", *options, "--budget", budget)
+    between = (reports["roomy"]["peak_bytes"] + reports["tightest"]["peak_bytes"]) // 2
+    reports["between"] = compile_model(model, tmp_path / "between.mopt", *options, "--budget", between)
+
+    names = ("apart", "roomy", "between", "tightest")
+    peaks = [reports[name]["peak_bytes"] for name in names]
+    assert peaks[0] > peaks[1] > between >= peaks[2] > peaks[3]
+    assert 0 == reports["roomy"]["recomputed_launches"] < reports["between"]["recomputed_launches"]
+    saved = set()
+    for name in names:
+        program = tmp_path / f"{name}.mopt"
+        run = Run(program, noisy_classifier.data, tmp_path / name, "--check", "--steps=8", "--lr=1e-3")
+        assert {step["device_bytes"] for step in run.metrics} == {reports[name]["peak_bytes"]}
+        assert not any(step.get("skipped") for step in run.metrics)
+        saved.add((run.out / "model.safetensors").read_bytes())
+    assert len(saved) == 1
+    start = noisy_classifier.model.state_dict()
+    assert not any(torch.equal(weight, start[name]) for name, weight in run.weights.items())
+
+
+@pytest.mark.parametrize("target", ["cpu", "h100"])
+def test_an_impossible_budget_names_the_smallest_that_fits(classifier, target):
+    model = (classifier.onnx, f"--target={target}")
+    message = call("opt", *model, "--budget=100KiB", status=3)
+    assert "does not fit in 100.00 KiB; the smallest plan needs" in message
+    number, unit = re.search(r"--budget=(\d+)(\w*)", message).groups()
+    assert "peak" in call("opt", *model, f"--budget={number}{unit}")
+    call("opt", *model, f"--budget={int(number) - 1}{unit}", status=3)
+
+
+def test_the_report_adds_up(classifier, tmp_path):
+    report = compile_model(classifier.onnx, tmp_path / "model.mopt", "--budget=1.5g", "--target=cpu")
+    parameters = 4 * sum(parameter.numel() for parameter in classifier.model.parameters())
+    breakdown = report["breakdown"]
+    assert report["budget_bytes"] == 3 * 2**29
+    assert sum(breakdown.values()) == report["peak_bytes"] < report["unoptimized_bytes"]
+    assert breakdown["weights"] == pytest.approx(parameters, rel=0.05)
+    assert breakdown["optimizer"] == pytest.approx(2 * parameters, rel=0.05)
+    assert min(breakdown.values()) == breakdown["runtime"] == report["host_bytes"] == 0
+
+
+def test_every_route_compiles_to_the_same_bytes(classifier, tmp_path):
+    options = ("--budget=min", "--target=h100")
+    call("import", classifier.onnx, "-o", tmp_path / "model.mlir")
+    call("opt", tmp_path / "model.mlir", *options, "-o", tmp_path / "planned.mlir")
+    call("compile", classifier.onnx, *options, "-o", tmp_path / "a")
+    call("compile", tmp_path / "model.mlir", *options, "-o", tmp_path / "b")
+    call("compile", tmp_path / "planned.mlir", "-o", tmp_path / "c")
+    assert len({(tmp_path / name).read_bytes() for name in "abc"}) == 1
+    again = call("compile", tmp_path / "planned.mlir", *options, "-o", tmp_path / "d", status=1)
+    assert "planned already" in again
+
+
+def test_the_module_parses_back_after_every_pass(noisy_classifier, tmp_path):
+    model = tmp_path / "model.mlir"
+    call("import", noisy_classifier.onnx, "-o", model)
+    call("opt", model, "--budget=2GiB", "--target=h100", "-o", tmp_path / "planned.mlir")
+    call("opt", tmp_path / "planned.mlir", "-o", tmp_path / "expected.mlir")
+    for name in (
+        *("set-target=target=h100", "simplify-graph", "raise-composites", "raise-attention"),
+        *("simplify-graph", "derive-entries", "assign-precisions", "differentiate-loss"),
+        *("add-optimizer", "decompose-composites", "resolve-layouts", "fuse-regions"),
+        *("rematerialize-values=budget=2147483648", "share-buffers", "verify-plan"),
+    ):
+        call("opt", model, f"--memopt-{name}", "-o", tmp_path / "next.mlir")
+        (tmp_path / "next.mlir").replace(model)
+    bodies = [path.read_text().split("\n", 1)[1] for path in (model, tmp_path / "expected.mlir")]
+    assert bodies[0] == bodies[1]
+
+
+def test_memory_is_linear_in_length(tmp_path):
+    tokens = {1: "seq"}
+    model = export_plainly(
+        LossOf(tiny_llama(num_hidden_layers=1)),
+        padded_rows(4, 24),
+        tmp_path / "model.onnx",
+        optimize=False,
+        dynamic_shapes=(tokens, tokens, tokens),
+    )
+    short, long = (
+        compile_model(model, tmp_path / "model.mopt", "--target=cpu", f"--dim=seq={length}")
+        for length in (2048, 65536)
+    )
+    assert long["notes"] == []
+    assert long["peak_bytes"] <= 33 * short["peak_bytes"]

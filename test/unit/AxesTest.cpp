@@ -1,0 +1,139 @@
+// Runs each op whole and in two parts along every axis that it offers, and
+// compares the two on the CPU back end.
+
+#include "core/Backend.h"
+#include "core/Weights.h"
+#include "memopt/Codegen/ProgramWriter.h"
+#include "memopt/Dialect/Graph/Builder.h"
+#include "memopt/Transforms/Passes.h"
+
+#include "mlir/Parser/Parser.h"
+#include "mlir/Pass/PassManager.h"
+
+#include <gtest/gtest.h>
+
+using namespace mlir;
+
+namespace memopt::graph {
+namespace {
+
+// The gradient pass adds the ops that only gradients have.
+constexpr llvm::StringLiteral kModel = R"(
+!x = tensor<4x6x8xf32>
+!rows = tensor<24x8xf32>
+!heads = tensor<4x6x4x2xf32>
+!keys = tensor<4x6x2x2xf32>
+graph.variable trained "table" : tensor<30x8xf32>
+graph.variable trained "matrix" : tensor<8x8xf32>
+graph.entry @train {
+  %table = graph.read @table : tensor<30x8xf32>
+  %matrix = graph.read @matrix : tensor<8x8xf32>
+  %ids = graph.iota : tensor<4x6xi64>
+  %index = graph.iota : tensor<4x6x8xi64>
+  %a = graph.gather %table, %ids {axis = 0} : (tensor<30x8xf32>, tensor<4x6xi64>) -> !x
+  %b = graph.layer_norm %a, %a, %a {epsilon = 1.0e-5} : (!x, !x, !x) -> !x
+  %c = graph.dropout %b, %index {ratio = 0.5, stream = 0} : (!x, tensor<4x6x8xi64>) -> !x
+  %d = graph.reshape %c : (!x) -> !rows
+  %first = graph.slice %matrix {axis = 0, start = 1} : (tensor<8x8xf32>) -> tensor<1x8xf32>
+  %bias = graph.reshape %first : (tensor<1x8xf32>) -> tensor<8xf32>
+  %e = graph.matmul %d, %matrix, %bias : (!rows, tensor<8x8xf32>, tensor<8xf32>) -> !rows
+  %q = graph.reshape %e : (!rows) -> !heads
+  %k = graph.slice %q {axis = 2, start = 1} : (!heads) -> !keys
+  %steps = graph.iota : tensor<4x4x1x6xi64>
+  %shifts = graph.map sin %steps : (tensor<4x4x1x6xi64>) -> tensor<4x4x1x6xf32>
+  %mask = graph.broadcast %shifts : (tensor<4x4x1x6xf32>) -> tensor<4x4x6x6xf32>
+  %random = graph.iota : tensor<4x4xi64>
+  %f, %sums = graph.attention %q, %k, %k bias %mask random %random
+      {scale = 9.0, causal, dropout = 0.25}
+      : (!heads, !keys, !keys, tensor<4x4x6x6xf32>, tensor<4x4xi64>) -> (!heads, tensor<4x4x6xf32>)
+  %g = graph.reshape %f : (!heads) -> !x
+  %h = graph.cumsum %g : (!x) -> !x
+  %i = graph.softmax %h : (!x) -> !x
+  %j = graph.concat %i, %a, %b {axis = 2} : (!x, !x, !x) -> tensor<4x6x24xf32>
+  %l = graph.cross_entropy %j, %ids {ignored = 3} : (tensor<4x6x24xf32>, tensor<4x6xi64>) -> tensor<4x6xf32>
+  %m = graph.reduce max %l : (tensor<4x6xf32>) -> tensor<4x1xf32>
+  %n = graph.reduce sum %m : (tensor<4x1xf32>) -> tensor<1x1xf32>
+  %loss = graph.reshape %n : (tensor<1x1xf32>) -> tensor<f32>
+  graph.output "loss" %loss : tensor<f32>
+})";
+
+/// Adds two outputs for each result: the whole, and the parts put together.
+void addComparison(Builder &b, Sliceable op, const LoopAxis &axis) {
+  SmallVector<Operation *> parts;
+  for (const int64_t part : {0, 1}) {
+    SmallVector<Value> operands;
+    for (const auto [operand, cut] : llvm::zip_equal(op->getOperands(), axis.operands)) {
+      const int64_t length = cut == LoopAxis::kNone ? 0 : shapeOf(operand)[cut] / 2;
+      operands.push_back(length ? b.slice(operand, cut, part * length, length) : operand);
+    }
+    parts.push_back(op.buildSlice(b, axis, 2, operands));
+  }
+  for (const auto [index, cut] : llvm::enumerate(axis.results)) {
+    const Value front = parts[0]->getResult(index);
+    const Value back = parts[1]->getResult(index);
+    const Value joined =
+        cut == LoopAxis::kNone ? b.add(front, back) : b.concat({front, back}, cut);
+    for (const Value value : {Value(op->getResult(index)), joined})
+      b.make<OutputOp>(op->getName().getStringRef(), b.cast(value, b.getF32Type()));
+  }
+}
+
+std::vector<float> readOutput(Backend &backend, const Entry &entry, size_t index) {
+  const View &view = *entry.outputs[index]->view;
+  std::vector<float> values(productOf(view.shape));
+  backend.read(backend.addressOf(entry, view), std::as_writable_bytes(std::span(values)));
+  return values;
+}
+
+TEST(LoopAxes, PartsGiveTheWhole) {
+  MLIRContext context(MLIRContext::Threading::DISABLED);
+  context.loadDialect<GraphDialect>();
+  OwningOpRef<ModuleOp> module = parseSourceString<ModuleOp>(kModel, &context);
+  ASSERT_TRUE(module);
+  PassManager before(&context);
+  before.addPass(createSetTarget({"cpu"}));
+  before.addPass(createDifferentiateLoss());
+  ASSERT_TRUE(succeeded(before.run(*module)));
+
+  EntryOp entry = *module->getOps<EntryOp>().begin();
+  Builder b(OpBuilder::atBlockEnd(entry.getBody()), entry.getLoc());
+  DenseSet<OperationName> covered;
+  for (Sliceable op : llvm::to_vector(entry.getOps<Sliceable>())) {
+    for (const LoopAxis &axis : op.getLoopAxes()) {
+      if (axis.extent % 2 != 0)
+        continue;
+      addComparison(b, op, axis);
+      covered.insert(op->getName());
+    }
+  }
+  for (const RegisteredOperationName name : context.getRegisteredOperations())
+    EXPECT_EQ(name.hasInterface<Sliceable>(), covered.contains(name))
+        << name.getStringRef().str();
+  for (GradientOp gradient : llvm::to_vector(entry.getOps<GradientOp>()))
+    gradient.erase();
+
+  PassManager after(&context);
+  after.addPass(createDecomposeComposites());
+  after.addPass(createResolveLayouts());
+  after.addPass(createFuseRegions());
+  after.addPass(createShareBuffers());
+  after.addPass(createVerifyPlan());
+  ASSERT_TRUE(succeeded(after.run(*module)));
+
+  const Program program = buildProgram(*module);
+  const Entry &compiled = *program.entries[0];
+  const auto backend = createCpuBackend(program);
+  initializeVariables(*backend, program, {.source = "random"});
+  backend->run(compiled);
+  for (size_t index = 1; index < compiled.outputs.size(); index += 2) {
+    const std::vector<float> whole = readOutput(*backend, compiled, index);
+    const std::vector<float> joined = readOutput(*backend, compiled, index + 1);
+    ASSERT_EQ(whole.size(), joined.size());
+    for (const auto [expected, actual] : llvm::zip(whole, joined))
+      ASSERT_NEAR(actual, expected, 1e-6 + 1e-5 * std::abs(expected))
+          << compiled.outputs[index]->name;
+  }
+}
+
+} // namespace
+} // namespace memopt::graph

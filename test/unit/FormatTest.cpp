@@ -1,0 +1,66 @@
+#include "Programs.h"
+
+#include "format/Error.h"
+#include "format/Random.h"
+
+#include <cmath>
+#include <functional>
+#include <gtest/gtest.h>
+
+extern "C" const char *openMissingProgram();
+
+namespace memopt {
+namespace {
+
+std::string errorAfter(const std::function<void(Program &, Launch &)> &change) {
+  Program program = makeSmallProgram();
+  change(program, *program.entries[0]->instructions[0]->operation.AsLaunch());
+  try {
+    parseProgram(serializeProgram(program), "p");
+    return "";
+  } catch (const Error &error) {
+    return error.what();
+  }
+}
+
+TEST(ProgramFile, IsVerifiedOnLoad) {
+  EXPECT_EQ(errorAfter([](Program &, Launch &) {}), "");
+  EXPECT_EQ(errorAfter([](Program &program, Launch &) { program.version = 2; }),
+            "p has format version 2, and this memopt reads up to version 1");
+  EXPECT_EQ(errorAfter([](Program &program, Launch &) { program.arena_bytes = 511; }),
+            "p is corrupt: a buffer lies outside the transient region");
+  EXPECT_EQ(errorAfter([](Program &, Launch &launch) { launch.inputs[0]->offset = 1; }),
+            "p is corrupt: a view reaches outside its buffer");
+  EXPECT_EQ(errorAfter([](Program &, Launch &launch) { launch.outputs[0]->buffer = 2; }),
+            "p is corrupt: a view names a buffer that does not exist");
+}
+
+TEST(CApi, NamesAFileThatIsMissing) {
+  EXPECT_STREQ(openMissingProgram(),
+               "cannot open \"missing.mopt\": No such file or directory");
+}
+
+float roundThrough(DType type, float value) {
+  uint16_t stored = 0;
+  convert(&value, DType::F32, 1, &stored, type, 1);
+  convert(&stored, type, 1, &value, DType::F32, 1);
+  return value;
+}
+
+TEST(Convert, RoundsToNearestEven) {
+  EXPECT_EQ(roundThrough(DType::BF16, 257), 256);
+  EXPECT_EQ(roundThrough(DType::BF16, 259), 260);
+  EXPECT_EQ(roundThrough(DType::F16, 2051), 2052);
+  EXPECT_EQ(roundThrough(DType::F16, 1e6), INFINITY);
+  EXPECT_TRUE(std::isnan(roundThrough(DType::BF16, NAN)));
+}
+
+// The known answer of the Random123 library for a zero key and counter.
+TEST(Philox, MatchesItsAuthors) {
+  const std::array<uint32_t, 4> expected = {0x6627E8D5, 0xE169C58D, 0xBC57AC4C,
+                                            0x9B00DBD8};
+  EXPECT_EQ(philox(0, 0, 10), expected);
+}
+
+} // namespace
+} // namespace memopt
