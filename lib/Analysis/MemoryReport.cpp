@@ -37,7 +37,8 @@ Amounts measurePeak(exec::EntryOp entry) {
   std::map<int64_t, exec::BufferOp> live;
   Amounts peak;
   for (Operation &op : *entry.getBody()) {
-    if (auto buffer = dyn_cast<exec::BufferOp>(op); buffer && !buffer.getVariable())
+    if (auto buffer = dyn_cast<exec::BufferOp>(op);
+        buffer && !buffer.getVariable())
       live[buffer.getOffset()] = buffer;
     if (!isa<exec::LaunchOp>(op))
       continue;
@@ -53,24 +54,9 @@ Amounts measurePeak(exec::EntryOp entry) {
   return peak;
 }
 
-int64_t sumTransientBytes(exec::EntryOp entry) {
-  int64_t total = 0;
-  for (exec::BufferOp buffer : entry.getOps<exec::BufferOp>()) {
-    const auto isRecomputed = [&](Operation *view) {
-      return llvm::any_of(view->getUses(), [](OpOperand &use) {
-        auto launch = dyn_cast<exec::LaunchOp>(use.getOwner());
-        return launch && launch.getRecomputed() &&
-               use.getOperandNumber() >= launch.getInputs().size();
-      });
-    };
-    if (!buffer.getVariable() && llvm::none_of(buffer->getUsers(), isRecomputed))
-      total += alignSize(buffer.getSize());
-  }
-  return total;
-}
-
 bool hasDenseMask(exec::LaunchOp launch) {
-  if (launch.getKernel() != graph::AttentionOp::getOperationName().split('.').second ||
+  if (launch.getKernel() !=
+          graph::AttentionOp::getOperationName().split('.').second ||
       launch.getInputs().size() < 4 || rankOf(launch.getInputs()[3]) != 4)
     return false;
   const auto type = cast<MemRefType>(launch.getInputs()[3].getType());
@@ -85,12 +71,13 @@ MemoryReport::MemoryReport(ModuleOp planned)
       arenaBytes(getInteger(planned, attributes::kArena)) {
   Amounts amounts;
   int64_t allLaunches = 0;
-  int64_t unshared = 0;
-  for (const auto [index, entry] : llvm::enumerate(planned.getOps<exec::EntryOp>())) {
-    if (const Amounts peak = measurePeak(entry); totalOf(peak) > totalOf(amounts))
+  for (const auto [index, entry] :
+       llvm::enumerate(planned.getOps<exec::EntryOp>())) {
+    if (const Amounts peak = measurePeak(entry);
+        totalOf(peak) > totalOf(amounts))
       amounts = peak;
-    unshared = std::max(unshared, sumTransientBytes(entry));
-    for (exec::LaunchOp launch : exec::EntryOp(entry).getOps<exec::LaunchOp>()) {
+    for (exec::LaunchOp launch :
+         exec::EntryOp(entry).getOps<exec::LaunchOp>()) {
       ++allLaunches;
       if (index > 0)
         continue;
@@ -98,13 +85,15 @@ MemoryReport::MemoryReport(ModuleOp planned)
       recomputedLaunches += launch.getRecomputed() ? 1 : 0;
       stepSeconds += launch.getSeconds().convertToDouble();
       if (notes.empty() && hasDenseMask(launch))
-        notes.push_back(concat("the attention mask of '", labelOf(launch).str(),
-                               "' is more than padding and causality, so it is "
-                               "stored whole and grows with the square of length"));
+        notes.push_back(
+            concat("the attention mask of '", labelOf(launch).str(),
+                   "' is more than padding and causality, so it is "
+                   "stored whole and grows with the square of length"));
     }
   }
   for (graph::VariableOp variable : planned.getOps<graph::VariableOp>()) {
-    amounts[exec::categoryOf(variable)] += alignSize(bytesOf(variable.getType()));
+    amounts[exec::categoryOf(variable)] +=
+        alignSize(bytesOf(variable.getType()));
     if (variable.getRole() == graph::VariableRole::Frozen ||
         variable.getRole() == graph::VariableRole::Buffer)
       notTrained.push_back(variable.getSymName().str());
@@ -113,13 +102,12 @@ MemoryReport::MemoryReport(ModuleOp planned)
   const Target profile = Target::of(planned);
   target = profile.name;
   peakBytes = profile.peakBytes(arenaBytes, allLaunches);
-  unoptimizedBytes = profile.peakBytes(
-      getInteger(planned, attributes::kPersistent) + unshared, allLaunches);
+  unoptimizedBytes = std::max(peakBytes, getInteger(planned, attributes::kUnoptimized));
   amounts["fragmentation"] = arenaBytes - totalOf(amounts);
   amounts["runtime"] = peakBytes - arenaBytes;
-  for (const StringRef row : {"runtime", "weights", "gradients", "optimizer",
-                              "activations", "workspace", "communication",
-                              "fragmentation"})
+  for (const StringRef row :
+       {"runtime", "weights", "gradients", "optimizer", "activations",
+        "workspace", "communication", "fragmentation"})
     breakdown.emplace_back(row, amounts[row]);
 }
 
@@ -131,17 +119,20 @@ int64_t MemoryReport::bytesIn(StringRef row) const {
 }
 
 void MemoryReport::printTable(raw_ostream &out) const {
-  const auto printRow = [&](StringRef name, int64_t bytes, const Twine &remark) {
-    out << llvm::formatv("  {0,-14}{1,12}", name, describeBytes(bytes)) << remark
-        << "\n";
+  const auto printRow = [&](StringRef name, int64_t bytes,
+                            const Twine &remark) {
+    out << llvm::formatv("  {0,-14}{1,12}", name, describeBytes(bytes))
+        << remark << "\n";
   };
   out << "memory at the peak, planned for " << target << "\n";
   for (const auto &[name, bytes] : breakdown)
     if (bytes > 0)
       printRow(name, bytes, "");
   printRow("peak", peakBytes,
-           budgetBytes > 0 ? "  of a budget of " + describeBytes(budgetBytes) : "");
-  printRow("unoptimized", unoptimizedBytes, "  without sharing or recomputation");
+           budgetBytes > 0 ? "  of a budget of " + describeBytes(budgetBytes)
+                           : "");
+  printRow("unoptimized", unoptimizedBytes,
+           "  without sharing or recomputation");
   out << llvm::formatv("predicted step: {0:F1} ms in {1} launches, {2} of them "
                        "recomputation\n",
                        1000 * stepSeconds, launches, recomputedLaunches);

@@ -20,7 +20,8 @@ double estimateSeconds(Kernel kernel, const Target &target) {
   for (const Value operand : kernel->getOperands())
     if (const Value root = sourceOf(operand); !root.getDefiningOp<IotaOp>())
       read += std::min(bytesOf(typeOf(operand)), bytesOf(typeOf(root)));
-  const bool isHalf = typeOf(kernel->getResult(0)).getElementTypeBitWidth() == 16;
+  const bool isHalf =
+      typeOf(kernel->getResult(0)).getElementTypeBitWidth() == 16;
   return target.launchSeconds +
          std::max(static_cast<double>(read + written) / target.bandwidth,
                   kernel.getFlops() /
@@ -101,7 +102,8 @@ private:
   void addInputs(Operation *op, planning::Node &node) const {
     for (const Value operand : op->getOperands())
       if (const auto found = tensors.find(sourceOf(operand));
-          found != tensors.end() && !llvm::is_contained(node.inputs, found->second))
+          found != tensors.end() &&
+          !llvm::is_contained(node.inputs, found->second))
         node.inputs.push_back(found->second);
   }
 
@@ -112,7 +114,8 @@ private:
     for (const Value result : kernel->getResults()) {
       if (AssignOp assignment = findAssignment(result)) {
         node.isPure = false;
-        writers[assignment.getVariable()] = static_cast<int>(model.kernels.size());
+        writers[assignment.getVariable()] =
+            static_cast<int>(model.kernels.size());
       } else {
         node.outputs.push_back(addTensor(result));
       }
@@ -138,11 +141,13 @@ private:
 
   void setDeadlines() {
     for (auto [node, kernel] : llvm::zip(model.problem.nodes, model.kernels)) {
-      for (const Value operand : kernel ? ValueRange(kernel->getOperands()) : ValueRange()) {
+      for (const Value operand :
+           kernel ? ValueRange(kernel->getOperands()) : ValueRange()) {
         auto read = sourceOf(operand).getDefiningOp<ReadOp>();
-        const auto writer = read ? writers.find(read.getVariable()) : writers.end();
-        if (writer != writers.end() &&
-            (node.deadline == planning::kNone || writer->second < node.deadline))
+        const auto writer =
+            read ? writers.find(read.getVariable()) : writers.end();
+        if (writer != writers.end() && (node.deadline == planning::kNone ||
+                                        writer->second < node.deadline))
           node.deadline = writer->second;
       }
     }

@@ -18,8 +18,8 @@ public:
   void add(Value operand, function_ref<Value()> build) override {
     if (!active.contains(operand))
       return;
-    // Terms wait so that their sum fuses with its reader, but not without bound,
-    // since each stays live.
+    // Terms wait so that their sum fuses with its reader, but not without
+    // bound, since each stays live.
     constexpr size_t kMostWaitingTerms = 4;
     const Value term = build();
     if (terms[operand].size() == kMostWaitingTerms)
@@ -35,7 +35,8 @@ public:
   std::optional<Gradients> run(Block &block, Value result, Value cotangent) {
     add(result, [&] { return cotangent; });
     Gradients gradients;
-    for (Operation *op : llvm::to_vector(llvm::make_pointer_range(llvm::reverse(block)))) {
+    for (Operation *op :
+         llvm::to_vector(llvm::make_pointer_range(llvm::reverse(block)))) {
       if (llvm::none_of(op->getResults(),
                         [&](Value each) { return terms.contains(each); }))
         continue;

@@ -12,8 +12,10 @@ namespace {
 /// Modules compile in parallel, and each repeats the prelude.
 constexpr int32_t kKernelsPerModule = 8;
 
-std::string replaceAll(std::string text, std::string_view from, const std::string &to) {
-  for (size_t at = text.find(from); at != std::string::npos; at = text.find(from, at))
+std::string replaceAll(std::string text, std::string_view from,
+                       const std::string &to) {
+  for (size_t at = text.find(from); at != std::string::npos;
+       at = text.find(from, at))
     text.replace(at, from.size(), to);
   return text;
 }
@@ -21,7 +23,8 @@ std::string replaceAll(std::string text, std::string_view from, const std::strin
 void compileModules(Program &program) {
   std::atomic<size_t> next = 0;
   const auto work = [&] {
-    for (size_t index = next++; index < program.modules.size(); index = next++) {
+    for (size_t index = next++; index < program.modules.size();
+         index = next++) {
       format::ModuleT &module = *program.modules[index];
       module.cubin = cuda::compileToCubin(module.source, module.architecture);
     }

@@ -18,7 +18,8 @@ void CudaSource::define(std::string_view name, int64_t value) {
 
 void CudaSource::defineView(std::string_view name, int64_t position) {
   const View &view = *views.at(position);
-  text += concat("using ", name, " = View<", position, ", ", cudaTypeOf(view.dtype));
+  text += concat("using ", name, " = View<", position, ", ",
+                 cudaTypeOf(view.dtype));
   for (size_t axis = 0; axis < view.strides.size() && axis < 3; ++axis)
     text += concat(", ", view.strides[axis]);
   line(">;");
@@ -56,7 +57,8 @@ std::string offsetExpression(const View &view, const std::string &row,
     if (view.strides[axis] == 0 || size == 1)
       continue;
     // Naming only the row or only the column lets the compiler hoist the term.
-    std::string index = concat("(", row, " * ", columns, " + ", column, ") / ", inner);
+    std::string index =
+        concat("(", row, " * ", columns, " + ", column, ") / ", inner);
     if (inner % columns == 0)
       index = concat(row, " / ", inner / columns);
     else if (columns % (inner * size) == 0)

@@ -26,13 +26,15 @@ struct Tiling {
     int64_t most = 128;
     if (form.reducesRows)
       most = form.columns > 4096 ? 512 : 256;
-    else if (form.sumsColumns && form.parts == 1 && form.rows >= 32 && packs < 4096)
+    else if (form.sumsColumns && form.parts == 1 && form.rows >= 32 &&
+             packs < 4096)
       most = 4; // Narrow tiles make enough blocks out of few columns.
 
     const int64_t passes = ceilDiv(packs, most);
     const int64_t wanted = ceilDiv(packs, passes);
-    threads = wanted > 32 ? ceilDiv(wanted, 32) * 32
-                          : static_cast<int64_t>(std::bit_ceil<uint64_t>(wanted));
+    threads = wanted > 32
+                  ? ceilDiv(wanted, 32) * 32
+                  : static_cast<int64_t>(std::bit_ceil<uint64_t>(wanted));
     runs = std::max<int64_t>((most == 4 ? 256 : 128) / threads, 1);
     streams = form.reducesRows && form.columns > kMostColumnsInRegisters;
     chunks = form.reducesRows && !streams ? passes : 1;
@@ -55,22 +57,51 @@ struct Tiling {
 /// `$a`, `$b` and `$c` stand for the operands.
 const std::map<std::string, std::string_view> &scalarExpressions() {
   static const std::map<std::string, std::string_view> expressions = {
-      {"addf", "$a + $b"}, {"subf", "$a - $b"}, {"mulf", "$a * $b"},
-      {"divf", "$a / $b"}, {"remf", "fmodf($a, $b)"}, {"powf", "powf($a, $b)"},
-      {"maximumf", "Max()($a, $b)"}, {"minimumf", "Min()($a, $b)"},
-      {"negf", "-$a"}, {"absf", "fabsf($a)"}, {"exp", "expf($a)"},
-      {"log", "logf($a)"}, {"sqrt", "sqrtf($a)"}, {"rsqrt", "rsqrtf($a)"},
-      {"tanh", "tanhf($a)"}, {"erf", "erff($a)"}, {"sin", "sinf($a)"},
-      {"cos", "cosf($a)"}, {"floor", "floorf($a)"}, {"ceil", "ceilf($a)"},
-      {"addi", "u64($a) + $b"}, {"subi", "u64($a) - $b"}, {"muli", "u64($a) * $b"},
-      {"divsi", "$b == 0 ? 0 : $a / $b"}, {"remsi", "$b == 0 ? 0 : $a % $b"},
-      {"maxsi", "Max()($a, $b)"}, {"minsi", "Min()($a, $b)"}, {"absi", "llabs($a)"},
-      {"andi", "$a & $b"}, {"ori", "$a | $b"}, {"xori", "$a ^ $b"},
-      {"cmpf.oeq", "$a == $b"}, {"cmpf.une", "$a != $b"}, {"cmpf.olt", "$a < $b"},
-      {"cmpf.ole", "$a <= $b"}, {"cmpi.eq", "$a == $b"}, {"cmpi.ne", "$a != $b"},
-      {"cmpi.slt", "$a < $b"}, {"cmpi.sle", "$a <= $b"}, {"extui", "$a"},
-      {"sitofp", "$a"}, {"uitofp", "$a"}, {"fptosi", "$a != $a ? 0 : i64($a)"},
-      {"select", "$a ? $b : $c"}, {"random", "draw($a, $b)"}};
+      {"addf", "$a + $b"},
+      {"subf", "$a - $b"},
+      {"mulf", "$a * $b"},
+      {"divf", "$a / $b"},
+      {"remf", "fmodf($a, $b)"},
+      {"powf", "powf($a, $b)"},
+      {"maximumf", "Max()($a, $b)"},
+      {"minimumf", "Min()($a, $b)"},
+      {"negf", "-$a"},
+      {"absf", "fabsf($a)"},
+      {"exp", "expf($a)"},
+      {"log", "logf($a)"},
+      {"sqrt", "sqrtf($a)"},
+      {"rsqrt", "rsqrtf($a)"},
+      {"tanh", "tanhf($a)"},
+      {"erf", "erff($a)"},
+      {"sin", "sinf($a)"},
+      {"cos", "cosf($a)"},
+      {"floor", "floorf($a)"},
+      {"ceil", "ceilf($a)"},
+      {"addi", "u64($a) + $b"},
+      {"subi", "u64($a) - $b"},
+      {"muli", "u64($a) * $b"},
+      {"divsi", "$b == 0 ? 0 : $a / $b"},
+      {"remsi", "$b == 0 ? 0 : $a % $b"},
+      {"maxsi", "Max()($a, $b)"},
+      {"minsi", "Min()($a, $b)"},
+      {"absi", "llabs($a)"},
+      {"andi", "$a & $b"},
+      {"ori", "$a | $b"},
+      {"xori", "$a ^ $b"},
+      {"cmpf.oeq", "$a == $b"},
+      {"cmpf.une", "$a != $b"},
+      {"cmpf.olt", "$a < $b"},
+      {"cmpf.ole", "$a <= $b"},
+      {"cmpi.eq", "$a == $b"},
+      {"cmpi.ne", "$a != $b"},
+      {"cmpi.slt", "$a < $b"},
+      {"cmpi.sle", "$a <= $b"},
+      {"extui", "$a"},
+      {"sitofp", "$a"},
+      {"uitofp", "$a"},
+      {"fptosi", "$a != $a ? 0 : i64($a)"},
+      {"select", "$a ? $b : $c"},
+      {"random", "draw($a, $b)"}};
   return expressions;
 }
 
@@ -85,7 +116,8 @@ public:
 
   CudaSource write() {
     writeHeader();
-    source.line("  for (Index first = band * kHeight; first < end; first += kRuns) {");
+    source.line(
+        "  for (Index first = band * kHeight; first < end; first += kRuns) {");
     source.line("    const bool hasRow = first + run < end;");
     source.line("    const Index row = hasRow ? first + run : first;");
     // Loads come first, since a result may overwrite an operand.
@@ -107,7 +139,9 @@ private:
   bool isPerRow(size_t index) const { return form.levels[index] == Level::Row; }
 
   static std::string_view typeOf(const Op &op) {
-    return op.type == DType::F32 ? "float" : op.type == DType::Bool ? "bool" : "i64";
+    return op.type == DType::F32    ? "float"
+           : op.type == DType::Bool ? "bool"
+                                    : "i64";
   }
 
   std::string elementOf(size_t index) const {
@@ -115,28 +149,33 @@ private:
   }
 
   std::string pointerTo(size_t position) const {
-    return concat("View<", position, ", ", cudaTypeOf(source.views[position]->dtype),
+    return concat("View<", position, ", ",
+                  cudaTypeOf(source.views[position]->dtype),
                   ">::at(arguments)");
   }
 
   void writeHeader() {
     int64_t reach = form.rows * form.columns;
     for (const View *view : source.views)
-      reach = std::max(reach, std::inner_product(view->shape.begin(), view->shape.end(),
-                                                 view->strides.begin(), int64_t{0}));
+      reach = std::max(
+          reach, std::inner_product(view->shape.begin(), view->shape.end(),
+                                    view->strides.begin(), int64_t{0}));
     source.line("using Index = ", reach < INT32_MAX ? "u32" : "u64", ";");
     for (const auto &[name, value] :
          {std::pair("kRows", form.rows), std::pair("kColumns", form.columns),
-          std::pair("kHeight", tiling.height), std::pair("kTiles", tiling.tiles),
-          std::pair("kRuns", tiling.runs), std::pair("kRunThreads", tiling.threads),
-          std::pair("kChunks", tiling.chunks), std::pair("kWidth", tiling.width)})
+          std::pair("kHeight", tiling.height),
+          std::pair("kTiles", tiling.tiles), std::pair("kRuns", tiling.runs),
+          std::pair("kRunThreads", tiling.threads),
+          std::pair("kChunks", tiling.chunks),
+          std::pair("kWidth", tiling.width)})
       source.line("constexpr Index ", name, " = ", value, ";");
     source.line("KERNEL NAME_fused(Arguments arguments) {");
     source.line("  const Index run = threadIdx.x / kRunThreads;");
     source.line("  const Index thread = threadIdx.x % kRunThreads;");
     source.line("  const Index band = blockIdx.x / kTiles;");
     source.line("  const Index end = min((band + 1) * kHeight, kRows);");
-    source.line("  const Index start = blockIdx.x % kTiles * kRunThreads * kWidth;");
+    source.line(
+        "  const Index start = blockIdx.x % kTiles * kRunThreads * kWidth;");
     if (!tiling.streams)
       writeColumns("start");
     for (size_t index = 0; index < ops.size(); ++index)
@@ -147,7 +186,8 @@ private:
   void writeColumns(std::string_view start) {
     source.line("  Index column[kChunks];\n  bool hasColumn[kChunks];");
     source.line("  EACH_CHUNK {");
-    source.line("    const Index at = ", start, " + (k * kRunThreads + thread) * kWidth;");
+    source.line("    const Index at = ", start,
+                " + (k * kRunThreads + thread) * kWidth;");
     source.line("    hasColumn[k] = at < kColumns;");
     source.line("    column[k] = hasColumn[k] ? at : 0;\n  }");
   }
@@ -160,7 +200,8 @@ private:
       return visit();
     const std::vector<bool> before = written;
     source.line("#pragma unroll 2");
-    source.line("    for (Index at0 = 0; at0 < kColumns; at0 += kRunThreads * kWidth) {");
+    source.line("    for (Index at0 = 0; at0 < kColumns; at0 += kRunThreads * "
+                "kWidth) {");
     writeColumns("at0");
     visit();
     source.line("    }");
@@ -191,9 +232,11 @@ private:
   }
 
   bool hasAlignedPacks(const View &view) const {
-    const auto isAligned = [&](int64_t stride) { return stride % tiling.width == 0; };
-    return !view.shape.empty() && keepsPacks(view) && view.strides.back() == 1 &&
-           isAligned(view.offset) &&
+    const auto isAligned = [&](int64_t stride) {
+      return stride % tiling.width == 0;
+    };
+    return !view.shape.empty() && keepsPacks(view) &&
+           view.strides.back() == 1 && isAligned(view.offset) &&
            std::all_of(view.strides.begin(), view.strides.end() - 1, isAligned);
   }
 
@@ -211,10 +254,11 @@ private:
       return;
     }
     source.line("    ", typeOf(op), " v", index, "[kChunks][kWidth];");
-    const std::string first = offsetExpression(view, "row", "column[k]", form.columns);
+    const std::string first =
+        offsetExpression(view, "row", "column[k]", form.columns);
     if (hasAlignedPacks(view) && view.buffer != kSequence) {
-      source.line("    EACH_CHUNK loadPack(v", index, "[k], ", pointerTo(op.integer),
-                  " + (", first, "));");
+      source.line("    EACH_CHUNK loadPack(v", index, "[k], ",
+                  pointerTo(op.integer), " + (", first, "));");
       return;
     }
     const int64_t stride = view.shape.empty() ? 0 : view.strides.back();
@@ -222,7 +266,8 @@ private:
     source.line("    EACH ", elementOf(index), " = ",
                 read(keepsPacks(view)
                          ? concat(first, " + j * ", stride, "u")
-                         : offsetExpression(view, "row", "column[k] + j", form.columns)),
+                         : offsetExpression(view, "row", "column[k] + j",
+                                            form.columns)),
                 ";");
   }
 
@@ -232,43 +277,50 @@ private:
                  ? floatLiteral(op.real)
                  : concat("i64(", static_cast<uint64_t>(op.integer), "ULL)");
     if (op.name == "round")
-      return concat("roundTo<", cudaTypeOf(static_cast<DType>(op.integer)), ">(",
-                    elementOf(op.operands.at(0)), ")");
+      return concat("roundTo<", cudaTypeOf(static_cast<DType>(op.integer)),
+                    ">(", elementOf(op.operands.at(0)), ")");
     const auto found = scalarExpressions().find(op.name);
     if (found == scalarExpressions().end())
       fail("the scalar op '", op.name, "' has no CUDA form");
     std::string text(found->second);
-    for (size_t at = text.find('$'); at != std::string::npos; at = text.find('$'))
+    for (size_t at = text.find('$'); at != std::string::npos;
+         at = text.find('$'))
       text.replace(at, 2, elementOf(op.operands.at(text[at + 1] - 'a')));
     return text;
   }
 
   /// Whether one call of the generator serves a whole pack.
   bool drawsPacks(const Op &op) const {
-    if (op.name != "random" || !isUniform[op.operands[0]] || isPerRow(op.operands[1]))
+    if (op.name != "random" || !isUniform[op.operands[0]] ||
+        isPerRow(op.operands[1]))
       return false;
     const Op &index = *ops[op.operands[1]];
-    return index.name == "load" && launch.inputs[index.integer]->buffer == kSequence &&
+    return index.name == "load" &&
+           launch.inputs[index.integer]->buffer == kSequence &&
            hasAlignedPacks(*launch.inputs[index.integer]);
   }
 
   void writeArithmetic(size_t index) {
     const Op &op = *ops[index];
     if (form.levels[index] == Level::Column) {
-      source.line("    EACH if (hasRow) ", elementOf(index), " += ",
-                  elementOf(op.operands.at(0)), ";");
+      source.line("    EACH if (hasRow) ", elementOf(index),
+                  " += ", elementOf(op.operands.at(0)), ";");
       return;
     }
     if (isPerRow(index)) {
-      source.line("    const ", typeOf(op), " v", index, " = ", expressionOf(op), ";");
+      source.line("    const ", typeOf(op), " v", index, " = ",
+                  expressionOf(op), ";");
       return;
     }
     source.line("    ", typeOf(op), " v", index, "[kChunks][kWidth];");
-    isUniform[index] = std::ranges::all_of(
-        op.operands, [&](int32_t operand) -> bool { return isUniform[operand]; });
+    isUniform[index] =
+        std::ranges::all_of(op.operands, [&](int32_t operand) -> bool {
+          return isUniform[operand];
+        });
     if (drawsPacks(op))
-      source.line("    EACH_CHUNK { const int j = 0; drawPack(v", index, "[k], ",
-                  elementOf(op.operands[0]), ", ", elementOf(op.operands[1]), "); }");
+      source.line("    EACH_CHUNK { const int j = 0; drawPack(v", index,
+                  "[k], ", elementOf(op.operands[0]), ", ",
+                  elementOf(op.operands[1]), "); }");
     else
       source.line("    EACH ", elementOf(index), " = ", expressionOf(op), ";");
   }
@@ -288,11 +340,11 @@ private:
     source.line("    ", typeOf(op), " v", index, " = ", neutral, ";");
     overRow([&] {
       writeOp(op.operands.at(0));
-      source.line("    EACH if (hasColumn[k]) v", index, " = ", combine, "(v", index, ", ",
-                  elementOf(op.operands[0]), ");");
+      source.line("    EACH if (hasColumn[k]) v", index, " = ", combine, "(v",
+                  index, ", ", elementOf(op.operands[0]), ");");
     });
-    source.line("    v", index, " = reduceThreads<kRunThreads, kRuns>(v", index, ", ",
-                combine, ");");
+    source.line("    v", index, " = reduceThreads<kRunThreads, kRuns>(v", index,
+                ", ", combine, ");");
   }
 
   void writeStores() {
@@ -308,15 +360,16 @@ private:
         if (isElementwise(output))
           source.line("    EACH_CHUNK if (hasRow && hasColumn[k]) {\n      ",
                       typeOf(*ops[results[output]]), " pack[kWidth];\n",
-                      "      EACH_IN_PACK pack[j] = ", elementOf(results[output]), ";\n",
-                      "      storePack(", pointerTo(launch.inputs.size() + output),
+                      "      EACH_IN_PACK pack[j] = ",
+                      elementOf(results[output]), ";\n", "      storePack(",
+                      pointerTo(launch.inputs.size() + output),
                       " + (row * kColumns + column[k]), pack);\n    }");
     });
     for (size_t output = 0; output < results.size(); ++output)
       if (isPerRow(results[output]) && !isElementwise(output))
         source.line("    if (hasRow && start + thread == 0) narrow(",
-                    pointerTo(launch.inputs.size() + output), "[row], v", results[output],
-                    ");");
+                    pointerTo(launch.inputs.size() + output), "[row], v",
+                    results[output], ");");
   }
 
   void writeColumnSums() {
@@ -327,8 +380,8 @@ private:
                     "    const i64 at = start + k * kRunThreads * kWidth;\n",
                     "    storeColumnSums<kRunThreads, kRuns>(",
                     pointerTo(launch.inputs.size() + output),
-                    " + band * kColumns + at, i64(kColumns) - at, v", results[output],
-                    "[k]);\n  }");
+                    " + band * kColumns + at, i64(kColumns) - at, v",
+                    results[output], "[k]);\n  }");
   }
 
   const Launch &launch;
@@ -336,13 +389,16 @@ private:
   const std::vector<std::unique_ptr<Op>> &ops;
   Tiling tiling;
   CudaSource source;
-  /// By op: whether it is in scope, and whether a pack's elements are all equal.
+  /// By op: whether it is in scope, and whether a pack's elements are all
+  /// equal.
   std::vector<bool> written;
   std::vector<bool> isUniform;
 };
 
 } // namespace
 
-CudaSource generateFused(const Launch &launch) { return FusedWriter(launch).write(); }
+CudaSource generateFused(const Launch &launch) {
+  return FusedWriter(launch).write();
+}
 
 } // namespace memopt::codegen

@@ -27,7 +27,8 @@ CudaSource startIndexing(const Launch &launch, const IndexingForm &form,
 CudaSource generateGather(const Launch &launch) {
   const View &table = *launch.inputs.at(0);
   const IndexingForm form(launch, table, *launch.outputs.at(0));
-  const int64_t width = std::min(packWidthOf(form.inner), packWidthOf(table.offset));
+  const int64_t width =
+      std::min(packWidthOf(form.inner), packWidthOf(table.offset));
   CudaSource source = startIndexing(launch, form, width);
   source.define("kHoldsFloats", isFloat(table.dtype));
   source.defineView("Table", 0);
@@ -54,7 +55,8 @@ CudaSource generateScatterAdd(const Launch &launch) {
 CudaSource generateConcat(const Launch &launch) {
   const std::span shape(launch.outputs.at(0)->shape);
   const int64_t count = countElements(shape);
-  const int64_t outer = countElements(shape.first(integerAttribute(launch, "axis")));
+  const int64_t outer =
+      countElements(shape.first(integerAttribute(launch, "axis")));
   CudaSource source(launch, kThreads);
   source.define("kCount", count);
   source.define("kSpan", count / outer);
@@ -64,8 +66,8 @@ CudaSource generateConcat(const Launch &launch) {
   for (size_t index = 0; index < launch.inputs.size(); ++index) {
     const View &input = *launch.inputs[index];
     const int64_t span = countElements(input.shape) / outer;
-    source.line("  if (column < ", span, ") return narrow(to, widen(View<", index, ", ",
-                cudaTypeOf(input.dtype), ">::at(arguments)[",
+    source.line("  if (column < ", span, ") return narrow(to, widen(View<",
+                index, ", ", cudaTypeOf(input.dtype), ">::at(arguments)[",
                 offsetExpression(input, "row", "column", span), "]));");
     source.line("  column -= ", span, ";");
   }
@@ -122,16 +124,21 @@ CudaSource generateAttention(const Launch &launch) {
   CudaSource source(launch, kThreads / 2);
   for (const auto &[name, value] :
        std::initializer_list<std::pair<std::string_view, int64_t>>{
-           {"kBatch", form.batch}, {"kHeads", form.heads},
-           {"kKeyHeads", form.keyHeads}, {"kQueries", form.queries},
-           {"kKeys", form.keys}, {"kKeySize", form.keySize},
-           {"kValueSize", form.valueSize}, {"kCausal", form.causal},
+           {"kBatch", form.batch},
+           {"kHeads", form.heads},
+           {"kKeyHeads", form.keyHeads},
+           {"kQueries", form.queries},
+           {"kKeys", form.keys},
+           {"kKeySize", form.keySize},
+           {"kValueSize", form.valueSize},
+           {"kCausal", form.causal},
            {"kHasBias", form.bias >= 0},
            {"kDropThreshold", dropThreshold(form.dropout)}})
     source.define(name, value);
-  for (const auto &[name, value] : {std::pair("kScale", double{form.scale}),
-                                    std::pair("kGain", 1 / (1 - form.dropout)),
-                                    std::pair("kHiddenBias", double{kHiddenBias})})
+  for (const auto &[name, value] :
+       {std::pair("kScale", double{form.scale}),
+        std::pair("kGain", 1 / (1 - form.dropout)),
+        std::pair("kHiddenBias", double{kHiddenBias})})
     source.line("constexpr float ", name, " = ", std::hexfloat, value, ";");
   source.defineView("Query", AttentionForm::Query);
   source.defineView("Key", AttentionForm::Key);
@@ -143,7 +150,8 @@ CudaSource generateAttention(const Launch &launch) {
 
   const int64_t results = std::ssize(launch.inputs);
   const int64_t queryThreads = form.batch * form.heads * form.queries * kWarp;
-  const int64_t output = form.isGradient ? int64_t{AttentionForm::Output} : results;
+  const int64_t output =
+      form.isGradient ? int64_t{AttentionForm::Output} : results;
   source.defineView("Output", output);
   source.defineView("LogSumExp", output + 1);
   if (!form.isGradient) {
@@ -165,16 +173,17 @@ CudaSource generateAttention(const Launch &launch) {
 } // namespace
 
 std::optional<CudaSource> generateCuda(const Launch &launch) {
-  static const std::map<std::string, CudaSource (*)(const Launch &)> generators = {
-      {"attention", generateAttention},
-      {"attention_grad", generateAttention},
-      {"concat", generateConcat},
-      {"cumsum", generateCumulativeSum},
-      {"fused", generateFused},
-      {"gather", generateGather},
-      {"scatter_add", generateScatterAdd},
-      {"squared_norm", generateSquaredNorm},
-  };
+  static const std::map<std::string, CudaSource (*)(const Launch &)>
+      generators = {
+          {"attention", generateAttention},
+          {"attention_grad", generateAttention},
+          {"concat", generateConcat},
+          {"cumsum", generateCumulativeSum},
+          {"fused", generateFused},
+          {"gather", generateGather},
+          {"scatter_add", generateScatterAdd},
+          {"squared_norm", generateSquaredNorm},
+      };
   const auto found = generators.find(launch.kernel);
   if (found == generators.end() || integerAttribute(launch, "cudnn") != 0)
     return std::nullopt;

@@ -203,8 +203,10 @@ Program buildProgram(ModuleOp planned) {
   for (exec::PlaceOp place : places) {
     auto variable = symbols.lookup<graph::VariableOp>(place.getVariable());
     if (!variable)
-      fail("the plan places '", place.getVariable().str(), "', which is no variable");
-    variables[place.getVariable()] = static_cast<int32_t>(program.variables.size());
+      fail("the plan places '", place.getVariable().str(),
+           "', which is no variable");
+    variables[place.getVariable()] =
+        static_cast<int32_t>(program.variables.size());
     writeVariable(variable, place.getOffset(), append(program.variables));
   }
   for (exec::EntryOp op : planned.getOps<exec::EntryOp>()) {

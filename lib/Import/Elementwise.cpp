@@ -100,17 +100,29 @@ void addElementwiseLowerings(Lowerings &to) {
   using Named = std::initializer_list<std::pair<const char *, Function>>;
   for (const auto &[name, function] :
        Named{{"Neg", Neg}, {"Abs", Abs}, {"Relu", Relu}})
-    to[name] = [function](const Node &n) { return n.map(function, n.input(0)); };
-  for (const auto &[name, function] :
-       Named{{"Exp", Exp}, {"Log", Log}, {"Sqrt", Sqrt}, {"Tanh", Tanh},
-             {"Erf", Erf}, {"Sin", Sin}, {"Cos", Cos}, {"Floor", Floor},
-             {"Ceil", Ceil}, {"Sigmoid", Sigmoid}})
+    to[name] = [function](const Node &n) {
+      return n.map(function, n.input(0));
+    };
+  for (const auto &[name, function] : Named{{"Exp", Exp},
+                                            {"Log", Log},
+                                            {"Sqrt", Sqrt},
+                                            {"Tanh", Tanh},
+                                            {"Erf", Erf},
+                                            {"Sin", Sin},
+                                            {"Cos", Cos},
+                                            {"Floor", Floor},
+                                            {"Ceil", Ceil},
+                                            {"Sigmoid", Sigmoid}})
     to[name] = [function](const Node &n) {
       return n.map(function, n.floatInput(0));
     };
-  for (const auto &[name, function] :
-       Named{{"Add", Add}, {"Sub", Sub}, {"Mul", Mul}, {"Div", Div},
-             {"Equal", Eq}, {"Less", Lt}, {"LessOrEqual", Le}})
+  for (const auto &[name, function] : Named{{"Add", Add},
+                                            {"Sub", Sub},
+                                            {"Mul", Mul},
+                                            {"Div", Div},
+                                            {"Equal", Eq},
+                                            {"Less", Lt},
+                                            {"LessOrEqual", Le}})
     to[name] = [function](const Node &n) {
       return n.map(function, {n.input(0), n.input(1)});
     };
@@ -119,9 +131,12 @@ void addElementwiseLowerings(Lowerings &to) {
     to[name] = [function](const Node &n) {
       return n.map(function, {n.input(1), n.input(0)});
     };
-  for (const auto &[name, function] :
-       Named{{"And", And}, {"Or", Or}, {"Xor", Xor}, {"BitwiseAnd", And},
-             {"BitwiseOr", Or}, {"BitwiseXor", Xor}})
+  for (const auto &[name, function] : Named{{"And", And},
+                                            {"Or", Or},
+                                            {"Xor", Xor},
+                                            {"BitwiseAnd", And},
+                                            {"BitwiseOr", Or},
+                                            {"BitwiseXor", Xor}})
     to[name] = [function](const Node &n) {
       return n.map(function, {n.indexInput(0), n.indexInput(1)});
     };

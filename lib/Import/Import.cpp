@@ -40,8 +40,9 @@ std::string nameOf(const onnx::NodeProto &node) {
 std::string labelOf(const onnx::NodeProto &node) {
   SmallVector<StringRef> pieces;
   metadataOf(node, "pkg.torch.onnx.name_scopes").split(pieces, '\'');
-  return pieces.size() >= 5 && !pieces.end()[-4].empty() ? pieces.end()[-4].str()
-                                                         : nameOf(node);
+  return pieces.size() >= 5 && !pieces.end()[-4].empty()
+             ? pieces.end()[-4].str()
+             : nameOf(node);
 }
 
 void checkSupport(const ModelFile &file) {
@@ -108,7 +109,8 @@ void importNodes(Scope &scope) {
       const Node node(proto, scope);
       node.setOutput(0, (*findLowering(proto))(node));
     } catch (const Error &error) {
-      fail("node '", nameOf(proto), "' (", proto.op_type(), "): ", error.what());
+      fail("node '", nameOf(proto), "' (", proto.op_type(),
+           "): ", error.what());
     }
   }
   scope.b.location = scope.b.getUnknownLoc();
@@ -146,7 +148,8 @@ void importGraph(const ModelFile &file, const Dimensions &dimensions,
   if (scope.inertDropouts > 0)
     emitWarning(unknown)
         << scope.inertDropouts
-        << " Dropout nodes have no training_mode, so they drop nothing. PyTorch "
+        << " Dropout nodes have no training_mode, so they drop nothing. "
+           "PyTorch "
            "exports the dropout of scaled_dot_product_attention so; "
            "memopt.export and attn_implementation=\"eager\" keep it";
 }

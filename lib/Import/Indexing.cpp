@@ -117,7 +117,8 @@ Value lowerGatherNd(const Node &n) {
             ? n.b.positions(shape, axis)
             : wrapNegative(
                   n.b,
-                  n.b.reshape(n.b.slice(indices, last, axis - batchAxes, 1), shape),
+                  n.b.reshape(n.b.slice(indices, last, axis - batchAxes, 1),
+                              shape),
                   size);
     flat = n.b.add(n.b.mul(flat, size), position);
   }

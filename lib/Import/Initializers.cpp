@@ -16,7 +16,8 @@ using graph::VariableRole;
 class InitializerImporter {
 public:
   explicit InitializerImporter(Scope &scope) : scope(scope), file(scope.file) {
-    for (const auto *infos : {&file.graph().value_info(), &file.graph().input()})
+    for (const auto *infos :
+         {&file.graph().value_info(), &file.graph().input()})
       for (const onnx::ValueInfoProto &info : *infos)
         if (const StringRef kind = metadataOf(
                 info, "pkg.torch.export.graph_signature.InputSpec.kind");
@@ -28,14 +29,16 @@ public:
   std::vector<std::string> run() {
     for (const onnx::TensorProto &tensor : file.graph().initializer()) {
       if (tensor.name().empty() || scope.values.contains(tensor.name()))
-        fail("an initializer's name '", tensor.name(), "' is empty or repeated");
+        fail("an initializer's name '", tensor.name(),
+             "' is empty or repeated");
       scope.values[tensor.name()] = import(tensor);
     }
     return rewritten;
   }
 
 private:
-  /// Finds the tensors that multiply data, as the weight of a linear layer does.
+  /// Finds the tensors that multiply data, as the weight of a linear layer
+  /// does.
   void findMultipliers() {
     llvm::StringSet<> data;
     for (const onnx::ValueInfoProto &input : file.graph().input())
@@ -66,9 +69,12 @@ private:
     const StringRef mark = marks.lookup(name);
     if (holdsFloats && mark == "PARAMETER")
       return VariableRole::Trained;
+    const VariableRole fixed =
+        count <= kMaxConstantElements && file.isReadable(tensor)
+            ? VariableRole::Constant
+            : VariableRole::Buffer;
     if (!holdsFloats || tensor.dims_size() == 0 || isMask(tensor))
-      return count <= kMaxConstantElements ? VariableRole::Constant
-                                           : VariableRole::Buffer;
+      return fixed;
 
     // An optimizing exporter transposes weights into unmarked tensors.
     if (mark.empty() && tensor.dims_size() == 2 && multipliers.contains(name) &&
@@ -79,7 +85,7 @@ private:
     if (marks.empty() && !name.ends_with("running_mean") &&
         !name.ends_with("running_var"))
       return VariableRole::Trained;
-    return count == 1 ? VariableRole::Constant : VariableRole::Buffer;
+    return count == 1 ? fixed : VariableRole::Buffer;
   }
 
   Value import(const onnx::TensorProto &tensor) {
@@ -96,11 +102,12 @@ private:
     if (!placement)
       fail("the weight '", tensor.name(),
            "' is stored as a list of numbers; save the model with raw data");
-    auto variable =
-        b.addVariable(tensor.name(), role, graph::Builder::tensor(shape, element));
+    auto variable = b.addVariable(tensor.name(), role,
+                                  graph::Builder::tensor(shape, element));
     variable.setFile(placement->file.string());
     variable.setOffset(placement->offset);
-    variable.setStored(toElementType(toDType(tensor.data_type()), b.getContext()));
+    variable.setStored(
+        toElementType(toDType(tensor.data_type()), b.getContext()));
     return b.read(variable);
   }
 

@@ -31,11 +31,11 @@ Value lowerArgExtreme(const Node &n, Reduction kind) {
   const int64_t axis = n.axis(0, rankOf(input));
   const bool takesLast = n.integer("select_last_index", 0) != 0;
   const Value wins = n.b.eq(input, n.b.reduce(kind, input, axis));
-  const Value candidates =
-      n.b.select(wins, n.b.positions(shapeOf(input), axis),
-                 takesLast ? 0 : shapeOf(input)[axis] - 1);
+  const Value candidates = n.b.select(wins, n.b.positions(shapeOf(input), axis),
+                                      takesLast ? 0 : shapeOf(input)[axis] - 1);
   return dropAxes(
-      n, n.b.reduce(takesLast ? Reduction::Max : Reduction::Min, candidates, axis),
+      n,
+      n.b.reduce(takesLast ? Reduction::Max : Reduction::Min, candidates, axis),
       axis);
 }
 
@@ -60,7 +60,8 @@ Value buildSoftmax(graph::Builder &b, Value input, int64_t axis, bool log) {
 }
 
 Value lowerSoftmax(const Node &n, bool log) {
-  return buildSoftmax(n.b, n.floatInput(0), n.axis(-1, rankOf(n.input(0))), log);
+  return buildSoftmax(n.b, n.floatInput(0), n.axis(-1, rankOf(n.input(0))),
+                      log);
 }
 
 Value lowerNorm(const Node &n, bool rms) {
@@ -109,11 +110,13 @@ Value lowerClassLoss(const Node &n, bool takesLogits) {
     const Value picked = b.reduceRows(
         Reduction::Sum,
         b.select(b.eq(classes, b.reshape(labels, column)), scores, 0));
-    losses = b.select(weights, b.mul(b.reshape(picked, shapeOf(labels)), -1), 0);
+    losses =
+        b.select(weights, b.mul(b.reshape(picked, shapeOf(labels)), -1), 0);
   }
   if (n.hasInput(2)) {
     const Value perClass = n.broadcast(n.floatInput(2), shapeOf(scores).back());
-    weights = b.mul(b.gather(perClass, b.select(weights, labels, 0), 0), weights);
+    weights =
+        b.mul(b.gather(perClass, b.select(weights, labels, 0), 0), weights);
     losses = b.mul(losses, weights);
   }
   const std::string reduction = n.text("reduction", "mean");
@@ -129,9 +132,15 @@ void addLayerLowerings(Lowerings &to) {
   const auto sumSquares = [](const Node &n) {
     return lowerReduce(n, Sum, n.b.mul(n.input(0), n.input(0)));
   };
-  to["ReduceSum"] = [](const Node &n) { return lowerReduce(n, Sum, n.input(0)); };
-  to["ReduceMax"] = [](const Node &n) { return lowerReduce(n, Max, n.input(0)); };
-  to["ReduceMin"] = [](const Node &n) { return lowerReduce(n, Min, n.input(0)); };
+  to["ReduceSum"] = [](const Node &n) {
+    return lowerReduce(n, Sum, n.input(0));
+  };
+  to["ReduceMax"] = [](const Node &n) {
+    return lowerReduce(n, Max, n.input(0));
+  };
+  to["ReduceMin"] = [](const Node &n) {
+    return lowerReduce(n, Min, n.input(0));
+  };
   to["ReduceMean"] = [](const Node &n) {
     return lowerReduce(n, Sum, n.input(0), /*averages=*/true);
   };

@@ -28,6 +28,8 @@ struct Scope {
   /// By ONNX name. A tensor with no elements, which shape arithmetic often has,
   /// is a null value.
   llvm::StringMap<Value> values;
+  /// ONNX's sequences of tensors, whose lengths must be static.
+  llvm::StringMap<llvm::SmallVector<Value>> sequences;
   int64_t randomStreams = 0;
   /// Dropout nodes that do nothing because they have no training_mode.
   int64_t inertDropouts = 0;

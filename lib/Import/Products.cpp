@@ -76,8 +76,9 @@ Value repeatHeads(const Node &n, Value input, int64_t heads) {
   if (heads % s[1] != 0)
     fail(s[1], " heads of keys do not divide ", heads, " heads of queries");
   const Value apart = n.b.reshape(input, {s[0], s[1], 1, s[2], s[3]});
-  return n.b.reshape(n.b.broadcast(apart, {s[0], s[1], heads / s[1], s[2], s[3]}),
-                     {s[0], heads, s[2], s[3]});
+  return n.b.reshape(
+      n.b.broadcast(apart, {s[0], s[1], heads / s[1], s[2], s[3]}),
+      {s[0], heads, s[2], s[3]});
 }
 
 Value lowerAttention(const Node &n) {

@@ -164,28 +164,74 @@ Value lowerConcat(const Node &n) {
   return n.b.concat(inputs, axis);
 }
 
-Value lowerSplit(const Node &n) {
-  const Value source = n.input(0);
-  const int64_t axis = n.axis(0, rankOf(source));
-  const int64_t total = shapeOf(source)[axis];
-  const int outputs = n.proto.output_size();
-  const Shape given = n.hasInput(1) ? n.integersInput(1) : Shape();
-  if (n.hasInput(1) && std::ssize(given) != outputs)
-    fail("it needs one length for each output");
+/// Runs of `length` that cover an axis; the last may be shorter.
+Shape evenLengths(int64_t total, int64_t length) {
+  if (length <= 0 || ceilDiv(total, length) > kMaxConstantElements)
+    fail("it cannot cut ", total, " elements into runs of ", length);
+  Shape lengths;
+  for (; total > 0; total -= length)
+    lengths.push_back(std::min(total, length));
+  return lengths;
+}
+
+SmallVector<Value> splitInput(const Node &n, int64_t axis,
+                              ArrayRef<int64_t> lengths) {
+  const int64_t total = shapeOf(n.input(0))[axis];
+  SmallVector<Value> parts;
   int64_t start = 0;
-  Value first;
-  for (int index = 0; index < outputs; ++index) {
-    const int64_t length = given.empty()
-                               ? std::min(ceilDiv(total, outputs), total - start)
-                               : given[index];
+  for (const int64_t length : lengths) {
     if (length < 0 || length > total - start)
       fail("its parts are longer than the ", total, " that the axis has");
-    const Value part = length ? n.b.slice(source, axis, start, length) : nullptr;
-    n.setOutput(index, part);
-    first = index == 0 ? part : first;
+    parts.push_back(length ? n.b.slice(n.input(0), axis, start, length)
+                           : nullptr);
     start += length;
   }
-  return first;
+  return parts;
+}
+
+Value lowerSplit(const Node &n) {
+  const int64_t axis = n.axis(0, rankOf(n.input(0)));
+  const int64_t total = shapeOf(n.input(0))[axis];
+  const int outputs = std::max(n.proto.output_size(), 1);
+  Shape lengths = n.hasInput(1) ? n.integersInput(1)
+                                : evenLengths(total, ceilDiv(total, outputs));
+  if (n.hasInput(1) && std::ssize(lengths) != outputs)
+    fail("it needs one length for each output");
+  lengths.resize(outputs);
+  const SmallVector<Value> parts = splitInput(n, axis, lengths);
+  for (int index = 1; index < outputs; ++index)
+    n.setOutput(index, parts[index]);
+  return parts[0];
+}
+
+Value lowerSplitToSequence(const Node &n) {
+  const int64_t axis = n.axis(0, rankOf(n.input(0)));
+  const bool isListed = n.hasInput(1) && rankOf(n.input(1)) > 0;
+  SmallVector<Value> parts = splitInput(
+      n, axis,
+      isListed ? n.integersInput(1)
+               : evenLengths(shapeOf(n.input(0))[axis],
+                             static_cast<int64_t>(n.scalarInput(1, 1))));
+  if (!n.hasInput(1) && !n.integer("keepdims", 1)) {
+    Shape shape(shapeOf(n.input(0)));
+    shape.erase(shape.begin() + axis);
+    for (Value &part : parts)
+      part = n.b.reshape(part, shape);
+  }
+  if (n.hasOutput(0))
+    n.scope.sequences[n.proto.output(0)] = parts;
+  return nullptr;
+}
+
+Value lowerSequenceAt(const Node &n) {
+  const auto position = static_cast<int64_t>(n.scalarInput(1, INT64_MAX));
+  const auto found =
+      n.scope.sequences.find(n.hasInput(0) ? n.proto.input(0) : "");
+  const int64_t length =
+      found == n.scope.sequences.end() ? 0 : std::ssize(found->second);
+  if (position < -length || position >= length)
+    fail("it needs a sequence from SplitToSequence, and a position within it");
+  return found->second[(position + length) % length];
 }
 
 Value lowerSlice(const Node &n) {
@@ -195,8 +241,10 @@ Value lowerSlice(const Node &n) {
   const Shape axes = n.hasInput(3)
                          ? n.axes(3, rankOf(result))
                          : llvm::to_vector<4>(llvm::seq(std::ssize(starts)));
-  const Shape steps = n.hasInput(4) ? n.integersInput(4) : Shape(axes.size(), 1);
-  if (!llvm::all_equal({starts.size(), ends.size(), axes.size(), steps.size()}) ||
+  const Shape steps =
+      n.hasInput(4) ? n.integersInput(4) : Shape(axes.size(), 1);
+  if (!llvm::all_equal(
+          {starts.size(), ends.size(), axes.size(), steps.size()}) ||
       std::ssize(axes) > rankOf(result) || llvm::is_contained(steps, 0))
     fail("it needs one start, one end and one step other than 0 for each axis");
   for (auto [axis, start, end, asked] : llvm::zip(axes, starts, ends, steps)) {
@@ -208,11 +256,11 @@ Value lowerSlice(const Node &n) {
     const int64_t count = ceilDiv(step > 0 ? span : -span, std::abs(step));
     if (count <= 0)
       return nullptr;
-    result = step == 1
-                 ? n.b.slice(result, axis, first, count)
-                 : n.b.gather(result,
-                              n.b.add(n.b.mul(n.b.iota(count), step), first),
-                              axis);
+    result =
+        step == 1
+            ? n.b.slice(result, axis, first, count)
+            : n.b.gather(result, n.b.add(n.b.mul(n.b.iota(count), step), first),
+                         axis);
   }
   return result;
 }
@@ -227,7 +275,8 @@ Value lowerPad(const Node &n) {
                          : llvm::to_vector<4>(llvm::seq(rankOf(result)));
   if (pads.size() != 2 * axes.size())
     fail("it needs two amounts for each axis");
-  const Number fill = n.hasInput(2) && n.inputOrEmpty(2) ? n.scalarInput(2, 0) : 0;
+  const Number fill =
+      n.hasInput(2) && n.inputOrEmpty(2) ? n.scalarInput(2, 0) : 0;
   for (const auto [index, axis] : llvm::enumerate(axes)) {
     const int64_t before = pads[index];
     const int64_t after = pads[index + axes.size()];
@@ -248,8 +297,8 @@ Value lowerTrilu(const Node &n) {
   if (rankOf(source) < 2)
     fail("its input must have two axes or more");
   const ArrayRef<int64_t> matrix = shapeOf(source).take_back(2);
-  const Value edge =
-      n.b.add(n.b.positions(matrix, 0), static_cast<int64_t>(n.scalarInput(1, 0)));
+  const Value edge = n.b.add(n.b.positions(matrix, 0),
+                             static_cast<int64_t>(n.scalarInput(1, 0)));
   const Value column = n.b.positions(matrix, 1);
   return n.b.select(n.integer("upper", 1) ? n.b.le(edge, column)
                                           : n.b.le(column, edge),
@@ -269,14 +318,16 @@ void addShapeLowerings(Lowerings &to) {
   to["Shape"] = lowerShape;
   to["Slice"] = lowerSlice;
   to["Split"] = lowerSplit;
+  to["SplitToSequence"] = lowerSplitToSequence;
+  to["SequenceAt"] = lowerSequenceAt;
   to["Squeeze"] = lowerSqueeze;
   to["Tile"] = lowerTile;
   to["Transpose"] = lowerTranspose;
   to["Trilu"] = lowerTrilu;
   to["Unsqueeze"] = lowerUnsqueeze;
   to["Expand"] = [](const Node &n) {
-    return n.broadcast(n.input(0),
-                       broadcastOrFail(shapeOf(n.input(0)), n.integersInput(1)));
+    return n.broadcast(
+        n.input(0), broadcastOrFail(shapeOf(n.input(0)), n.integersInput(1)));
   };
   to["Size"] = [](const Node &n) {
     return n.b.splat(countOf(n.input(0)), {}, n.b.getI64Type());

@@ -57,7 +57,8 @@ Packing pack(std::span<const Interval> buffers) {
       }};
   Packing best = packInOrder(buffers, priorities[0]);
   for (const Priority priority : std::span(priorities).subspan(1))
-    if (Packing packing = packInOrder(buffers, priority); packing.size < best.size)
+    if (Packing packing = packInOrder(buffers, priority);
+        packing.size < best.size)
       best = std::move(packing);
   return best;
 }

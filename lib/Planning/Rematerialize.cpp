@@ -26,7 +26,8 @@ struct State {
   }
 
   bool isLowerThan(const State &other) const {
-    return std::pair(peak, stepsAtPeak) < std::pair(other.peak, other.stepsAtPeak);
+    return std::pair(peak, stepsAtPeak) <
+           std::pair(other.peak, other.stepsAtPeak);
   }
 
   Schedule schedule;
@@ -85,11 +86,14 @@ private:
         [&](const Copy *copy) { return copy->written < step; });
   }
 
-  int producerOf(const Copy &copy) const { return state.schedule[copy.written]; }
+  int producerOf(const Copy &copy) const {
+    return state.schedule[copy.written];
+  }
 
   bool canRunBefore(int index, int step) const {
     const Node &node = problem.nodes[index];
-    return node.isPure && (node.deadline == kNone || step <= stepOf[node.deadline]);
+    return node.isPure &&
+           (node.deadline == kNone || step <= stepOf[node.deadline]);
   }
 
   /// An operand that is dead at the peak must be either kept or recomputed too,
@@ -128,7 +132,8 @@ private:
       for (const int tensor : node.outputs) {
         const Copy &copy = latestBefore(tensor, move.step);
         const int next = nextReadOf(copy);
-        if (copy.written < state.peakStep && next >= move.step && next != INT_MAX)
+        if (copy.written < state.peakStep && next >= move.step &&
+            next != INT_MAX)
           move.gain += copy.size;
         stillRunsEarlier |= !copy.reads.empty() && copy.reads[0] < move.step;
       }
@@ -136,7 +141,8 @@ private:
       for (const int tensor : node.inputs)
         if (const Copy &copy = latestBefore(tensor, move.step);
             copy.lastStep() < state.peakStep &&
-            !move.nodes.contains(producerOf(copy)) && kept.insert(tensor).second)
+            !move.nodes.contains(producerOf(copy)) &&
+            kept.insert(tensor).second)
           move.gain -= problem.sizes[tensor];
     }
     if (move.gain <= state.peak / kSmallestGain)
@@ -147,7 +153,8 @@ private:
 
   Schedule apply(const Move &move) const {
     Schedule steps = state.schedule;
-    steps.insert(steps.begin() + move.step, move.nodes.begin(), move.nodes.end());
+    steps.insert(steps.begin() + move.step, move.nodes.begin(),
+                 move.nodes.end());
     // Backwards, to drop the steps that nothing reads any more.
     Schedule needed;
     std::vector<bool> isAwaited(problem.sizes.size());
@@ -181,7 +188,8 @@ Schedule rematerialize(const Problem &problem,
                        const std::function<int64_t(size_t)> &limitFor) {
   std::vector<std::pair<int64_t, Schedule>> path;
   for (std::optional<State> state = State(problem, inGivenOrder(problem));
-       state && state->schedule.size() <= kMostStepsPerNode * problem.nodes.size();
+       state &&
+       state->schedule.size() <= kMostStepsPerNode * problem.nodes.size();
        state = MoveFinder(problem, *state).findLowerState()) {
     const int64_t limit = limitFor(state->schedule.size());
     if (state->peak <= limit && packCopies(state->copies).size <= limit)

@@ -137,7 +137,8 @@ Target Target::find(const std::string &nameOrFile) {
 
 Target Target::of(ModuleOp module) {
   Target target;
-  const auto fields = module->getAttrOfType<DictionaryAttr>(attributes::kTarget);
+  const auto fields =
+      module->getAttrOfType<DictionaryAttr>(attributes::kTarget);
   if (!fields)
     return target;
   forEachField(target, [&]<typename T>(StringRef key, T &field) {

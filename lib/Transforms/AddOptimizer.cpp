@@ -35,23 +35,30 @@ public:
   void run() {
     for (GradientOp gradient : gradients) {
       b.location = NameLoc::get(gradient.getVariableAttr().getAttr());
-      update(symbols.lookup<VariableOp>(gradient.getVariable()), gradient.getValue());
+      update(symbols.lookup<VariableOp>(gradient.getVariable()),
+             gradient.getValue());
       gradient.erase();
     }
     eraseDeadOps(*entry.getBody());
   }
 
 private:
-  VariableOp realControl(StringRef name) { return b.control(name, b.getF32Type()); }
+  VariableOp realControl(StringRef name) {
+    return b.control(name, b.getF32Type());
+  }
 
   Value buildNorm() {
-    const auto values = llvm::map_to_vector(
-        gradients, [](GradientOp gradient) -> Value { return gradient.getValue(); });
+    const auto values =
+        llvm::map_to_vector(gradients, [](GradientOp gradient) -> Value {
+          return gradient.getValue();
+        });
     Value sum = b.splat(0, {}, b.getF32Type());
-    for (size_t first = 0; first < values.size(); first += SquaredNormOp::kMaxInputs)
-      sum = b.add(sum, b.make<SquaredNormOp>(
-                           sum.getType(), ArrayRef(values).drop_front(first).take_front(
-                                              SquaredNormOp::kMaxInputs)));
+    for (size_t first = 0; first < values.size();
+         first += SquaredNormOp::kMaxInputs)
+      sum = b.add(
+          sum, b.make<SquaredNormOp>(
+                   sum.getType(), ArrayRef(values).drop_front(first).take_front(
+                                      SquaredNormOp::kMaxInputs)));
     return b.map(Function::Sqrt, {sum});
   }
 
@@ -67,12 +74,14 @@ private:
     if (clip)
       gain = b.div(gain, b.map(Function::Max, {b.add(norm, kClipEpsilon), 1}));
 
-    const Value loss = b.map(Function::Abs, {findFirstOutput(entry).getValue()});
+    const Value loss =
+        b.map(Function::Abs, {findFirstOutput(entry).getValue()});
     const Value isFinite = b.lt(b.add(norm, loss), HUGE_VAL);
     applies = isFinite;
     for (AssignOp assignment : entry.getOps<AssignOp>())
       if (assignment.getVariable() == StringRef(control::kLabelCount))
-        applies = b.map(Function::And, {applies, b.ne(assignment.getValue(), 0)});
+        applies =
+            b.map(Function::And, {applies, b.ne(assignment.getValue(), 0)});
     if (lossScale)
       adaptLossScale(lossScale, isFinite);
 
@@ -83,12 +92,13 @@ private:
     b.assign(b.control(control::kSkip, b.getI1Type()), b.invert(applies));
 
     stepSize = b.read(realControl(control::kLearningRate));
-    decay = b.sub(1, b.mul(stepSize, b.read(realControl(control::kWeightDecay))));
+    decay =
+        b.sub(1, b.mul(stepSize, b.read(realControl(control::kWeightDecay))));
     if (!isAdam)
       return;
     stepSize = b.div(stepSize, b.sub(1, b.map(Function::Pow, {kBeta1, count})));
-    deviationGain =
-        b.map(Function::Rsqrt, {b.sub(1, b.map(Function::Pow, {kBeta2, count}))});
+    deviationGain = b.map(Function::Rsqrt,
+                          {b.sub(1, b.map(Function::Pow, {kBeta2, count}))});
   }
 
   /// As PyTorch's GradScaler: halve on overflow, double after a quiet stretch.
@@ -105,7 +115,8 @@ private:
     b.assign(variable, b.select(applies, after, before));
   }
 
-  Value updateAverage(VariableOp parameter, StringRef name, Value term, double beta) {
+  Value updateAverage(VariableOp parameter, StringRef name, Value term,
+                      double beta) {
     const VariableOp state =
         b.addVariable("optimizer/" + name + "/" + parameter.getSymName(),
                       VariableRole::Optimizer, parameter.getType());
@@ -120,15 +131,18 @@ private:
     Value direction = b.mul(gradient, gain);
     if (isAdam) {
       const Value mean = updateAverage(parameter, "exp_avg", direction, kBeta1);
-      const Value square =
-          updateAverage(parameter, "exp_avg_sq", b.mul(direction, direction), kBeta2);
-      const Value deviation = b.mul(b.map(Function::Sqrt, {square}), deviationGain);
+      const Value square = updateAverage(parameter, "exp_avg_sq",
+                                         b.mul(direction, direction), kBeta2);
+      const Value deviation =
+          b.mul(b.map(Function::Sqrt, {square}), deviationGain);
       direction = b.div(mean, b.add(deviation, kEpsilon));
     }
     const Value before = b.read(parameter);
-    // Biases and the scales of norms do not decay, as in the Hugging Face Trainer.
+    // Biases and the scales of norms do not decay, as in the Hugging Face
+    // Trainer.
     const Value decayed = rankOf(before) > 1 ? b.mul(before, decay) : before;
-    assignUnlessSkipped(parameter, before, b.sub(decayed, b.mul(direction, stepSize)));
+    assignUnlessSkipped(parameter, before,
+                        b.sub(decayed, b.mul(direction, stepSize)));
   }
 
   EntryOp entry;
@@ -150,7 +164,8 @@ struct AddOptimizer : impl::AddOptimizerBase<AddOptimizer> {
   void runOnOperation() override {
     if (optimizer != "adamw" && optimizer != "sgd") {
       emitError(UnknownLoc::get(&getContext()))
-          << "the optimizer '" << optimizer.getValue() << "' is neither adamw nor sgd";
+          << "the optimizer '" << optimizer.getValue()
+          << "' is neither adamw nor sgd";
       return signalPassFailure();
     }
     const EntryOp entry = getTrainingEntry(getOperation());

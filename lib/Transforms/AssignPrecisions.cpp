@@ -27,7 +27,8 @@ void assignPrecision(graph::Builder &b, Operation *op, Type narrow) {
   if (op->getNumResults() == 0 || !isFloat(op->getResult(0)))
     return;
   auto ruled = dyn_cast<HasPrecisionRule>(op);
-  const PrecisionRule rule = ruled ? ruled.getPrecisionRule() : PrecisionRule::Follow;
+  const PrecisionRule rule =
+      ruled ? ruled.getPrecisionRule() : PrecisionRule::Follow;
   if (rule == PrecisionRule::Wide)
     return;
   if (rule == PrecisionRule::Narrow)
@@ -59,8 +60,8 @@ struct AssignPrecisions : impl::AssignPrecisionsBase<AssignPrecisions> {
                          << "' has no bf16; use --precision=fp16";
       return signalPassFailure();
     }
-    const Type narrow =
-        toElementType(chosen == "bf16" ? DType::BF16 : DType::F16, &getContext());
+    const Type narrow = toElementType(
+        chosen == "bf16" ? DType::BF16 : DType::F16, &getContext());
     rewriteEach(getOperation(), [&](graph::Builder &b, Operation *op) {
       assignPrecision(b, op, narrow);
       return Value();

@@ -20,8 +20,8 @@ LogicalResult attachLoss(EntryOp entry, StringRef kind) {
   OutputOp output = findFirstOutput(entry);
   const Value logits = output.getValue();
   if (kind != "cross-entropy" && kind != "mse")
-    return emitError(unknown) << "the loss '" << kind
-                              << "' is neither cross-entropy nor mse";
+    return emitError(unknown)
+           << "the loss '" << kind << "' is neither cross-entropy nor mse";
   if (!isFloat(logits) || rankOf(logits) < (kind == "mse" ? 1 : 2))
     return emitError(unknown)
            << "--loss needs the first output to be logits, and '"

@@ -10,17 +10,19 @@ namespace memopt {
 
 namespace {
 
-struct DecomposeComposites : impl::DecomposeCompositesBase<DecomposeComposites> {
+struct DecomposeComposites
+    : impl::DecomposeCompositesBase<DecomposeComposites> {
   void runOnOperation() override {
     for (bool changed = true; std::exchange(changed, false);) {
-      rewriteEach(getOperation(), [&](graph::Builder &b, Operation *op) -> Value {
-        auto composite = dyn_cast<graph::Composite>(op);
-        const Value expanded = composite ? composite.decompose(b) : nullptr;
-        if (!expanded)
-          return nullptr;
-        changed = true;
-        return b.cast(expanded, elementOf(op->getResult(0)));
-      });
+      rewriteEach(
+          getOperation(), [&](graph::Builder &b, Operation *op) -> Value {
+            auto composite = dyn_cast<graph::Composite>(op);
+            const Value expanded = composite ? composite.decompose(b) : nullptr;
+            if (!expanded)
+              return nullptr;
+            changed = true;
+            return b.cast(expanded, elementOf(op->getResult(0)));
+          });
     }
   }
 };

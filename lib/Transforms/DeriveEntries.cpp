@@ -36,8 +36,8 @@ private:
       if (auto loss = dyn_cast<CrossEntropyOp>(user)) {
         limit = std::min(limit, shapeOf(loss.getLogits()).back());
         ignored = loss.getIgnored();
-      } else if (gather && gather.getIndices() == value && gather.getAxis() == 0 &&
-                 rankOf(gather.getTable()) == 2 &&
+      } else if (gather && gather.getIndices() == value &&
+                 gather.getAxis() == 0 && rankOf(gather.getTable()) == 2 &&
                  gather.getTable().getDefiningOp<ReadOp>()) {
         limit = std::min(limit, shapeOf(gather.getTable())[gather.getAxis()]);
         isEmbedded = true;
@@ -107,8 +107,10 @@ struct DeriveEntries : impl::DeriveEntriesBase<DeriveEntries> {
           << "; if it is logits, give --loss=cross-entropy or --loss=mse";
       return signalPassFailure();
     }
-    loss.getValueMutable().assign(graph::Builder(loss).reshape(loss.getValue(), {}));
-    for (const StringRef name : {entries::kTrain, entries::kEvaluate, entries::kPredict})
+    loss.getValueMutable().assign(
+        graph::Builder(loss).reshape(loss.getValue(), {}));
+    for (const StringRef name :
+         {entries::kTrain, entries::kEvaluate, entries::kPredict})
       deriveEntry(model, name);
     model.erase();
   }

@@ -32,8 +32,8 @@ struct DifferentiateLoss : impl::DifferentiateLossBase<DifferentiateLoss> {
     if (!entry)
       return signalPassFailure();
     graph::Builder b(OpBuilder::atBlockEnd(entry.getBody()), entry.getLoc());
-    const std::optional<Gradients> gradients =
-        differentiate(entry, findFirstOutput(entry).getValue(), buildSeed(b, entry));
+    const std::optional<Gradients> gradients = differentiate(
+        entry, findFirstOutput(entry).getValue(), buildSeed(b, entry));
     if (!gradients)
       return signalPassFailure();
     if (gradients->empty()) {

@@ -33,21 +33,24 @@ public:
 
   Value scalarOf(Value operand) {
     if (const std::optional<Number> number = splatOf(operand))
-      return buildScalarConstant(b, b.getUnknownLoc(), *number, elementOf(operand));
+      return buildScalarConstant(b, b.getUnknownLoc(), *number,
+                                 elementOf(operand));
     const Layout layout = layoutOf(operand);
     if (const Value scalar = scalars.lookup(layout.root))
       return scalar;
     for (const auto [input, argument] : llvm::zip(inputs, body->getArguments()))
-      if (const Layout other = layoutOf(input); other.root == layout.root &&
-                                                other.offset == layout.offset &&
-                                                other.flatten() == layout.flatten())
+      if (const Layout other = layoutOf(input);
+          other.root == layout.root && other.offset == layout.offset &&
+          other.flatten() == layout.flatten())
         return argument;
     inputs.push_back(operand);
-    return body->addArgument(scalarTypeOf(elementOf(operand)), b.getUnknownLoc());
+    return body->addArgument(scalarTypeOf(elementOf(operand)),
+                             b.getUnknownLoc());
   }
 
   Value sumColumns(Value operand) {
-    return ColumnSumOp::create(b, b.getUnknownLoc(), b.getF32Type(), scalarOf(operand));
+    return ColumnSumOp::create(b, b.getUnknownLoc(), b.getF32Type(),
+                               scalarOf(operand));
   }
 
   void addMember(Operation *op) {
@@ -74,7 +77,8 @@ public:
     types.push_back(type);
   }
 
-  FusedOp finish(graph::Builder &outer, int64_t rows, int64_t columns, int64_t parts) {
+  FusedOp finish(graph::Builder &outer, int64_t rows, int64_t columns,
+                 int64_t parts) {
     YieldOp::create(b, b.getUnknownLoc(), yielded);
     auto fused = outer.make<FusedOp>(types, inputs, rows, columns, parts);
     fused.getScalars().push_back(body.release());
@@ -101,8 +105,9 @@ void fuse(const FusionGroup &group) {
     main.addMember(member);
   for (const Value result : group.results)
     main.addResult(main.scalarOf(result),
-                   isPartial(result) ? typeOf(result).clone({parts, group.columns})
-                                     : result.getType());
+                   isPartial(result)
+                       ? typeOf(result).clone({parts, group.columns})
+                       : result.getType());
   FusedOp fused = main.finish(b, group.rows, group.columns, parts);
 
   // A second kernel adds up the parts.
@@ -117,8 +122,8 @@ void fuse(const FusionGroup &group) {
     }
   }
   if (!summed.empty())
-    for (auto [result, output] :
-         llvm::zip(summed, total.finish(b, parts, group.columns, 1).getOutputs()))
+    for (auto [result, output] : llvm::zip(
+             summed, total.finish(b, parts, group.columns, 1).getOutputs()))
       result.replaceAllUsesWith(output);
 }
 
@@ -136,11 +141,14 @@ LogicalResult checkFusible(Block &block) {
   for (Operation &op : block) {
     auto reduce = dyn_cast<ReduceOp>(op);
     auto map = dyn_cast<MapOp>(op);
-    if ((reduce && (rankOf(reduce) != 2 || reduce.reduces(0) == reduce.reduces(1))) ||
+    if ((reduce &&
+         (rankOf(reduce) != 2 || reduce.reduces(0) == reduce.reduces(1))) ||
         (map && ruleOf(map.getFunction()).expand) ||
-        (isa<ViewLike>(op) && layoutOf(op.getResult(0)).root == op.getResult(0)))
-      return op.emitOpError("cannot be fused; run memopt-decompose-composites and "
-                            "memopt-resolve-layouts first");
+        (isa<ViewLike>(op) &&
+         layoutOf(op.getResult(0)).root == op.getResult(0)))
+      return op.emitOpError(
+          "cannot be fused; run memopt-decompose-composites and "
+          "memopt-resolve-layouts first");
   }
   return success();
 }

@@ -67,7 +67,9 @@ public:
 private:
   enum class Link : uint8_t { None, PerElement, PerRow };
 
-  Group *groupOf(Value root) const { return owners.lookup(root.getDefiningOp()); }
+  Group *groupOf(Value root) const {
+    return owners.lookup(root.getDefiningOp());
+  }
 
   /// How a reader of `operand` would run inside the group that makes it.
   Link linkTo(Value operand, const Group &group) const {
@@ -86,7 +88,8 @@ private:
 
   bool readsOnlyBy(Operation *op, const Group &group, Link link) const {
     return llvm::all_of(op->getOperands(), [&](Value operand) {
-      return groupOf(sourceOf(operand)) != &group || linkTo(operand, group) == link;
+      return groupOf(sourceOf(operand)) != &group ||
+             linkTo(operand, group) == link;
     });
   }
 
@@ -94,7 +97,8 @@ private:
     const Value operand = op->getOperand(0);
     if (isa<MapOp>(op))
       return {countOf(operand)};
-    return {countOf(operand), shapeOf(operand)[1], !isColumnSum(op), isColumnSum(op)};
+    return {countOf(operand), shapeOf(operand)[1], !isColumnSum(op),
+            isColumnSum(op)};
   }
 
   void place(Operation *op) {
@@ -107,7 +111,8 @@ private:
     const auto *const rowGroup = llvm::find_if(candidates, [&](Group *group) {
       return isa<MapOp>(op) && readsOnlyBy(op, *group, Link::PerRow);
     });
-    const Link link = rowGroup == candidates.end() ? Link::PerElement : Link::PerRow;
+    const Link link =
+        rowGroup == candidates.end() ? Link::PerElement : Link::PerRow;
     if (link == Link::PerRow)
       home.space = (*rowGroup)->space;
     if (link == Link::PerRow || home.space.reducesRows)
@@ -116,8 +121,9 @@ private:
     SmallVector<Value> streamed;
     for (const Value operand : op->getOperands())
       if (const Layout layout = layoutOf(operand);
-          link == Link::PerElement && layout.coversRoot() && countOf(operand) > 1 &&
-          !layout.root.getDefiningOp<IotaOp>() && !splatOf(operand))
+          link == Link::PerElement && layout.coversRoot() &&
+          countOf(operand) > 1 && !layout.root.getDefiningOp<IotaOp>() &&
+          !splatOf(operand))
         streamed.push_back(layout.root);
     for (const Value root : streamed)
       if (Group *sibling = owners.lookup(lastReaders.lookup(root)))
@@ -158,12 +164,13 @@ private:
   }
 
   FusionGroup finish(Group &group) const {
-    llvm::sort(group.members,
-               [](Operation *lhs, Operation *rhs) { return lhs->isBeforeInBlock(rhs); });
+    llvm::sort(group.members, [](Operation *lhs, Operation *rhs) {
+      return lhs->isBeforeInBlock(rhs);
+    });
     const Space &space = group.space;
     const int64_t columns = space.columns == 0 ? space.count : space.columns;
-    FusionGroup found{group.members, {}, space.count / columns, columns,
-                      space.sumsColumns};
+    FusionGroup found{
+        group.members, {}, space.count / columns, columns, space.sumsColumns};
     for (Operation *member : group.members)
       if (escaping.contains(member->getResult(0)))
         found.results.push_back(member->getResult(0));

@@ -2,6 +2,7 @@
 
 #include "format/Error.h"
 #include "memopt/Analysis/MemoryReport.h"
+#include "memopt/Analysis/Storage.h"
 #include "memopt/Support/Module.h"
 #include "memopt/Transforms/Passes.h"
 
@@ -40,14 +41,35 @@ OwningOpRef<ModuleOp> planFor(ModuleOp fused, int64_t budget) {
   return succeeded(passes.run(*module)) ? std::move(module) : nullptr;
 }
 
+/// The peak of a fused module if each value kept a place of its own.
+int64_t measureUnoptimized(ModuleOp fused) {
+  const Target target = Target::of(fused);
+  int64_t largest = 0;
+  int64_t launches = 0;
+  for (graph::EntryOp entry : fused.getOps<graph::EntryOp>()) {
+    int64_t total = 0;
+    for (Operation &op : *entry.getBody()) {
+      auto kernel = dyn_cast<graph::Kernel>(op);
+      launches += kernel ? 1 : 0;
+      total += kernel ? alignSize(kernel.getWorkspaceBytes()) : 0;
+      for (const Value result : op.getResults())
+        if ((kernel || isa<graph::InputOp>(op)) && !findAssignment(result))
+          total += alignSize(bytesOf(typeOf(result)));
+    }
+    largest = std::max(largest, total);
+  }
+  return target.peakBytes(PersistentRegion(fused).size + largest, launches);
+}
+
 [[noreturn]] void refuseBudget(int64_t budget, const MemoryReport &smallest,
                                const PlanOptions &options) {
   // Rounded up, so that the figure fits when it is typed back.
   const int64_t peak = smallest.peakBytes;
-  const std::string exact = peak < 64 * kMiB ? concat(peak) : concat(ceilDiv(peak, kMiB), "MiB");
+  const std::string exact =
+      peak < 64 * kMiB ? concat(peak) : concat(ceilDiv(peak, kMiB), "MiB");
   std::string message = concat("does not fit in ", describeBytes(budget),
-                               "; the smallest plan needs ", describeBytes(peak),
-                               " (--budget=", exact, ")");
+                               "; the smallest plan needs ",
+                               describeBytes(peak), " (--budget=", exact, ")");
   const auto addNote = [&](StringRef row, StringRef subject, StringRef remedy) {
     if (smallest.bytesIn(row) > peak / 10)
       message += concat("\nnote: ", subject.str(), " ",
@@ -78,15 +100,18 @@ int64_t parseSize(StringRef text) {
     else if (unit == concat(letter, "b"))
       scale = std::pow(1000, index + 1);
   }
-  if (digits.getAsDouble(amount) || !(amount * scale >= 1 && amount * scale < 1e18))
-    fail("'", text.str(), "' is not a size, such as 16GiB, 16 GB, 1.5g or 800MiB");
+  if (digits.getAsDouble(amount) ||
+      !(amount * scale >= 1 && amount * scale < 1e18))
+    fail("'", text.str(),
+         "' is not a size, such as 16GiB, 16 GB, 1.5g or 800MiB");
   return static_cast<int64_t>(amount * scale);
 }
 
 void addPreparationPasses(OpPassManager &passes, const PlanOptions &options) {
   passes.addPass(createSetTarget({options.target}));
-  passes.addPass(createSelectParameters({{options.train.begin(), options.train.end()},
-                                         {options.freeze.begin(), options.freeze.end()}}));
+  passes.addPass(
+      createSelectParameters({{options.train.begin(), options.train.end()},
+                              {options.freeze.begin(), options.freeze.end()}}));
   if (!options.loss.empty())
     passes.addPass(createAttachLoss({options.loss}));
   passes.addPass(createSimplifyGraph());
@@ -105,16 +130,20 @@ void addPreparationPasses(OpPassManager &passes, const PlanOptions &options) {
 bool isPlanned(ModuleOp module) { return module->hasAttr(attributes::kArena); }
 
 OwningOpRef<ModuleOp> plan(ModuleOp imported, const PlanOptions &options) {
-  const bool wantsSmallest = StringRef(options.budget).equals_insensitive("min");
-  int64_t budget = wantsSmallest || options.budget.empty() ? 0 : parseSize(options.budget);
+  const bool wantsSmallest =
+      StringRef(options.budget).equals_insensitive("min");
+  int64_t budget =
+      wantsSmallest || options.budget.empty() ? 0 : parseSize(options.budget);
 
   PassManager passes(imported.getContext());
   addPreparationPasses(passes, options);
   if (failed(passes.run(imported)))
     return nullptr;
   setInteger(imported, attributes::kVersion, kModuleVersion);
-  imported->setAttr(attributes::kOptions,
-                    StringAttr::get(imported.getContext(), describeOptions(options)));
+  setInteger(imported, attributes::kUnoptimized, measureUnoptimized(imported));
+  imported->setAttr(
+      attributes::kOptions,
+      StringAttr::get(imported.getContext(), describeOptions(options)));
 
   int64_t limit = budget;
   if (options.budget.empty()) {

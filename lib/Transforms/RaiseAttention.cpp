@@ -48,8 +48,10 @@ public:
   void addCondition(Value test, bool expected) {
     const SmallVector<Value> all =
         matchMapUnderViews(b, test, expected ? Function::And : Function::Or);
-    const SmallVector<Value> compared = matchMapUnderViews(b, test, Function::Eq);
-    const SmallVector<Value> copied = matchMapUnderViews(b, test, Function::Copy);
+    const SmallVector<Value> compared =
+        matchMapUnderViews(b, test, Function::Eq);
+    const SmallVector<Value> copied =
+        matchMapUnderViews(b, test, Function::Copy);
     if (!all.empty() && elementOf(test).isInteger(1)) {
       for (const Value term : all)
         addCondition(term, expected);
@@ -67,7 +69,8 @@ public:
 
   /// If `value` is a selection that hides keys, gives what it is elsewhere.
   Value takeSelection(Value value) {
-    const SmallVector<Value> choice = matchMapUnderViews(b, value, Function::Select);
+    const SmallVector<Value> choice =
+        matchMapUnderViews(b, value, Function::Select);
     if (choice.empty() || hidesKeys(choice[1]) == hidesKeys(choice[2]))
       return nullptr;
     const bool expected = hidesKeys(choice[2]);
@@ -175,7 +178,8 @@ public:
 
   Value raise(MatmulOp mixing) {
     const int64_t rank = rankOf(mixing);
-    const Value scores = rank == 3 || rank == 4 ? matchWeights(mixing.getLhs()) : nullptr;
+    const Value scores =
+        rank == 3 || rank == 4 ? matchWeights(mixing.getLhs()) : nullptr;
     MatmulOp scoring = scores ? matchScores(scores) : nullptr;
     if (!scoring)
       return nullptr;
@@ -212,7 +216,8 @@ private:
     // PyTorch zeroes the NaN rows of queries that see no key, as our op does.
     const ValueRange choice = matchMap(weights, Function::Select);
     if (!choice.empty() && splatOf(choice[1]) == 0 &&
-        llvm::equal(matchMap(choice[0], Function::Ne), ArrayRef{choice[2], choice[2]}))
+        llvm::equal(matchMap(choice[0], Function::Ne),
+                    ArrayRef{choice[2], choice[2]}))
       weights = choice[2];
     auto softmax = weights.getDefiningOp<SoftmaxOp>();
     return softmax && !softmax.getLog() ? softmax.getInput() : nullptr;
@@ -252,7 +257,9 @@ private:
     return b.reshape(value, shape);
   }
 
-  Value positionsFirst(Value value) { return b.swapAxes(withHeadAxis(value), 1, 2); }
+  Value positionsFirst(Value value) {
+    return b.swapAxes(withHeadAxis(value), 1, 2);
+  }
 
   /// Undoes the repetition of heads that exporters write for grouped queries.
   void shareHeads(Value &key, Value &value) {
@@ -265,7 +272,8 @@ private:
       return;
     for (Value *tensor : {&key, &value}) {
       const ArrayRef<int64_t> s = shapeOf(*tensor);
-      const Value apart = b.reshape(*tensor, {s[0], s[1], s[2] / group, group, s[3]});
+      const Value apart =
+          b.reshape(*tensor, {s[0], s[1], s[2] / group, group, s[3]});
       *tensor = b.compactViews(
           b.reshape(b.slice(apart, 3, 0, 1), {s[0], s[1], s[2] / group, s[3]}));
     }

@@ -43,7 +43,8 @@ Value matchMean(Value value) {
   const ArrayRef<int64_t> shape = shapeOf(sum.getInput());
   const bool isOfRows = !shape.empty() && shapeOf(sum).back() == 1 &&
                         shapeOf(sum).drop_back() == shape.drop_back();
-  return isOfRows && splatOf(quotient[1]) == shape.back() ? sum.getInput() : nullptr;
+  return isOfRows && splatOf(quotient[1]) == shape.back() ? sum.getInput()
+                                                          : nullptr;
 }
 
 /// rows / sqrt(mean(rows^2) + epsilon), where the rows may be centered.
@@ -51,73 +52,83 @@ Value raiseQuotient(graph::Builder &b, Value rows, Value deviation) {
   const ValueRange root = matchMap(deviation, Function::Sqrt);
   if (root.empty())
     return nullptr;
-  return matchEitherWay(root[0], Function::Add, [&](Value variance, Value term) -> Value {
-    const std::optional<Number> epsilon = splatOf(term);
-    const Value squares = matchMean(variance);
-    if (!epsilon || !squares ||
-        !llvm::equal(matchMap(squares, Function::Mul), ArrayRef{rows, rows}))
-      return nullptr;
-    const ValueRange difference = matchMap(rows, Function::Sub);
-    const bool isCentered =
-        !difference.empty() && matchMean(unspread(difference[1])) == difference[0];
-    return b.layerNorm(isCentered ? difference[0] : rows, nullptr, nullptr,
-                       static_cast<double>(*epsilon), !isCentered);
-  });
+  return matchEitherWay(
+      root[0], Function::Add, [&](Value variance, Value term) -> Value {
+        const std::optional<Number> epsilon = splatOf(term);
+        const Value squares = matchMean(variance);
+        if (!epsilon || !squares ||
+            !llvm::equal(matchMap(squares, Function::Mul),
+                         ArrayRef{rows, rows}))
+          return nullptr;
+        const ValueRange difference = matchMap(rows, Function::Sub);
+        const bool isCentered =
+            !difference.empty() &&
+            matchMean(unspread(difference[1])) == difference[0];
+        return b.layerNorm(isCentered ? difference[0] : rows, nullptr, nullptr,
+                           static_cast<double>(*epsilon), !isCentered);
+      });
 }
 
 Value raiseNorm(graph::Builder &b, Value value) {
-  if (const ValueRange quotient = matchMap(value, Function::Div); !quotient.empty())
+  if (const ValueRange quotient = matchMap(value, Function::Div);
+      !quotient.empty())
     return raiseQuotient(b, quotient[0], unspread(quotient[1]));
-  return matchEitherWay(value, Function::Mul, [&](Value rows, Value factor) -> Value {
-    const ValueRange inverse = matchMap(unspread(factor), Function::Div);
-    if (inverse.empty() || splatOf(inverse[0]) != 1)
-      return nullptr;
-    return raiseQuotient(b, rows, inverse[1]);
-  });
+  return matchEitherWay(
+      value, Function::Mul, [&](Value rows, Value factor) -> Value {
+        const ValueRange inverse = matchMap(unspread(factor), Function::Div);
+        if (inverse.empty() || splatOf(inverse[0]) != 1)
+          return nullptr;
+        return raiseQuotient(b, rows, inverse[1]);
+      });
 }
 
 /// The vector that `value` repeats for every row of `columns`.
 Value matchPerColumn(Value value, int64_t columns) {
   const Layout layout = layoutOf(value);
-  const Factors expected = mergeFactors({{countOf(value) / columns, 0}, {columns, 1}});
+  const Factors expected =
+      mergeFactors({{countOf(value) / columns, 0}, {columns, 1}});
   return countOf(layout.root) == columns && layout.flatten() == expected
              ? layout.root
              : nullptr;
 }
 
 Value absorbAffine(graph::Builder &b, Value value, Function function) {
-  return matchEitherWay(value, function, [&](Value rows, Value weight) -> Value {
-    auto norm = rows.getDefiningOp<LayerNormOp>();
-    const bool scales = function == Function::Mul;
-    if (!norm || !rows.hasOneUse() || splatOf(norm.getShift()) != 0 ||
-        (scales && splatOf(norm.getScale()) != 1) ||
-        !matchPerColumn(weight, shapeOf(rows).back()))
-      return nullptr;
-    return b.layerNorm(norm.getInput(), scales ? weight : norm.getScale(),
-                       scales ? nullptr : weight, norm.getEpsilon(), norm.getRms());
-  });
+  return matchEitherWay(
+      value, function, [&](Value rows, Value weight) -> Value {
+        auto norm = rows.getDefiningOp<LayerNormOp>();
+        const bool scales = function == Function::Mul;
+        if (!norm || !rows.hasOneUse() || splatOf(norm.getShift()) != 0 ||
+            (scales && splatOf(norm.getScale()) != 1) ||
+            !matchPerColumn(weight, shapeOf(rows).back()))
+          return nullptr;
+        return b.layerNorm(norm.getInput(), scales ? weight : norm.getScale(),
+                           scales ? nullptr : weight, norm.getEpsilon(),
+                           norm.getRms());
+      });
 }
 
 Value absorbBias(graph::Builder &b, Value value) {
-  return matchEitherWay(value, Function::Add, [&](Value rows, Value addend) -> Value {
-    auto reshape = rows.getDefiningOp<ReshapeOp>();
-    auto product = (reshape ? reshape.getSource() : rows).getDefiningOp<MatmulOp>();
-    if (!product || product.getBias() || rankOf(product) != 2 ||
-        !product->hasOneUse() || !rows.hasOneUse())
-      return nullptr;
-    const int64_t columns = shapeOf(product)[1];
-    const Value bias = matchPerColumn(addend, columns);
-    if (!bias)
-      return nullptr;
-    return b.reshape(
-        b.matmul(product.getLhs(), product.getRhs(), b.reshape(bias, columns)),
-        shapeOf(value));
-  });
+  return matchEitherWay(
+      value, Function::Add, [&](Value rows, Value addend) -> Value {
+        auto reshape = rows.getDefiningOp<ReshapeOp>();
+        auto product =
+            (reshape ? reshape.getSource() : rows).getDefiningOp<MatmulOp>();
+        if (!product || product.getBias() || rankOf(product) != 2 ||
+            !product->hasOneUse() || !rows.hasOneUse())
+          return nullptr;
+        const int64_t columns = shapeOf(product)[1];
+        const Value bias = matchPerColumn(addend, columns);
+        if (!bias)
+          return nullptr;
+        return b.reshape(b.matmul(product.getLhs(), product.getRhs(),
+                                  b.reshape(bias, columns)),
+                         shapeOf(value));
+      });
 }
 
 /// Exporters write an activation in many orders of the same few ops, so it is
-/// recognised by its values. Only analytic functions may take part: those cannot
-/// agree across a wide range and differ elsewhere, as a clamp could.
+/// recognised by its values. Only analytic functions may take part: those
+/// cannot agree across a wide range and differ elsewhere, as a clamp could.
 class ActivationMatcher {
 public:
   explicit ActivationMatcher(Value result) : result(result) {
@@ -131,7 +142,8 @@ public:
 
   Value raise(graph::Builder &b) const {
     for (const Value input : values)
-      for (const Function function : {Function::Gelu, Function::GeluTanh, Function::Silu})
+      for (const Function function :
+           {Function::Gelu, Function::GeluTanh, Function::Silu})
         if (agrees(input, function))
           return b.map(function, {input});
     return nullptr;
@@ -157,7 +169,8 @@ private:
       return value == input ? x : splatOf(value);
     std::array<Number, 3> operands{};
     for (const auto [slot, operand] : llvm::zip(operands, map.getInputs())) {
-      const std::optional<Number> number = evaluate(operand, input, x, depth + 1);
+      const std::optional<Number> number =
+          evaluate(operand, input, x, depth + 1);
       if (!number)
         return std::nullopt;
       slot = *number;
@@ -166,7 +179,8 @@ private:
   }
 
   bool agrees(Value input, Function function) const {
-    for (const Number x : {-20.0, -4.1, -2.3, -1.2, -0.4, 0.1, 0.7, 1.6, 2.9, 30.0}) {
+    for (const Number x :
+         {-20.0, -4.1, -2.3, -1.2, -0.4, 0.1, 0.7, 1.6, 2.9, 30.0}) {
       const std::optional<Number> y = evaluate(result, input, x, 0);
       if (!y || !(std::abs(*y - ruleOf(function).evaluate(x, 0, 0)) <=
                   2e-7 * std::abs(x)))

@@ -43,10 +43,11 @@ public:
 
 private:
   void run(Operation *kernel, const DenseSet<Value> &unread) {
-    const auto operands = llvm::map_to_vector(kernel->getOperands(), [&](Value operand) {
-      const Value copy = latest.lookup(sourceOf(operand));
-      return copy ? b.replayViews(operand, copy) : operand;
-    });
+    const auto operands =
+        llvm::map_to_vector(kernel->getOperands(), [&](Value operand) {
+          const Value copy = latest.lookup(sourceOf(operand));
+          return copy ? b.replayViews(operand, copy) : operand;
+        });
     BitVector dropped;
     for (const Value result : kernel->getResults())
       dropped.push_back(unread.contains(result));
@@ -73,7 +74,8 @@ private:
   DenseSet<Operation *> alreadyRun;
 };
 
-struct RematerializeValues : impl::RematerializeValuesBase<RematerializeValues> {
+struct RematerializeValues
+    : impl::RematerializeValuesBase<RematerializeValues> {
   using Base::Base;
 
   void runOnOperation() override {
@@ -86,18 +88,22 @@ struct RematerializeValues : impl::RematerializeValuesBase<RematerializeValues> 
     // Entries overlay, so each may use what an earlier one needed.
     int64_t needed = 0;
     for (EntryOp entry : module.getOps<EntryOp>()) {
-      const std::optional<StorageModel> model = StorageModel::build(entry, target);
+      const std::optional<StorageModel> model =
+          StorageModel::build(entry, target);
       if (!model)
         return signalPassFailure();
       const auto launchesWith = [&](size_t steps) {
-        return launches + static_cast<int64_t>(steps) - std::ssize(model->kernels);
+        return launches + static_cast<int64_t>(steps) -
+               std::ssize(model->kernels);
       };
       const planning::Schedule schedule =
           planning::rematerialize(model->problem, [&](size_t steps) {
             return std::max(needed,
-                            target.arenaLimit(budget, launchesWith(steps)) - persistent);
+                            target.arenaLimit(budget, launchesWith(steps)) -
+                                persistent);
           });
-      needed = std::max(needed, packCopies(findCopies(model->problem, schedule)).size);
+      needed = std::max(needed,
+                        packCopies(findCopies(model->problem, schedule)).size);
       launches = launchesWith(schedule.size());
       if (schedule != inGivenOrder(model->problem))
         ScheduleWriter(entry, *model).write(schedule);

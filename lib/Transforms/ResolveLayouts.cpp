@@ -22,8 +22,10 @@ public:
     if (isa<OutputOp, AssignOp>(op)) {
       const Value value = op->getOperand(0);
       const bool widens = isa<OutputOp>(op) && isFloat(value);
-      op->setOperand(0, b.copy(value, widens ? b.getF32Type() : elementOf(value)));
-    } else if (isa<ViewLike>(op) && layoutOf(op->getResult(0)).root == op->getResult(0)) {
+      op->setOperand(0,
+                     b.copy(value, widens ? b.getF32Type() : elementOf(value)));
+    } else if (isa<ViewLike>(op) &&
+               layoutOf(op->getResult(0)).root == op->getResult(0)) {
       op->setOperand(0, copy(b, op->getOperand(0)));
     } else if (auto kernel = dyn_cast<Kernel>(op)) {
       kernel.specialize(target);
@@ -58,13 +60,15 @@ private:
     const ArrayRef<int64_t> shape = shapeOf(value);
     if (const std::optional<Number> number = splatOf(value)) {
       const auto scalar = graph::Builder::tensor({}, elementOf(value));
-      value = b.broadcast(readConstant(b, makeElements(scalar, *number)), shape);
+      value =
+          b.broadcast(readConstant(b, makeElements(scalar, *number)), shape);
     }
     if (!sourceOf(value).getDefiningOp<IotaOp>() && accepts(value))
       return value;
     Shape repeated = findRepeatedAxes(value);
     llvm::erase(repeated, std::ssize(shape) - 1);
-    const Value compact = b.broadcast(copy(b, narrow(b, value, repeated)), shape);
+    const Value compact =
+        b.broadcast(copy(b, narrow(b, value, repeated)), shape);
     return accepts(compact) ? compact : copy(b, value);
   }
 

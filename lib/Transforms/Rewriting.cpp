@@ -38,8 +38,9 @@ ValueRange matchMap(Value value, Function function) {
 
 SmallVector<Value> matchMapUnderViews(graph::Builder &b, Value value,
                                       Function function) {
-  return llvm::map_to_vector(matchMap(sourceOf(value), function),
-                             [&](Value operand) { return b.replayViews(value, operand); });
+  return llvm::map_to_vector(
+      matchMap(sourceOf(value), function),
+      [&](Value operand) { return b.replayViews(value, operand); });
 }
 
 Value narrow(graph::Builder &b, Value value, ArrayRef<int64_t> axes) {
@@ -53,8 +54,9 @@ Shape findRepeatedAxes(ValueRange values) {
   Shape axes;
   for (int64_t axis = 0; axis < rankOf(values[0]); ++axis)
     if (shapeOf(values[0])[axis] > 1 &&
-        llvm::none_of(layouts,
-                      [&](const Layout &layout) { return layout.variesAlong(axis); }))
+        llvm::none_of(layouts, [&](const Layout &layout) {
+          return layout.variesAlong(axis);
+        }))
       axes.push_back(axis);
   return axes;
 }
@@ -78,8 +80,9 @@ EntryOp getTrainingEntry(ModuleOp module) {
   if (entry && findFirstOutput(entry) &&
       rankOf(findFirstOutput(entry).getValue()) == 0)
     return entry;
-  emitError(module.getLoc(), "expected an entry 'train' with a scalar loss; run "
-                             "memopt-derive-entries first");
+  emitError(module.getLoc(),
+            "expected an entry 'train' with a scalar loss; run "
+            "memopt-derive-entries first");
   return nullptr;
 }
 

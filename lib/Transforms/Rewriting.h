@@ -10,7 +10,8 @@ namespace memopt {
 /// are erased afterwards.
 void rewriteEach(
     mlir::ModuleOp module,
-    llvm::function_ref<mlir::Value(graph::Builder &, mlir::Operation *)> rewrite);
+    llvm::function_ref<mlir::Value(graph::Builder &, mlir::Operation *)>
+        rewrite);
 
 void mergeEqualOps(mlir::ModuleOp module);
 
@@ -26,7 +27,8 @@ llvm::SmallVector<mlir::Value> matchMapUnderViews(graph::Builder &b,
 mlir::Value narrow(graph::Builder &b, mlir::Value value,
                    llvm::ArrayRef<int64_t> axes);
 
-/// The axes along which none of the values varies, though they are longer than 1.
+/// The axes along which none of the values varies, though they are longer
+/// than 1.
 Shape findRepeatedAxes(mlir::ValueRange values);
 
 /// The first output of an entry, which is its loss; null if it has none.

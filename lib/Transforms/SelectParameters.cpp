@@ -26,8 +26,9 @@ LogicalResult forEachMatch(ModuleOp module, const std::string &pattern,
   const Location unknown = UnknownLoc::get(module.getContext());
   auto glob = llvm::GlobPattern::create(pattern);
   if (!glob)
-    return emitError(unknown) << "'" << pattern
-                              << "' is not a glob: " << toString(glob.takeError());
+    return emitError(unknown)
+           << "'" << pattern
+           << "' is not a glob: " << toString(glob.takeError());
   StringRef example;
   bool matched = false;
   for (VariableOp variable : module.getOps<VariableOp>()) {
@@ -41,9 +42,9 @@ LogicalResult forEachMatch(ModuleOp module, const std::string &pattern,
     }
   }
   if (!matched)
-    return emitError(unknown) << "'" << pattern
-                              << "' matches no weight; their names are like '"
-                              << example << "'";
+    return emitError(unknown)
+           << "'" << pattern << "' matches no weight; their names are like '"
+           << example << "'";
   return success();
 }
 

@@ -3,7 +3,6 @@
 #include "memopt/Analysis/Storage.h"
 #include "memopt/Support/Module.h"
 
-
 using namespace mlir;
 
 namespace memopt {
@@ -17,7 +16,8 @@ namespace categories = exec::categories;
 planning::Packing placeApart(ArrayRef<planning::Copy> copies) {
   planning::Packing packing;
   for (const planning::Copy &copy : copies)
-    packing.offsets.push_back(std::exchange(packing.size, packing.size + copy.size));
+    packing.offsets.push_back(
+        std::exchange(packing.size, packing.size + copy.size));
   return packing;
 }
 
@@ -65,8 +65,9 @@ public:
     auto lowered = exec::EntryOp::create(b, entry.getLoc(), entry.getSymName());
     b.setInsertionPointToEnd(&lowered.getContents().emplaceBlock());
     for (graph::InputOp input : entry.getOps<graph::InputOp>())
-      exec::InputOp::create(b, input.getLoc(), input.getNameAttr(), viewOf(input, false),
-                            input.getLimitAttr(), input.getIgnoredAttr());
+      exec::InputOp::create(b, input.getLoc(), input.getNameAttr(),
+                            viewOf(input, false), input.getLimitAttr(),
+                            input.getIgnoredAttr());
     for (const graph::Kernel kernel : entry.getOps<graph::Kernel>())
       launch(kernel);
     for (graph::OutputOp output : entry.getOps<graph::OutputOp>())
@@ -78,7 +79,8 @@ public:
 private:
   Value makeBuffer(Location location, StringRef category, int64_t offset,
                    int64_t size, FlatSymbolRefAttr variable = nullptr) {
-    return exec::BufferOp::create(b, location, MemRefType::get(size, b.getI8Type()),
+    return exec::BufferOp::create(b, location,
+                                  MemRefType::get(size, b.getI8Type()),
                                   category, offset, variable);
   }
 
@@ -97,11 +99,12 @@ private:
       return buffers[root] = makeBuffer(root.getLoc(), categoryOf(root),
                                         places.lookup(root), size);
     const auto [variable, offset] = variables.lookup(name.getValue());
-    return buffers[root] =
-               makeBuffer(root.getLoc(), exec::categoryOf(variable), offset, size, name);
+    return buffers[root] = makeBuffer(root.getLoc(), exec::categoryOf(variable),
+                                      offset, size, name);
   }
 
-  /// A fused kernel goes by position, so its axes are just the layout's factors.
+  /// A fused kernel goes by position, so its axes are just the layout's
+  /// factors.
   Value viewOf(Value value, bool byPosition) {
     const graph::Layout layout = graph::layoutOf(value);
     Shape shape(shapeOf(value));
@@ -124,8 +127,8 @@ private:
   void launch(graph::Kernel kernel) {
     const bool isFused = isa<graph::FusedOp>(kernel);
     const auto viewsOf = [&](ValueRange values) {
-      return llvm::map_to_vector(values,
-                                 [&](Value value) { return viewOf(value, isFused); });
+      return llvm::map_to_vector(
+          values, [&](Value value) { return viewOf(value, isFused); });
     };
     const SmallVector<Value> inputs = viewsOf(kernel->getOperands());
     const SmallVector<Value> outputs = viewsOf(kernel->getResults());
@@ -133,12 +136,12 @@ private:
     if (const int64_t size = kernel.getWorkspaceBytes(); size > 0) {
       const Value buffer = makeBuffer(kernel.getLoc(), categories::kWorkspace,
                                       workspaces.lookup(kernel), size);
-      workspace = exec::ViewOp::create(b, b.getUnknownLoc(), buffer.getType(), buffer);
+      workspace =
+          exec::ViewOp::create(b, b.getUnknownLoc(), buffer.getType(), buffer);
     }
 
     NamedAttrList options;
     kernel->getName().populateInherentAttrs(kernel, options);
-    kernel->getName().populateDefaultAttrs(options);
     options.erase("operandSegmentSizes");
     options.erase("workspace");
     auto launch = exec::LaunchOp::create(
@@ -169,17 +172,21 @@ struct ShareBuffers : impl::ShareBuffersBase<ShareBuffers> {
     OpBuilder b(&getContext());
     for (auto [variable, offset] : persistent.offsets) {
       b.setInsertionPointAfter(variable);
-      exec::PlaceOp::create(b, variable.getLoc(), variable.getSymName(), offset);
+      exec::PlaceOp::create(b, variable.getLoc(), variable.getSymName(),
+                            offset);
     }
 
     int64_t transient = 0;
-    for (const graph::EntryOp entry : llvm::to_vector(module.getOps<graph::EntryOp>())) {
-      const std::optional<StorageModel> model = StorageModel::build(entry, target);
+    for (const graph::EntryOp entry :
+         llvm::to_vector(module.getOps<graph::EntryOp>())) {
+      const std::optional<StorageModel> model =
+          StorageModel::build(entry, target);
       if (!model)
         return signalPassFailure();
       const std::vector<planning::Copy> copies =
           findCopies(model->problem, inGivenOrder(model->problem));
-      const planning::Packing packing = share ? packCopies(copies) : placeApart(copies);
+      const planning::Packing packing =
+          share ? packCopies(copies) : placeApart(copies);
       transient = std::max(transient, packing.size);
       EntryLowering lowering(entry, persistent, target);
       lowering.place(*model, copies, packing.offsets, persistent.size);

@@ -40,7 +40,8 @@ bool fillsBuffer(Value view) {
   const auto type = cast<MemRefType>(view.getType());
   const auto [strides, offset] = type.getStridesAndOffset();
   int64_t expected = 1;
-  for (const auto [size, stride] : llvm::reverse(llvm::zip(type.getShape(), strides)))
+  for (const auto [size, stride] :
+       llvm::reverse(llvm::zip(type.getShape(), strides)))
     if (size != 1 && stride != std::exchange(expected, expected * size))
       return false;
   return offset == 0 && bytesOf(type) == storageOf(view).getSize();
@@ -51,7 +52,8 @@ LogicalResult checkView(exec::ViewOp view) {
     return success();
   const auto [strides, offset] = view.getType().getStridesAndOffset();
   long double last = offset;
-  for (const auto [size, stride] : llvm::zip(view.getType().getShape(), strides))
+  for (const auto [size, stride] :
+       llvm::zip(view.getType().getShape(), strides))
     last += static_cast<long double>(size - 1) * stride;
   const int64_t width = bytesOf(view.getType()) / countOf(view);
   if ((last + 1) * width > view.getStorage().getSize())
@@ -100,7 +102,8 @@ private:
   LogicalResult write(Operation *writer, Value view) {
     BufferOp buffer = storageOf(view);
     if (!fillsBuffer(view) || !written.insert(buffer).second)
-      return writer->emitOpError("must write all of a buffer, and be alone in that");
+      return writer->emitOpError(
+          "must write all of a buffer, and be alone in that");
     const Range range = rangeOf(buffer);
     for (auto next = intact.upper_bound(range.begin);
          next != intact.end() && rangeOf(next->second).overlaps(range);
@@ -126,7 +129,8 @@ private:
   }
 
   LogicalResult runLaunch(exec::LaunchOp launch) {
-    const ValueRange results = launch.getOperands().drop_front(launch.getInputs().size());
+    const ValueRange results =
+        launch.getOperands().drop_front(launch.getInputs().size());
     for (const Value input : launch.getInputs()) {
       if (failed(read(launch, input)))
         return failure();
@@ -157,12 +161,14 @@ private:
 class PlanVerifier {
 public:
   explicit PlanVerifier(ModuleOp module)
-      : module(module), persistent{0, getInteger(module, attributes::kPersistent)},
+      : module(module),
+        persistent{0, getInteger(module, attributes::kPersistent)},
         transient{persistent.end, getInteger(module, attributes::kArena)} {}
 
   LogicalResult run() {
     if (!module.getOps<graph::EntryOp>().empty())
-      return emitError(module.getLoc(), "the module has entries that are not planned");
+      return emitError(module.getLoc(),
+                       "the module has entries that are not planned");
     if (failed(checkVariables()))
       return failure();
     for (exec::EntryOp entry : module.getOps<exec::EntryOp>()) {
@@ -184,8 +190,10 @@ private:
     for (graph::VariableOp variable : module.getOps<graph::VariableOp>()) {
       const auto found = offsets.find(variable.getSymName());
       const int64_t size = bytesOf(variable.getType());
-      if (found == offsets.end() || !liesWithin(found->second, size, persistent))
-        return variable.emitOpError("needs an aligned place in the persistent region");
+      if (found == offsets.end() ||
+          !liesWithin(found->second, size, persistent))
+        return variable.emitOpError(
+            "needs an aligned place in the persistent region");
       const Range range{found->second, found->second + size};
       if (const auto next = byEnd.upper_bound(range.begin);
           next != byEnd.end() && next->second.overlaps(range))
@@ -204,8 +212,10 @@ private:
     const std::optional<StringRef> variable = buffer.getVariable();
     if (variable && variables.lookup(*variable) != rangeOf(buffer))
       return buffer.emitOpError("is not where its variable is");
-    if (!variable && !liesWithin(buffer.getOffset(), buffer.getSize(), transient))
-      return buffer.emitOpError("needs an aligned place in the transient region");
+    if (!variable &&
+        !liesWithin(buffer.getOffset(), buffer.getSize(), transient))
+      return buffer.emitOpError(
+          "needs an aligned place in the transient region");
     return success();
   }
 

@@ -64,8 +64,9 @@ private:
   std::vector<std::byte> readGuards(const std::vector<Range> &written) {
     std::vector<std::byte> bytes;
     for (const Range &range : written) {
-      const Range around{std::max<int64_t>(range.begin - kGuardBytes, 0),
-                         std::min(range.end + kGuardBytes, program.arena_bytes)};
+      const Range around{
+          std::max<int64_t>(range.begin - kGuardBytes, 0),
+          std::min(range.end + kGuardBytes, program.arena_bytes)};
       for (const Range &guard : subtract(around, written)) {
         const size_t start = bytes.size();
         bytes.resize(start + guard.end - guard.begin);

@@ -109,7 +109,8 @@ Dataset::gather(const Port &port, std::span<const int64_t> selected) const {
   const View &view = *port.view;
   const int64_t batchRows = view.shape.empty() ? 1 : view.shape[0];
   const int64_t width = countElements(view.shape) / batchRows;
-  const int64_t rowBytes = view.shape.empty() ? 0 : width * sizeOf(tensor.dtype);
+  const int64_t rowBytes =
+      view.shape.empty() ? 0 : width * sizeOf(tensor.dtype);
   std::vector<std::byte> batch(bytesOf(view));
   for (int64_t row = 0; row < batchRows; ++row) {
     std::byte *to = batch.data() + row * width * sizeOf(view.dtype);

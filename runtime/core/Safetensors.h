@@ -43,7 +43,8 @@ void writeSafetensorsHeader(AtomicFile &file,
                             const std::vector<TensorHeader> &tensors,
                             const Metadata &metadata);
 
-/// The files that a safetensors file, an index of shards or a folder stands for.
+/// The files that a safetensors file, an index of shards or a folder stands
+/// for.
 std::vector<std::filesystem::path> listShards(std::filesystem::path path);
 
 } // namespace memopt

@@ -15,9 +15,9 @@ Session::Session(Program loaded, const std::filesystem::path &programFolder,
                  const memopt_options &options)
     : program(std::move(loaded)), progress{options.seed, 0} {
   const bool hasGpuCode = !program.modules.empty();
-  const bool onGpu = options.device == MEMOPT_DEVICE_CUDA ||
-                     (options.device == MEMOPT_DEVICE_AUTO && hasGpuCode &&
-                      cuda::findGpu());
+  const bool onGpu =
+      options.device == MEMOPT_DEVICE_CUDA ||
+      (options.device == MEMOPT_DEVICE_AUTO && hasGpuCode && cuda::findGpu());
   if (onGpu && !hasGpuCode)
     fail("the program was compiled for the target '", program.target,
          "' and has no GPU code; compile it for a GPU, or use --device=cpu");

@@ -50,17 +50,16 @@ void randomizeVariable(Backend &backend, const Variable &variable,
   const float span = 0.02F * std::sqrt(12.0F);
   RandomDraws draw;
   std::vector<float> values;
-  uploadPieces(backend, variable,
-               [&](int64_t first, int64_t count, std::byte *to) {
-                 values.resize(count);
-                 for (int64_t i = 0; i < count; ++i) {
-                   const auto bits = static_cast<float>(
-                       draw(static_cast<int64_t>(key), first + i));
-                   values[i] = ((bits + 0.5F) / kRandomRange - 0.5F) * span;
-                 }
-                 convert(values.data(), DType::F32, 1, to, variable.dtype,
-                         count);
-               });
+  uploadPieces(
+      backend, variable, [&](int64_t first, int64_t count, std::byte *to) {
+        values.resize(count);
+        for (int64_t i = 0; i < count; ++i) {
+          const auto bits =
+              static_cast<float>(draw(static_cast<int64_t>(key), first + i));
+          values[i] = ((bits + 0.5F) / kRandomRange - 0.5F) * span;
+        }
+        convert(values.data(), DType::F32, 1, to, variable.dtype, count);
+      });
 }
 
 /// The tensors of a checkpoint, found by names that may differ in a prefix.

@@ -139,7 +139,8 @@ private:
         call.inputs[form.bias].load(rowIndex(head, first + row) * form.keys,
                                     form.keys, bias, DType::F32);
         for (int64_t key = 0; key < form.keys; ++key)
-          line[key] = bias[key] <= kHiddenBias ? kHidden : line[key] + bias[key];
+          line[key] =
+              bias[key] <= kHiddenBias ? kHidden : line[key] + bias[key];
       }
       if (form.causal)
         std::fill(line + std::min(first + row + 1, form.keys), line + form.keys,

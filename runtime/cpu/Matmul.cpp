@@ -23,17 +23,15 @@ void runMatmul(const Call &call) {
     const Matrix result = makeMatrix(resultTile, rows, columns);
     for (int64_t index = 0; form.hasBias && index < rows; ++index)
       call.inputs[2].load(column, columns, result.row(index), DType::F32);
-    multiply(readMatrix(call.inputs[0],
-                        batch * form.lhs.batch + row * form.lhs.row,
-                        {nullptr, rows, form.depth, form.lhs.row,
-                         form.lhs.column},
-                        lhsTile),
-             readMatrix(call.inputs[1],
-                        batch * form.rhs.batch + column * form.rhs.column,
-                        {nullptr, form.depth, columns, form.rhs.row,
-                         form.rhs.column},
-                        rhsTile),
-             result, 1, form.hasBias ? 1 : 0);
+    multiply(
+        readMatrix(call.inputs[0], batch * form.lhs.batch + row * form.lhs.row,
+                   {nullptr, rows, form.depth, form.lhs.row, form.lhs.column},
+                   lhsTile),
+        readMatrix(
+            call.inputs[1], batch * form.rhs.batch + column * form.rhs.column,
+            {nullptr, form.depth, columns, form.rhs.row, form.rhs.column},
+            rhsTile),
+        result, 1, form.hasBias ? 1 : 0);
     writeMatrix(result, call.outputs[0],
                 (batch * form.rows + row) * form.columns + column,
                 form.columns);

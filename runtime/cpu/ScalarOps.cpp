@@ -125,7 +125,8 @@ const std::map<std::string, Loop> &integerLoops() {
            return static_cast<Int>(static_cast<Bits>(a) * b);
          return a / b;
        })},
-      {"remsi", each([](Int a, Int b) { return b == 0 || b == -1 ? 0 : a % b; })},
+      {"remsi",
+       each([](Int a, Int b) { return b == 0 || b == -1 ? 0 : a % b; })},
       {"maxsi", each([](Int a, Int b) { return std::max(a, b); })},
       {"minsi", each([](Int a, Int b) { return std::min(a, b); })},
       {"absi", each([](Int a) { return a < 0 ? -static_cast<Bits>(a) : a; })},

@@ -24,7 +24,8 @@ using TensorHandle = std::shared_ptr<fe::graph::Tensor_attributes>;
 
 void checkCudnn(cudnnStatus_t status, const char *call) {
   if (status != CUDNN_STATUS_SUCCESS)
-    fail(call, " failed: ", MEMOPT_FUNCTION(Cudnn, cudnnGetErrorString)(status));
+    fail(call,
+         " failed: ", MEMOPT_FUNCTION(Cudnn, cudnnGetErrorString)(status));
 }
 
 void checkFrontend(fe::error_t status, const std::string &subject) {
@@ -132,7 +133,8 @@ private:
     // The first head's random key serves as both seed and offset.
     if (form.randomKeys >= 0)
       options.set_dropout(static_cast<float>(form.dropout),
-                          addScalar(form.randomKeys + 1), addScalar(offsetId()));
+                          addScalar(form.randomKeys + 1),
+                          addScalar(offsetId()));
     return options;
   }
 

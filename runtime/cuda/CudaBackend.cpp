@@ -117,11 +117,11 @@ private:
     const MemoryUse use = device.memoryUse();
     const int64_t needed = use.bytes + bytes;
     if (bytes > device.freeBytes())
-      throw DoesNotFit(concat(
-          "the program needs ", describeBytes(needed), " and ",
-          device.gpu().name, " has ",
-          describeBytes(use.bytes + device.freeBytes()),
-          " for it; compile it with a --budget no larger than that"));
+      throw DoesNotFit(
+          concat("the program needs ", describeBytes(needed), " and ",
+                 device.gpu().name, " has ",
+                 describeBytes(use.bytes + device.freeBytes()),
+                 " for it; compile it with a --budget no larger than that"));
     // An estimate also counts what other processes took meanwhile.
     if (!use.estimated && program.budget_bytes > 0 &&
         needed > program.budget_bytes)

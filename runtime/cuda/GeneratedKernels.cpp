@@ -37,7 +37,8 @@ public:
     std::vector<CUfunction> functions;
     for (const auto &dispatch : launch.dispatches)
       MEMOPT_DRIVER(cuModuleGetFunction, &functions.emplace_back(),
-                    modules[dispatch->module_index], dispatch->function.c_str());
+                    modules[dispatch->module_index],
+                    dispatch->function.c_str());
     return [this, functions, &launch](std::span<Address> addresses) {
       // The one argument is a struct that holds the array of addresses.
       void *argument = static_cast<void *>(addresses.data());

@@ -23,9 +23,9 @@ void checkDriver(CUresult result, const char *call);
 /// with macros, which expand before the name is quoted.
 #define MEMOPT_FUNCTION(library, function)                                     \
   ([] {                                                                        \
-    static const auto address = reinterpret_cast<decltype(&(function))>(       \
-        ::memopt::cuda::findSymbol(::memopt::cuda::Library::library,           \
-                                   MEMOPT_QUOTE(function)));                   \
+    static const auto address =                                                \
+        reinterpret_cast<decltype(&(function))>(::memopt::cuda::findSymbol(    \
+            ::memopt::cuda::Library::library, MEMOPT_QUOTE(function)));        \
     return address;                                                            \
   }())
 

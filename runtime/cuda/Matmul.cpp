@@ -76,7 +76,8 @@ private:
     cublasLtMatrixLayout_t layout = nullptr;
     MEMOPT_CUBLAS(cublasLtMatrixLayoutCreate, &layout, toCudaType(form.dtype),
                   height, width, width == 1 ? height : leading);
-    cleanups.add(MEMOPT_FUNCTION(CublasLt, cublasLtMatrixLayoutDestroy), layout);
+    cleanups.add(MEMOPT_FUNCTION(CublasLt, cublasLtMatrixLayoutDestroy),
+                 layout);
     if (form.batch > 1) {
       const auto count = static_cast<int32_t>(form.batch);
       MEMOPT_CUBLAS(cublasLtMatrixLayoutSetAttribute, layout,

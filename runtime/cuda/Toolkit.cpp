@@ -14,7 +14,8 @@ namespace memopt::cuda {
 
 static void checkNvrtc(nvrtcResult result, const char *call) {
   if (result != NVRTC_SUCCESS)
-    fail(call, " failed: ", MEMOPT_FUNCTION(Nvrtc, nvrtcGetErrorString)(result));
+    fail(call,
+         " failed: ", MEMOPT_FUNCTION(Nvrtc, nvrtcGetErrorString)(result));
 }
 
 std::optional<Gpu> findGpu() {

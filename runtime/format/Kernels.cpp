@@ -87,11 +87,11 @@ AttentionForm::AttentionForm(const Launch &launch)
     shapes.push_back({batch, heads});
   }
   const auto shapeOf = [](const auto &view) { return view->shape; };
-  requireForm(launch, std::ranges::equal(inputs, shapes, {}, shapeOf) &&
-                          std::ranges::equal(launch.outputs,
-                                             isGradient ? given : made, {},
-                                             shapeOf) &&
-                          heads % keyHeads == 0);
+  requireForm(launch,
+              std::ranges::equal(inputs, shapes, {}, shapeOf) &&
+                  std::ranges::equal(launch.outputs, isGradient ? given : made,
+                                     {}, shapeOf) &&
+                  heads % keyHeads == 0);
 }
 
 IndexingForm::IndexingForm(const Launch &launch, const View &table,
@@ -147,10 +147,11 @@ FusedForm::FusedForm(const Launch &launch)
     requireForm(launch, result >= 0 && result < std::ssize(levels));
     const View &output = *launch.outputs[index];
     const int64_t count = countElements(output.shape);
-    requireForm(launch, levels[result] == Level::Column
-                            ? count == checkedProduct(parts, columns)
-                            : isPerElement(output) ||
-                                  (levels[result] == Level::Row && count == rows));
+    requireForm(launch,
+                levels[result] == Level::Column
+                    ? count == checkedProduct(parts, columns)
+                    : isPerElement(output) ||
+                          (levels[result] == Level::Row && count == rows));
   }
 }
 

@@ -12,12 +12,12 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
+import memopt
 import torch
 import transformers
+
 from models import read_banking77, take
 from tools import Run, compile_model, write_rows
-
-import memopt
 
 ROWS, LENGTH, EPOCHS, RATE, WARM_UP, SEEDS = 32, 64, 5, 2e-4, 100, (0, 1, 2)
 

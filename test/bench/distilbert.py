@@ -12,12 +12,12 @@ import tempfile
 import time
 from pathlib import Path
 
+import memopt
 import torch
 import transformers
+
 from measuring import run_and_watch
 from tools import command, compile_model, write_rows
-
-import memopt
 
 STEPS, WARM_UP, ROWS, LENGTH = 200, 20, 16, 512
 MIB = 2**20

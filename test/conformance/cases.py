@@ -70,7 +70,9 @@ case(
     ODD,
     integers(7, *ODD),
 )
-case("casts", lambda x, k: x * (k.to(torch.int8) + (k / 3).to(torch.int32)), ODD, integers(300, *ODD))
+case(
+    "casts", lambda x, k: x * (k.to(torch.int8) + (k / 3).to(torch.int32)), ODD, integers(300, *ODD)
+)
 
 for name, shape, axes in (
     ("rows", (5, 24), [1]),

@@ -6,10 +6,11 @@ fills dead memory with NaN. Each also compiles for a GPU, with or without one.
 
 import pytest
 import torch
+from safetensors.torch import load_file
+
 from capi import open_session
 from cases import CASES
 from models import export_plainly
-from safetensors.torch import load_file
 from tools import GRADIENT_PLAN, GRADIENT_RATE, HAS_GPU, call, recover_gradients, write_rows
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -89,8 +90,9 @@ def assert_close(ours, theirs, tolerance):
 
 def differentiate_numerically(subject, floats, index, direction, step):
     ahead, behind = (
-        subject.exact([x + sign * step * direction if i == index else x
-                       for i, x in enumerate(floats)])[0]
+        subject.exact(
+            [x + sign * step * direction if i == index else x for i, x in enumerate(floats)]
+        )[0]
         for sign in (1, -1)
     )
     return (ahead - behind) / (2 * step)

@@ -1,12 +1,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import memopt
 import pytest
 import torch
+
 from models import padded_rows, take, tiny_distilbert
 from tools import HAS_GPU, write_rows
-
-import memopt
 
 ON_GPU = pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
 

@@ -3,9 +3,11 @@
 import copy
 import statistics
 
+import memopt
 import pytest
 import torch
 import transformers
+
 from models import (
     LossOf,
     assert_gradients_agree,
@@ -19,8 +21,6 @@ from models import (
     unsettle,
 )
 from tools import DATA, GRADIENT_PLAN, Run, call, compile_model, first_gradients, write_rows
-
-import memopt
 
 
 def check_gradients(module, batch, model, folder, device, *options):
@@ -104,7 +104,9 @@ def make_model(family):
 def test_other_families_at_their_smallest(family, device, tmp_path):
     model, batch = make_model(family), padded_rows(4, 24)
     memopt.export(model, batch, tmp_path / "model.onnx")
-    report = check_gradients(model, batch, tmp_path / "model.onnx", tmp_path, device, "--budget=min")
+    report = check_gradients(
+        model, batch, tmp_path / "model.onnx", tmp_path, device, "--budget=min"
+    )
     assert report["notes"] == []
 
 
@@ -166,7 +168,9 @@ def test_pretrained_distilbert_on_banking77(tmp_path):
     torch.manual_seed(0)
     quiet = dict.fromkeys(("dropout", "attention_dropout", "seq_classif_dropout"), 0.0)
     module = LossOf(
-        transformers.AutoModelForSequenceClassification.from_pretrained(name, num_labels=77, **quiet)
+        transformers.AutoModelForSequenceClassification.from_pretrained(
+            name, num_labels=77, **quiet
+        )
     )
     rows = read_banking77(transformers.AutoTokenizer.from_pretrained(name), "train", 32)
     chosen = torch.randperm(len(rows["labels"]))[:160]
@@ -176,7 +180,9 @@ def test_pretrained_distilbert_on_banking77(tmp_path):
 
     compile_model(model, tmp_path / "model.mopt", "--target=cpu")
     data = write_rows(rows, tmp_path / "rows")
-    run = Run(tmp_path / "model.mopt", data, tmp_path / "run", "--no-shuffle", "--schedule=constant")
+    run = Run(
+        tmp_path / "model.mopt", data, tmp_path / "run", "--no-shuffle", "--schedule=constant"
+    )
     optimizer = torch.optim.AdamW(module.parameters(), lr=5e-5, weight_decay=0)
     expected = train_in_pytorch(module, (take(rows, 8 * i, 8) for i in range(20)), optimizer)
     assert run.losses == pytest.approx(expected, abs=1e-4)

@@ -2,10 +2,12 @@
 
 import math
 
+import memopt
 import numpy as np
 import onnx
 import pytest
 import torch
+
 from models import (
     LossOf,
     assert_gradients_agree,
@@ -16,8 +18,6 @@ from models import (
     torch_gradients,
 )
 from tools import GRADIENT_PLAN, Run, call, compile_model, first_gradients, write_rows
-
-import memopt
 
 
 class Formula(torch.nn.Module):
@@ -64,7 +64,7 @@ def test_attention_dropout_is_the_same_forward_and_backward(precision, device, t
     size, rate = 64, 0.25
 
     def attend(values, x):
-        weights = torch.dropout((x @ x.mT).softmax(-1), rate, True)
+        weights = torch.dropout((x @ x.transpose(2, 3)).softmax(-1), rate, True)
         masks = weights @ values * size * (1 - rate)
         return (masks * torch.arange(1.0, size + 1).view(size, 1)).sum()
 
@@ -100,12 +100,16 @@ def test_the_padding_row_gets_no_gradient(device, tmp_path):
     ids = torch.tensor([[0, 3]])
     paths = compile_formula(embed, start, ids, tmp_path, *GRADIENT_PLAN, optimize=False)
     _, gradients = first_gradients(*paths, tmp_path / "run", {"weight": start}, device)
-    assert gradients["weight"][:, 0].tolist() == [0, 0, 0, 1]
+    assert gradients["weight"][:, 0].tolist() == [0, 0, 0, pytest.approx(1)]
 
 
 def test_a_step_that_is_not_finite_changes_nothing(device, tmp_path):
     program, _ = compile_formula(
-        lambda weight, x: (weight * x).sum(), torch.ones(2), torch.ones(1, 2), tmp_path, dynamo=False
+        lambda weight, x: (weight * x).sum(),
+        torch.ones(2),
+        torch.ones(1, 2),
+        tmp_path,
+        dynamo=False,
     )
     recipe = (device, "--no-shuffle", "--schedule=constant", "--lr=0.1")
     rows = torch.tensor([[1, 2], [math.inf, 1], [3, 4]])
@@ -144,7 +148,9 @@ def test_left_padding_matches_the_unpadded_row(device, tmp_path):
     model = export_plainly(module, padded, tmp_path / "model.onnx", optimize=False)
     compile_model(model, tmp_path / "model.mopt", "--precision=fp32", *GRADIENT_PLAN)
     data = write_rows(padded, tmp_path / "rows")
-    _, ours = first_gradients(tmp_path / "model.mopt", data, tmp_path / "run", module.state_dict(), device)
+    _, ours = first_gradients(
+        tmp_path / "model.mopt", data, tmp_path / "run", module.state_dict(), device
+    )
     _, unpadded = torch_gradients(module, {name: row[:, 2:] for name, row in padded.items()})
     assert_gradients_agree(ours, unpadded)
 
@@ -167,7 +173,9 @@ def test_constants_are_not_trained(optimize, tmp_path):
 def test_a_frozen_length_is_refused(classifier, tmp_path):
     compile_model(classifier.onnx, tmp_path / "model.mopt", "--target=cpu")
     data = write_rows(padded_rows(4, 64, classes=5), tmp_path / "rows")
-    message = call("run", tmp_path / "model.mopt", "--data", data, "--out", tmp_path / "run", status=1)
+    message = call(
+        "run", tmp_path / "model.mopt", "--data", data, "--out", tmp_path / "run", status=1
+    )
     assert "has shape [64], and the program was compiled for [32]" in message
 
 

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 
 import pytest
+
 from tools import HAS_GPU, Run, call, command, compile_model
 
 pytestmark = pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")

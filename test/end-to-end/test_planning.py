@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+
 from models import LossOf, export_plainly, padded_rows, tiny_llama
 from tools import Run, call, compile_model
 
@@ -16,9 +17,13 @@ def test_every_plan_gives_the_same_bits(noisy_classifier, precision, tmp_path):
     call("opt", model, *options, *passes, "-o", tmp_path / "apart.mlir")
     reports = {"apart": compile_model(tmp_path / "apart.mlir", tmp_path / "apart.mopt")}
     for name, budget in (("roomy", "1GiB"), ("tightest", "min")):
-        reports[name] = compile_model(model, tmp_path / f"{name}.mopt", *options, "--budget", budget)
+        reports[name] = compile_model(
+            model, tmp_path / f"{name}.mopt", *options, "--budget", budget
+        )
     between = (reports["roomy"]["peak_bytes"] + reports["tightest"]["peak_bytes"]) // 2
-    reports["between"] = compile_model(model, tmp_path / "between.mopt", *options, "--budget", between)
+    reports["between"] = compile_model(
+        model, tmp_path / "between.mopt", *options, "--budget", between
+    )
 
     names = ("apart", "roomy", "between", "tightest")
     peaks = [reports[name]["peak_bytes"] for name in names]
@@ -27,7 +32,9 @@ def test_every_plan_gives_the_same_bits(noisy_classifier, precision, tmp_path):
     saved = set()
     for name in names:
         program = tmp_path / f"{name}.mopt"
-        run = Run(program, noisy_classifier.data, tmp_path / name, "--check", "--steps=8", "--lr=1e-3")
+        run = Run(
+            program, noisy_classifier.data, tmp_path / name, "--check", "--steps=8", "--lr=1e-3"
+        )
         assert {step["device_bytes"] for step in run.metrics} == {reports[name]["peak_bytes"]}
         assert not any(step.get("skipped") for step in run.metrics)
         saved.add((run.out / "model.safetensors").read_bytes())
@@ -47,7 +54,9 @@ def test_an_impossible_budget_names_the_smallest_that_fits(classifier, target):
 
 
 def test_the_report_adds_up(classifier, tmp_path):
-    report = compile_model(classifier.onnx, tmp_path / "model.mopt", "--budget=1.5g", "--target=cpu")
+    report = compile_model(
+        classifier.onnx, tmp_path / "model.mopt", "--budget=1.5g", "--target=cpu"
+    )
     parameters = 4 * sum(parameter.numel() for parameter in classifier.model.parameters())
     breakdown = report["breakdown"]
     assert report["budget_bytes"] == 3 * 2**29

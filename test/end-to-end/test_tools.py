@@ -4,14 +4,14 @@ import json
 import shutil
 import subprocess
 
+import memopt
 import onnx
 import pytest
 import torch
-from models import export_plainly, take
 from safetensors.torch import save_file
-from tools import BUILD, Run, call, command, compile_model, write_rows
 
-import memopt
+from models import export_plainly, take
+from tools import BUILD, Run, call, command, compile_model, write_rows
 
 
 @pytest.fixture(scope="module")
@@ -52,13 +52,17 @@ def test_a_loss_is_added_to_logits(classifier, tmp_path):
     batch = take(classifier.rows, 0, 4)
     inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
     memopt.export(classifier.model, inputs, tmp_path / "model.onnx")
-    assert "give --loss=cross-entropy" in call("opt", tmp_path / "model.onnx", "--budget=min", status=1)
+    assert "give --loss=cross-entropy" in call(
+        "opt", tmp_path / "model.onnx", "--budget=min", status=1
+    )
     logits, targets = classifier.model(**inputs).logits, torch.randn(4, 5)
     for name, labels, loss in (
         ("cross-entropy", batch["labels"], torch.nn.functional.cross_entropy),
         ("mse", targets, torch.nn.functional.mse_loss),
     ):
-        compile_model(tmp_path / "model.onnx", tmp_path / "model.mopt", "--target=cpu", "--loss", name)
+        compile_model(
+            tmp_path / "model.onnx", tmp_path / "model.mopt", "--target=cpu", "--loss", name
+        )
         data = write_rows(inputs | {"labels": labels}, tmp_path / "rows")
         run = Run(tmp_path / "model.mopt", data, tmp_path / name)
         assert run.losses == pytest.approx([loss(logits, labels).item()], abs=1e-5)
@@ -97,7 +101,9 @@ def test_a_model_plans_and_runs_without_its_weights(classifier, tmp_path):
     compile_model(model, tmp_path / "model.mopt", "--target=cpu")
     arguments = (tmp_path / "model.mopt", "--data", classifier.data, "--out", tmp_path / "run")
     assert "model.onnx.data" in call("run", *arguments, status=1)
-    run = Run(tmp_path / "model.mopt", classifier.data, tmp_path / "run", "--weights=random", "--lr=0")
+    run = Run(
+        tmp_path / "model.mopt", classifier.data, tmp_path / "run", "--weights=random", "--lr=0"
+    )
     assert run.weights["pre_classifier.weight"].std().item() == pytest.approx(0.02, rel=0.1)
     assert run.losses[0] == pytest.approx(torch.tensor(5).log().item(), abs=0.05)
 
@@ -141,8 +147,12 @@ def test_files_cut_short_are_named(classifier, program, share, tmp_path):
 
     out = ("--out", tmp_path / "run")
     assert "cut.onnx" in call("import", cut(classifier.onnx, "cut.onnx"), status=1)
-    assert "cut.mopt" in call("run", cut(program, "cut.mopt"), "--data", classifier.data, *out, status=1)
-    assert "cut.rows" in call("run", program, "--data", cut(classifier.data, "cut.rows"), *out, status=1)
+    assert "cut.mopt" in call(
+        "run", cut(program, "cut.mopt"), "--data", classifier.data, *out, status=1
+    )
+    assert "cut.rows" in call(
+        "run", program, "--data", cut(classifier.data, "cut.rows"), *out, status=1
+    )
 
 
 @pytest.mark.parametrize(
@@ -172,11 +182,15 @@ def test_a_target_is_read_from_a_file(classifier, tmp_path):
     assert report["target"] == "old"
     assert report["breakdown"]["runtime"] >= 2**30
     profile.write_text(json.dumps({"runtime": 1}))
-    assert "no field 'runtime'" in call("opt", classifier.onnx, "--budget=min", "--target", profile, status=1)
+    assert "no field 'runtime'" in call(
+        "opt", classifier.onnx, "--budget=min", "--target", profile, status=1
+    )
 
 
 def test_all_unsupported_ops_are_listed(tmp_path):
-    path = export_plainly(torch.nn.Linear(2, 2), {"x": torch.ones(1, 2)}, tmp_path / "m.onnx", dynamo=False)
+    path = export_plainly(
+        torch.nn.Linear(2, 2), {"x": torch.ones(1, 2)}, tmp_path / "m.onnx", dynamo=False
+    )
     proto = onnx.load(path)
     for kind, name, domain in (("NonZero", "a", ""), ("Foo", "b", "com.x"), ("NonZero", "c", "")):
         proto.graph.node.append(onnx.helper.make_node(kind, ["x"], [name], name, domain=domain))

@@ -94,7 +94,9 @@ def torch_gradients(module, batch):
     result = module(**batch)
     loss = getattr(result, "loss", result)
     loss.backward()
-    return loss.item(), {name: p.grad for name, p in module.named_parameters(remove_duplicate=False)}
+    return loss.item(), {
+        name: p.grad for name, p in module.named_parameters(remove_duplicate=False)
+    }
 
 
 def assert_gradients_agree(ours, theirs):

@@ -72,9 +72,7 @@ class Run:
 
 
 def recover_gradients(before, after):
-    return {
-        name: (before[name].double() - after[name].double()) / GRADIENT_RATE for name in after
-    }
+    return {name: (before[name].double() - after[name].double()) / GRADIENT_RATE for name in after}
 
 
 def first_gradients(program, data, out, before, *options):

@@ -62,26 +62,32 @@ void addComparison(Builder &b, Sliceable op, const LoopAxis &axis) {
   SmallVector<Operation *> parts;
   for (const int64_t part : {0, 1}) {
     SmallVector<Value> operands;
-    for (const auto [operand, cut] : llvm::zip_equal(op->getOperands(), axis.operands)) {
-      const int64_t length = cut == LoopAxis::kNone ? 0 : shapeOf(operand)[cut] / 2;
-      operands.push_back(length ? b.slice(operand, cut, part * length, length) : operand);
+    for (const auto [operand, cut] :
+         llvm::zip_equal(op->getOperands(), axis.operands)) {
+      const int64_t length =
+          cut == LoopAxis::kNone ? 0 : shapeOf(operand)[cut] / 2;
+      operands.push_back(length ? b.slice(operand, cut, part * length, length)
+                                : operand);
     }
     parts.push_back(op.buildSlice(b, axis, 2, operands));
   }
   for (const auto [index, cut] : llvm::enumerate(axis.results)) {
     const Value front = parts[0]->getResult(index);
     const Value back = parts[1]->getResult(index);
-    const Value joined =
-        cut == LoopAxis::kNone ? b.add(front, back) : b.concat({front, back}, cut);
+    const Value joined = cut == LoopAxis::kNone ? b.add(front, back)
+                                                : b.concat({front, back}, cut);
     for (const Value value : {Value(op->getResult(index)), joined})
-      b.make<OutputOp>(op->getName().getStringRef(), b.cast(value, b.getF32Type()));
+      b.make<OutputOp>(op->getName().getStringRef(),
+                       b.cast(value, b.getF32Type()));
   }
 }
 
-std::vector<float> readOutput(Backend &backend, const Entry &entry, size_t index) {
+std::vector<float> readOutput(Backend &backend, const Entry &entry,
+                              size_t index) {
   const View &view = *entry.outputs[index]->view;
   std::vector<float> values(productOf(view.shape));
-  backend.read(backend.addressOf(entry, view), std::as_writable_bytes(std::span(values)));
+  backend.read(backend.addressOf(entry, view),
+               std::as_writable_bytes(std::span(values)));
   return values;
 }
 

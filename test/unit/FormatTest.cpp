@@ -27,11 +27,16 @@ TEST(ProgramFile, IsVerifiedOnLoad) {
   EXPECT_EQ(errorAfter([](Program &, Launch &) {}), "");
   EXPECT_EQ(errorAfter([](Program &program, Launch &) { program.version = 2; }),
             "p has format version 2, and this memopt reads up to version 1");
-  EXPECT_EQ(errorAfter([](Program &program, Launch &) { program.arena_bytes = 511; }),
-            "p is corrupt: a buffer lies outside the transient region");
-  EXPECT_EQ(errorAfter([](Program &, Launch &launch) { launch.inputs[0]->offset = 1; }),
+  EXPECT_EQ(
+      errorAfter([](Program &program, Launch &) { program.arena_bytes = 511; }),
+      "p is corrupt: a buffer lies outside the transient region");
+  EXPECT_EQ(errorAfter([](Program &, Launch &launch) {
+              launch.inputs[0]->offset = 1;
+            }),
             "p is corrupt: a view reaches outside its buffer");
-  EXPECT_EQ(errorAfter([](Program &, Launch &launch) { launch.outputs[0]->buffer = 2; }),
+  EXPECT_EQ(errorAfter([](Program &, Launch &launch) {
+              launch.outputs[0]->buffer = 2;
+            }),
             "p is corrupt: a view names a buffer that does not exist");
 }
 

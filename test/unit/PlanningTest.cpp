@@ -44,10 +44,12 @@ int64_t runOnTags(const Problem &problem, const Schedule &schedule) {
   for (int step = 0; step < std::ssize(schedule); ++step) {
     for (const int tensor : problem.nodes[schedule[step]].inputs)
       EXPECT_EQ(std::count(&arena[places[tensor]],
-                           &arena[places[tensor]] + problem.sizes[tensor], tensor),
+                           &arena[places[tensor]] + problem.sizes[tensor],
+                           tensor),
                 problem.sizes[tensor]);
     for (; next < copies.size() && copies[next].written == step; ++next) {
-      std::fill_n(&arena[packing.offsets[next]], copies[next].size, copies[next].tensor);
+      std::fill_n(&arena[packing.offsets[next]], copies[next].size,
+                  copies[next].tensor);
       if (copies[next].tensor != kNone)
         places[copies[next].tensor] = packing.offsets[next];
     }
@@ -82,7 +84,8 @@ TEST(Rematerialize, RunsImpureNodesOnceAndNothingPastItsDeadline) {
 }
 
 TEST(Pack, ReusesTheGapThatADeadBufferLeaves) {
-  const std::vector<Interval> buffers = {{0, 2, 8}, {1, 4, 4}, {2, 4, 3}, {2, 3, 5}};
+  const std::vector<Interval> buffers = {
+      {0, 2, 8}, {1, 4, 4}, {2, 4, 3}, {2, 3, 5}};
   const Packing packing = pack(buffers);
   EXPECT_EQ(packing.offsets, (std::vector<int64_t>{0, 8, 5, 0}));
   EXPECT_EQ(packing.size, 12);

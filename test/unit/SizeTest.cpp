@@ -16,7 +16,8 @@ TEST(ParseSize, ReadsWhatPeopleType) {
 }
 
 TEST(ParseSize, RefusesTheRest) {
-  for (const char *text : {"", "GiB", "0", "-1g", "1,5g", "1.2.3g", "16 GiBs", "9999999t"})
+  for (const char *text :
+       {"", "GiB", "0", "-1g", "1,5g", "1.2.3g", "16 GiBs", "9999999t"})
     EXPECT_THROW(parseSize(text), Error) << text;
 }
 

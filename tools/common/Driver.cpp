@@ -19,9 +19,10 @@ namespace {
 struct Reported : std::exception {};
 
 void printDiagnostic(Diagnostic &diagnostic) {
-  if (const auto place = diagnostic.getLocation()->findInstanceOf<FileLineColLoc>())
-    llvm::errs() << place.getFilename().getValue() << ":" << place.getLine() << ":"
-                 << place.getColumn() << ": ";
+  if (const auto place =
+          diagnostic.getLocation()->findInstanceOf<FileLineColLoc>())
+    llvm::errs() << place.getFilename().getValue() << ":" << place.getLine()
+                 << ":" << place.getColumn() << ": ";
   const DiagnosticSeverity severity = diagnostic.getSeverity();
   llvm::errs() << (severity == DiagnosticSeverity::Error     ? "error: "
                    : severity == DiagnosticSeverity::Warning ? "warning: "
@@ -60,44 +61,58 @@ Dimensions ImportFlags::parse() const {
     const auto [name, digits] = StringRef(text).rsplit('=');
     int64_t size = 0;
     if (digits.getAsInteger(10, size) || size <= 0)
-      fail("--dim takes a name and a positive size, such as batch=16, not '", text, "'");
+      fail("--dim takes a name and a positive size, such as batch=16, not '",
+           text, "'");
     sizes[name.str()] = size;
   }
   return sizes;
 }
 
 PlanFlags::PlanFlags()
-    : budget("budget", cl::desc("The most that nvidia-smi may show: a size, or min"),
+    : budget("budget",
+             cl::desc("The most that nvidia-smi may show: a size, or min"),
              cl::value_desc("size"), cl::cat(getCategory())),
       report("report", cl::desc("Write the memory report to a .json file"),
              cl::value_desc("file"), cl::cat(getCategory())),
-      target("target",
-             cl::desc("cpu, generic, h100 or a profile (default: this machine's GPU, "
-                      "else generic)"),
-             cl::cat(getCategory())),
-      precision("precision", cl::desc("bf16, fp16 or fp32 (default: the target's best)"),
+      target(
+          "target",
+          cl::desc(
+              "cpu, generic, h100 or a profile (default: this machine's GPU, "
+              "else generic)"),
+          cl::cat(getCategory())),
+      precision("precision",
+                cl::desc("bf16, fp16 or fp32 (default: the target's best)"),
                 cl::cat(getCategory())),
-      optimizer("optimizer", cl::desc("adamw (default) or sgd"), cl::init("adamw"),
-                cl::cat(getCategory())),
-      loss("loss", cl::desc("cross-entropy or mse, for a model that outputs logits"),
+      optimizer("optimizer", cl::desc("adamw (default) or sgd"),
+                cl::init("adamw"), cl::cat(getCategory())),
+      loss("loss",
+           cl::desc("cross-entropy or mse, for a model that outputs logits"),
            cl::cat(getCategory())),
       noClip("no-clip", cl::desc("Do not clip gradients to norm 1"),
              cl::cat(getCategory())),
       train("train", cl::desc("Train the weights whose names match"),
             cl::value_desc("glob"), cl::CommaSeparated, cl::cat(getCategory())),
       freeze("freeze", cl::desc("Do not train the weights whose names match"),
-             cl::value_desc("glob"), cl::CommaSeparated, cl::cat(getCategory())) {}
+             cl::value_desc("glob"), cl::CommaSeparated,
+             cl::cat(getCategory())) {}
 
 PlanOptions PlanFlags::get() const {
-  return {budget, target, precision, optimizer, loss, !noClip,
-          {train.begin(), train.end()}, {freeze.begin(), freeze.end()}};
+  return {budget,
+          target,
+          precision,
+          optimizer,
+          loss,
+          !noClip,
+          {train.begin(), train.end()},
+          {freeze.begin(), freeze.end()}};
 }
 
 bool PlanFlags::isAnyGiven() const {
   const auto isGiven = [](const auto &...options) {
     return (... || (options.getNumOccurrences() > 0));
   };
-  return isGiven(budget, target, precision, optimizer, loss, noClip, train, freeze);
+  return isGiven(budget, target, precision, optimizer, loss, noClip, train,
+                 freeze);
 }
 
 OwningOpRef<ModuleOp> PlanFlags::plan(OwningOpRef<ModuleOp> model) const {
@@ -126,7 +141,8 @@ OwningOpRef<ModuleOp> PlanFlags::plan(OwningOpRef<ModuleOp> model) const {
 }
 
 void parseCommandLine(int argc, char **argv, const char *overview) {
-  cl::SetVersionPrinter([](raw_ostream &out) { out << "memopt " MEMOPT_VERSION "\n"; });
+  cl::SetVersionPrinter(
+      [](raw_ostream &out) { out << "memopt " MEMOPT_VERSION "\n"; });
   cl::ParseCommandLineOptions(argc, argv, overview);
 }
 
@@ -136,7 +152,8 @@ DialectRegistry makeRegistry() {
   return registry;
 }
 
-OwningOpRef<ModuleOp> loadModel(const std::string &path, const Dimensions &dimensions,
+OwningOpRef<ModuleOp> loadModel(const std::string &path,
+                                const Dimensions &dimensions,
                                 MLIRContext &context) {
   // An ONNX file starts with its field 1, a number; no MLIR file starts so.
   if (StringRef(path).ends_with_insensitive(".onnx") ||
@@ -144,7 +161,8 @@ OwningOpRef<ModuleOp> loadModel(const std::string &path, const Dimensions &dimen
        MappedFile(path).text().starts_with('\x08')))
     return importOnnx(path, dimensions, context);
   if (!dimensions.empty())
-    fail("--dim applies to an ONNX model; ", std::quoted(path), " has its sizes");
+    fail("--dim applies to an ONNX model; ", std::quoted(path),
+         " has its sizes");
   auto text = llvm::MemoryBuffer::getFileOrSTDIN(path);
   if (!text)
     fail("cannot open ", std::quoted(path), ": ", text.getError().message());

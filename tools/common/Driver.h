@@ -30,7 +30,8 @@ public:
   /// Whether any option was given that only a model not yet planned can take.
   bool isAnyGiven() const;
   /// Plans a model unless it is planned already, and prints the report.
-  mlir::OwningOpRef<mlir::ModuleOp> plan(mlir::OwningOpRef<mlir::ModuleOp> model) const;
+  mlir::OwningOpRef<mlir::ModuleOp>
+  plan(mlir::OwningOpRef<mlir::ModuleOp> model) const;
 
   llvm::cl::opt<std::string> budget;
   llvm::cl::opt<std::string> report;

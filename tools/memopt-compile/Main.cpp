@@ -7,15 +7,16 @@ using namespace memopt;
 namespace cl = llvm::cl;
 
 int main(int argc, char **argv) {
-  cl::opt<std::string> input(cl::Positional, cl::Required,
-                                   cl::desc("model.onnx | model.mlir | planned.mlir"));
+  cl::opt<std::string> input(
+      cl::Positional, cl::Required,
+      cl::desc("model.onnx | model.mlir | planned.mlir"));
   cl::opt<std::string> output("o", cl::desc("The .mopt file to write"),
-                                    cl::Required, cl::cat(tools::getCategory()));
+                              cl::Required, cl::cat(tools::getCategory()));
   tools::ImportFlags importFlags;
   tools::PlanFlags planFlags;
   cl::HideUnrelatedOptions(tools::getCategory());
-  tools::parseCommandLine(argc, argv,
-                          "Compiles a model's training to fit a memory budget.\n");
+  tools::parseCommandLine(
+      argc, argv, "Compiles a model's training to fit a memory budget.\n");
   return tools::runTool([&](mlir::MLIRContext &context) {
     const auto planned =
         planFlags.plan(tools::loadModel(input, importFlags.parse(), context));

@@ -13,9 +13,9 @@ namespace cl = llvm::cl;
 
 int main(int argc, char **argv) {
   cl::opt<std::string> input(cl::Positional, cl::init("-"),
-                                   cl::desc("model.mlir"));
+                             cl::desc("model.mlir"));
   cl::opt<std::string> output("o", cl::desc("The .mlir file to write"),
-                                    cl::cat(tools::getCategory()));
+                              cl::cat(tools::getCategory()));
   tools::ImportFlags importFlags;
   tools::PlanFlags planFlags;
 
@@ -32,8 +32,8 @@ int main(int argc, char **argv) {
   mlir::registerMLIRContextCLOptions();
   mlir::registerPassManagerCLOptions();
   mlir::registerDefaultTimingManagerCLOptions();
-  tools::parseCommandLine(argc, argv,
-                          "Plans a model for --budget, or runs the named passes.\n");
+  tools::parseCommandLine(
+      argc, argv, "Plans a model for --budget, or runs the named passes.\n");
 
   if (planFlags.budget.getNumOccurrences() == 0 && planFlags.report.empty())
     return mlir::asMainReturnCode(mlir::MlirOptMain(

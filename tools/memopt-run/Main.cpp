@@ -16,7 +16,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 using Session = std::unique_ptr<memopt_session, decltype(&memopt_close)>;
-using Dataset = std::unique_ptr<memopt_dataset, decltype(&memopt_dataset_close)>;
+using Dataset =
+    std::unique_ptr<memopt_dataset, decltype(&memopt_dataset_close)>;
 
 constexpr const char *kCheckpoint = "checkpoint.safetensors";
 constexpr const char *kWeights = "model.safetensors";
@@ -154,7 +155,8 @@ void train(const Options &options, memopt_session *session,
                       .learningRate = step.learning_rate};
     const Clock::time_point before = Clock::now();
     check(memopt_train_step(session, data, &step, &record.result));
-    record.seconds = std::chrono::duration<double>(Clock::now() - before).count();
+    record.seconds =
+        std::chrono::duration<double>(Clock::now() - before).count();
     ++done;
 
     if (evalData && (done % epochSteps == 0 || done == total)) {
@@ -215,7 +217,8 @@ int main(int argc, char **argv) {
     return MEMOPT_OK;
   } catch (const std::exception &error) {
     std::cerr << "error: " << error.what() << "\n";
-    return dynamic_cast<const memopt::DoesNotFit *>(&error) ? MEMOPT_DOES_NOT_FIT
-                                                            : MEMOPT_FAILED;
+    return dynamic_cast<const memopt::DoesNotFit *>(&error)
+               ? MEMOPT_DOES_NOT_FIT
+               : MEMOPT_FAILED;
   }
 }

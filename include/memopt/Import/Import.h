@@ -13,7 +13,8 @@ namespace memopt {
 using Dimensions = std::map<std::string, int64_t>;
 
 /// Reads an ONNX model as a module with one Graph entry. Weights stay in their
-/// files, which need not exist. Warnings are diagnostics; a failure throws Error.
+/// files, which need not exist. Warnings are diagnostics; a failure throws
+/// Error.
 mlir::OwningOpRef<mlir::ModuleOp> importOnnx(const std::filesystem::path &path,
                                              const Dimensions &dimensions,
                                              mlir::MLIRContext &context);

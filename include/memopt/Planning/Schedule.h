@@ -53,7 +53,8 @@ struct Copy {
 std::vector<Copy> findCopies(const Problem &problem, const Schedule &schedule);
 
 /// The bytes that are live at each step.
-std::vector<int64_t> measureLiveBytes(std::span<const Copy> copies, size_t steps);
+std::vector<int64_t> measureLiveBytes(std::span<const Copy> copies,
+                                      size_t steps);
 
 /// An offset for each copy.
 Packing packCopies(std::span<const Copy> copies);

@@ -17,6 +17,8 @@ constexpr llvm::StringLiteral kOptions = "memopt.options";
 constexpr llvm::StringLiteral kBudget = "memopt.budget_bytes";
 constexpr llvm::StringLiteral kArena = "memopt.arena_bytes";
 constexpr llvm::StringLiteral kPersistent = "memopt.persistent_bytes";
+/// The peak without sharing or recomputation.
+constexpr llvm::StringLiteral kUnoptimized = "memopt.unoptimized_bytes";
 /// Marks a kernel that repeats an earlier one.
 constexpr llvm::StringLiteral kRecomputed = "memopt.recomputed";
 } // namespace attributes

@@ -18,12 +18,13 @@ struct PlanOptions {
   std::vector<std::string> freeze;
 };
 
-/// Reads "16GiB", "16 GB", "1.5g" or a number of bytes. A lone letter is a power
-/// of 1024. Throws Error.
+/// Reads "16GiB", "16 GB", "1.5g" or a number of bytes. A lone letter is a
+/// power of 1024. Throws Error.
 int64_t parseSize(llvm::StringRef text);
 
 /// The passes that make an imported model a fused training step.
-void addPreparationPasses(mlir::OpPassManager &passes, const PlanOptions &options);
+void addPreparationPasses(mlir::OpPassManager &passes,
+                          const PlanOptions &options);
 
 bool isPlanned(mlir::ModuleOp module);
 

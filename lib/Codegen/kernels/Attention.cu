@@ -25,7 +25,7 @@ struct Accumulator {
   INLINE void add(float weight, i64 count, RowAt rowAt) {
     for (int i = 0; i < 32 && i < count; ++i) {
       const float factor = __shfl_sync(kWholeWarp, weight, i);
-      UNROLL for (int j = 0; j < kPerLane; ++j)
+    UNROLL for (int j = 0; j < kPerLane; ++j)
         if (j * 32 + lane() < Size)
           sums[j] += factor * widen(rowAt(i)[j * 32 + lane()]);
     }

@@ -14,12 +14,14 @@ INLINE Slopes findSlopes(const Arguments &arguments, const Pair &pair) {
   const float score = pair.score(arguments);
   if (score == -infinity())
     return {};
-  const float share = expf(score - *LogSumExp::at(arguments, batch, head, query));
+  const float share =
+      expf(score - *LogSumExp::at(arguments, batch, head, query));
   const float gain = pair.dropoutGain(arguments);
   const float slope =
       gain * dot<kValueSize>(OutputGradient::at(arguments, batch, query, head),
                              Value::at(arguments, batch, key, head / kGroup));
-  return {share * gain, kScale * share * (slope - meanSlopeOf(arguments, pair))};
+  return {share * gain,
+          kScale * share * (slope - meanSlopeOf(arguments, pair))};
 }
 
 KERNEL NAME_queries(Arguments arguments) {

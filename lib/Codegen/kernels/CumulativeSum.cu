@@ -9,7 +9,7 @@ KERNEL NAME_cumsum(Arguments arguments) {
     const i64 step = first + lane;
     const i64 at = row * kColumns + (kReverse ? kColumns - 1 - step : step);
     decltype(carry) sum = step < kColumns ? widen(Input::at(arguments)[at]) : 0;
-    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
       const auto earlier = __shfl_up_sync(kWholeWarp, sum, distance);
       sum += lane >= distance ? earlier : 0;
     }

@@ -6,7 +6,7 @@ INLINE float sumSquares(const void *address, u64 count, u64 packed) {
   for (u64 i = globalThread() * 8; i < packed; i += kBlocks * kThreads * 8) {
     float values[8];
     loadPack(values, data + i);
-    UNROLL for (int j = 0; j < 8; ++j) sum += values[j] * values[j];
+  UNROLL for (int j = 0; j < 8; ++j) sum += values[j] * values[j];
   }
   for (u64 i = packed + globalThread(); i < count; i += kBlocks * kThreads)
     sum += widen(data[i]) * widen(data[i]);

@@ -54,7 +54,8 @@ SmallVector<LoopAxis> attentionAxes(Op op) {
     return rankOf(value) == 4 ? 2 : 1;
   };
   LoopAxis heads{llvm::map_to_vector<4>(op->getOperands(), headAxis),
-                 llvm::map_to_vector<4>(op->getResults(), headAxis), n.keyHeads};
+                 llvm::map_to_vector<4>(op->getResults(), headAxis),
+                 n.keyHeads};
   if (op.getBias())
     heads.operands[op.getBiasMutable()[0].getOperandNumber()] = 1;
   auto axes = matchingAxes(op, [](int64_t axis) { return axis == 0; });
@@ -124,7 +125,9 @@ void AttentionOp::disableRandomness() {
 
 PrecisionRule AttentionOp::getPrecisionRule() { return PrecisionRule::Narrow; }
 
-SmallVector<LoopAxis> AttentionOp::getLoopAxes() { return attentionAxes(*this); }
+SmallVector<LoopAxis> AttentionOp::getLoopAxes() {
+  return attentionAxes(*this);
+}
 
 bool AttentionOp::acceptsLayout(unsigned operand, const Layout &layout) {
   return acceptsAttentionLayout(*this, operand, layout);

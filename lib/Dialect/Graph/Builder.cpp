@@ -13,7 +13,8 @@ std::optional<Shape> broadcastShapes(ArrayRef<int64_t> lhs,
   if (lhs.size() < rhs.size())
     std::swap(lhs, rhs);
   Shape shape(lhs);
-  for (auto [size, other] : llvm::zip(llvm::reverse(shape), llvm::reverse(rhs))) {
+  for (auto [size, other] :
+       llvm::zip(llvm::reverse(shape), llvm::reverse(rhs))) {
     if (size != other && size != 1 && other != 1)
       return std::nullopt;
     size = size == 1 ? other : size;
@@ -122,7 +123,8 @@ Value Builder::broadcast(Value source, Sizes shape) {
   return make<BroadcastOp>(typeOf(source).clone(shape), source);
 }
 
-Value Builder::slice(Value source, int64_t axis, int64_t start, int64_t length) {
+Value Builder::slice(Value source, int64_t axis, int64_t start,
+                     int64_t length) {
   Shape shape(shapeOf(source));
   if (std::exchange(shape[axis], length) == length)
     return source;
@@ -179,8 +181,9 @@ static Type commonType(mlir::Builder &b, ArrayRef<Term> terms) {
   for (const Term &term : terms) {
     if (term.value ? isFloat(term.value) : !term.isInteger)
       return b.getF32Type();
-    if (term.value && (!widest || widest.getIntOrFloatBitWidth() <
-                                      typeOf(term.value).getElementTypeBitWidth()))
+    if (term.value &&
+        (!widest || widest.getIntOrFloatBitWidth() <
+                        typeOf(term.value).getElementTypeBitWidth()))
       widest = elementOf(term.value);
   }
   return widest ? widest : b.getI64Type();
@@ -194,8 +197,8 @@ static Value findIdentity(Function function, ValueRange operands) {
   if (function == Function::Select && splatOf(operands[0]))
     return operands[is(0, 0) ? 2 : 1];
   const bool onTruths = elementOf(operands[0]).isInteger(1);
-  const bool keepsOne = function == Function::Mul ||
-                        (function == Function::And && onTruths);
+  const bool keepsOne =
+      function == Function::Mul || (function == Function::And && onTruths);
   const bool keepsZero = function == Function::Add || function == Function::Or;
   if ((keepsOne && is(0, 1)) || (keepsZero && is(0, 0)))
     return operands[1];
@@ -226,7 +229,8 @@ Value Builder::map(Function function, ArrayRef<Term> terms) {
   }
   if (numbers.size() == operands.size()) {
     numbers.resize(3);
-    return splat(rule.evaluate(numbers[0], numbers[1], numbers[2]), shape, type);
+    return splat(rule.evaluate(numbers[0], numbers[1], numbers[2]), shape,
+                 type);
   }
   if (const Value same = findIdentity(function, operands))
     return isFloat(same) ? same : cast(same, type);

@@ -41,10 +41,12 @@ Number roundTo(Number value, Type element) {
 
 DenseElementsAttr makeElements(ShapedType type, ArrayRef<Number> numbers) {
   if (const auto element = dyn_cast<FloatType>(type.getElementType()))
-    return DenseElementsAttr::get(
-        type, llvm::map_to_vector(
-                  numbers, [&](Number x) { return toFloat(x, element); }));
-  return DenseElementsAttr::get(type, llvm::map_to_vector(numbers, [&](Number x) {
+    return DenseElementsAttr::get(type,
+                                  llvm::map_to_vector(numbers, [&](Number x) {
+                                    return toFloat(x, element);
+                                  }));
+  return DenseElementsAttr::get(type,
+                                llvm::map_to_vector(numbers, [&](Number x) {
                                   return toInteger(x, type.getElementType());
                                 }));
 }

@@ -105,7 +105,8 @@ LogicalResult FusedOp::verifyRegions() {
     return emitOpError("needs one scalar per operand and per result");
   int64_t count = 0;
   if (getRows() <= 0 || getColumns() <= 0 || getParts() <= 0 ||
-      getParts() > getRows() || llvm::MulOverflow(getRows(), getColumns(), count))
+      getParts() > getRows() ||
+      llvm::MulOverflow(getRows(), getColumns(), count))
     return emitOpError("needs positive sizes, and no more parts than rows");
 
   const auto fits = [&](Value value) {
@@ -139,7 +140,8 @@ FusedOp FusedOp::cloneWithout(OpBuilder &b, ValueRange inputs,
       types.push_back(output.getType());
   auto clone = FusedOp::create(b, getLoc(), types, inputs, getRows(),
                                getColumns(), getParts());
-  b.cloneRegionBefore(getScalars(), clone.getScalars(), clone.getScalars().end());
+  b.cloneRegionBefore(getScalars(), clone.getScalars(),
+                      clone.getScalars().end());
   clone.getBody()->getTerminator()->eraseOperands(dropped);
   eraseDeadOps(*clone.getBody());
   return clone;

@@ -39,7 +39,8 @@ static SmallVector<IndexingAxis> traceAxes(Value rows, Value indices,
 }
 
 LogicalResult GatherOp::verify() {
-  return verifyIndexing(*this, getTable(), getIndices(), getResult(), getAxis());
+  return verifyIndexing(*this, getTable(), getIndices(), getResult(),
+                        getAxis());
 }
 
 void GatherOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
@@ -51,12 +52,12 @@ void GatherOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
 }
 
 SmallVector<LoopAxis> GatherOp::getLoopAxes() {
-  return llvm::map_to_vector(
-      traceAxes(getResult(), getIndices(), getAxis()), [&](IndexingAxis axis) {
-        return LoopAxis{{axis.table, axis.indices},
-                        {axis.rows},
-                        getType().getDimSize(axis.rows)};
-      });
+  return llvm::map_to_vector(traceAxes(getResult(), getIndices(), getAxis()),
+                             [&](IndexingAxis axis) {
+                               return LoopAxis{{axis.table, axis.indices},
+                                               {axis.rows},
+                                               getType().getDimSize(axis.rows)};
+                             });
 }
 
 std::optional<Numbers> GatherOp::evaluate(ArrayRef<const Numbers *> operands) {
@@ -83,17 +84,18 @@ LogicalResult ScatterAddOp::verify() {
 }
 
 SmallVector<LoopAxis> ScatterAddOp::getLoopAxes() {
-  return llvm::map_to_vector(
-      traceAxes(getRows(), getIndices(), getAxis()), [&](IndexingAxis axis) {
-        return LoopAxis{{axis.rows, axis.indices},
-                        {axis.table},
-                        shapeOf(getRows())[axis.rows]};
-      });
+  return llvm::map_to_vector(traceAxes(getRows(), getIndices(), getAxis()),
+                             [&](IndexingAxis axis) {
+                               return LoopAxis{{axis.rows, axis.indices},
+                                               {axis.table},
+                                               shapeOf(getRows())[axis.rows]};
+                             });
 }
 
 LogicalResult ConcatOp::verify() {
   const int64_t axis = getAxis();
-  if (axis < 0 || axis >= rankOf(getResult()) || getInputs().size() > kMaxInputs)
+  if (axis < 0 || axis >= rankOf(getResult()) ||
+      getInputs().size() > kMaxInputs)
     return emitOpError() << "needs an axis of the result, and at most "
                          << kMaxInputs << " inputs";
   int64_t length = 0;
@@ -113,7 +115,8 @@ void ConcatOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
   int64_t start = 0;
   for (const Value input : getInputs()) {
     const int64_t length = shapeOf(input)[getAxis()];
-    out.add(input, [&] { return b.slice(cotangent, getAxis(), start, length); });
+    out.add(input,
+            [&] { return b.slice(cotangent, getAxis(), start, length); });
     start += length;
   }
 }

@@ -27,9 +27,11 @@ struct Normalized {
 
 static Normalized normalize(Builder &b, LayerNormOp op) {
   const Value input = op.getInput();
-  const Value centered = op.getRms() ? input : b.sub(input, b.meanOfRows(input));
+  const Value centered =
+      op.getRms() ? input : b.sub(input, b.meanOfRows(input));
   const Value variance = b.meanOfRows(b.mul(centered, centered));
-  const Value inverse = b.map(Function::Rsqrt, {b.add(variance, op.getEpsilon())});
+  const Value inverse =
+      b.map(Function::Rsqrt, {b.add(variance, op.getEpsilon())});
   return {b.mul(centered, inverse), inverse};
 }
 
@@ -46,7 +48,8 @@ void LayerNormOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
   out.add(getInput(), [&] {
     const Value scaled = b.mul(cotangent, getScale());
     const Value along = b.meanOfRows(b.mul(scaled, normalized.rows));
-    const Value centered = getRms() ? scaled : b.sub(scaled, b.meanOfRows(scaled));
+    const Value centered =
+        getRms() ? scaled : b.sub(scaled, b.meanOfRows(scaled));
     return b.mul(b.sub(centered, b.mul(normalized.rows, along)),
                  normalized.inverseDeviation);
   });
@@ -61,7 +64,9 @@ struct Exponentials {
       : shifted(b.sub(input, b.reduceRows(Reduction::Max, input))),
         terms(b.exp(shifted)), total(b.reduceRows(Reduction::Sum, terms)) {}
 
-  Value probabilities(Builder &b) const { return b.mul(terms, b.div(1, total)); }
+  Value probabilities(Builder &b) const {
+    return b.mul(terms, b.div(1, total));
+  }
   Value logTotal(Builder &b) const { return b.map(Function::Log, {total}); }
 
   Value shifted;
@@ -95,10 +100,12 @@ SmallVector<LoopAxis> SoftmaxOp::getLoopAxes() { return axesOfRows(*this); }
 PrecisionRule SoftmaxOp::getPrecisionRule() { return PrecisionRule::Wide; }
 
 LogicalResult CrossEntropyOp::verify() {
-  if (rankOf(getLogits()) == 0 || !isFloat(getLogits()) || isFloat(getLabels()) ||
+  if (rankOf(getLogits()) == 0 || !isFloat(getLogits()) ||
+      isFloat(getLabels()) ||
       shapeOf(getLogits()).drop_back() != shapeOf(getLabels()) ||
       shapeOf(getLabels()) != getType().getShape())
-    return emitOpError("needs one integer label and one loss per row of logits");
+    return emitOpError(
+        "needs one integer label and one loss per row of logits");
   return success();
 }
 
@@ -136,7 +143,9 @@ void CrossEntropyOp::differentiate(Builder &b, Value cotangent,
   });
 }
 
-SmallVector<LoopAxis> CrossEntropyOp::getLoopAxes() { return axesOfRows(*this); }
+SmallVector<LoopAxis> CrossEntropyOp::getLoopAxes() {
+  return axesOfRows(*this);
+}
 
 PrecisionRule CrossEntropyOp::getPrecisionRule() { return PrecisionRule::Wide; }
 

@@ -99,7 +99,8 @@ std::optional<Numbers> ReduceOp::evaluate(ArrayRef<const Numbers *> operands) {
         target = target * shape[axis] + position / inner % shape[axis];
     }
     const Number term = (*operands[0])[position];
-    numbers[target] = started[target] ? combine(numbers[target], term, 0) : term;
+    numbers[target] =
+        started[target] ? combine(numbers[target], term, 0) : term;
     started[target] = true;
   }
   return numbers;

@@ -10,7 +10,8 @@ LogicalResult VariableOp::verify() {
   const std::optional<ElementsAttr> value = getValue();
   if (value.has_value() != (getRole() == VariableRole::Constant))
     return emitOpError("has a value exactly if it is a constant");
-  if (value && (!isa<DenseElementsAttr>(*value) || value->getType() != getType()))
+  if (value &&
+      (!isa<DenseElementsAttr>(*value) || value->getType() != getType()))
     return emitOpError("needs a dense value of its own type");
   const std::optional<Type> stored = getStored();
   if (getFile() && !(getOffset() && stored && toDType(*stored)))
@@ -51,7 +52,8 @@ LogicalResult ConstantOp::verify() {
   return success();
 }
 
-std::optional<Numbers> ConstantOp::evaluate(ArrayRef<const Numbers *> /*none*/) {
+std::optional<Numbers>
+ConstantOp::evaluate(ArrayRef<const Numbers *> /*none*/) {
   return readElements(cast<DenseElementsAttr>(getValue()));
 }
 

@@ -32,7 +32,8 @@ std::optional<Layout> ReshapeOp::applyTo(Layout source) {
 }
 
 void ReshapeOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
-  out.add(getSource(), [&] { return b.reshape(cotangent, shapeOf(getSource())); });
+  out.add(getSource(),
+          [&] { return b.reshape(cotangent, shapeOf(getSource())); });
 }
 
 /// Two axes can be cut together when as many elements come before each, as the

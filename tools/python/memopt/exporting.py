@@ -45,6 +45,16 @@ def _enable_attention_dropout(graph: onnx.GraphProto) -> None:
             node.input.append(flag.name)
 
 
+def _embed_buffers(graph: onnx.GraphProto, model: torch.nn.Module, folder: Path) -> None:
+    """Leaves only parameters in the data file, so that the model can start without it."""
+    parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    for tensor in graph.initializer:
+        if tensor.external_data and tensor.name not in parameters:
+            onnx.external_data_helper.load_external_data_for_tensor(tensor, str(folder))
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+
+
 def export(
     model: torch.nn.Module, batch: Mapping[str, torch.Tensor], path: str | os.PathLike[str]
 ) -> None:
@@ -83,4 +93,5 @@ def export(
     proto = onnx.load(path, load_external_data=False)
     _restore_names(proto.graph)
     _enable_attention_dropout(proto.graph)
+    _embed_buffers(proto.graph, model, Path(path).parent)
     Path(path).write_bytes(proto.SerializeToString())

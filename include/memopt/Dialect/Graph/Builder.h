@@ -116,8 +116,8 @@ public:
   /// The same views that lead from sourceOf(view) to `view`, on `source`.
   Value replayViews(Value view, Value source);
 
-  /// The same tensor by the shortest chain of views, where it is all of its root
-  /// in another order. The gradient of such a chain moves no data.
+  /// The same tensor by the shortest chain of views, where it is all of its
+  /// root in another order. The gradient of such a chain moves no data.
   Value compactViews(Value view);
 
   mlir::Location location;

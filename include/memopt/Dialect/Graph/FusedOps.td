@@ -12,7 +12,7 @@ def FusedOp : Graph_Op<"fused", [Pure, IsolatedFromAbove, SingleBlock,
   }];
   let arguments = (ins Variadic<Graph_Tensor>:$inputs, Graph_Int:$rows,
                        Graph_Int:$columns,
-                       DefaultValuedOptionalAttr<Graph_Int, "1">:$parts);
+                       DefaultValuedAttr<Graph_Int, "1">:$parts);
   let results = (outs Variadic<Graph_Tensor>:$outputs);
   let regions = (region SizedRegion<1>:$scalars);
   let assemblyFormat = [{

@@ -6,7 +6,7 @@ def GatherOp : Graph_TensorOp<"gather", [Rule<Differentiable>, Rule<Sliceable>,
     one out of range gives NaN. The entry at `padding_index` gets no gradient.
   }];
   let arguments = (ins Graph_Tensor:$table, Graph_Tensor:$indices,
-      Graph_Int:$axis, DefaultValuedOptionalAttr<Graph_Int, "-1">:$padding_index);
+      Graph_Int:$axis, DefaultValuedAttr<Graph_Int, "-1">:$padding_index);
 }
 
 def ScatterAddOp : Graph_TensorOp<"scatter_add", [Rule<Sliceable>, Kernel]> {

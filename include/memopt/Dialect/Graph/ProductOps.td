@@ -19,7 +19,7 @@ class Graph_AttentionOp<string mnemonic, list<Trait> traits>
   dag options = (ins Optional<Graph_Tensor>:$bias,
                      Optional<Graph_Tensor>:$random_keys,
                      Graph_Real:$scale, UnitAttr:$causal,
-                     DefaultValuedOptionalAttr<Graph_Real, "0">:$dropout,
+                     DefaultValuedAttr<Graph_Real, "0">:$dropout,
                      UnitAttr:$cudnn);
   string formatTail = [{
     (`bias` $bias^)? (`random` $random_keys^)? attr-dict
