@@ -102,7 +102,8 @@ MemoryReport::MemoryReport(ModuleOp planned)
   const Target profile = Target::of(planned);
   target = profile.name;
   peakBytes = profile.peakBytes(arenaBytes, allLaunches);
-  unoptimizedBytes = std::max(peakBytes, getInteger(planned, attributes::kUnoptimized));
+  unoptimizedBytes =
+      std::max(peakBytes, getInteger(planned, attributes::kUnoptimized));
   amounts["fragmentation"] = arenaBytes - totalOf(amounts);
   amounts["runtime"] = peakBytes - arenaBytes;
   for (const StringRef row :

@@ -14,6 +14,17 @@ bool runsOn(const format::ModuleT &module, int architecture) {
          module.architecture <= architecture;
 }
 
+/// The driver would do this at the first launch, after the budget was checked.
+void reserveStackFor(CUfunction function) {
+  int needed = 0;
+  MEMOPT_DRIVER(cuFuncGetAttribute, &needed, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES,
+                function);
+  size_t reserved = 0;
+  MEMOPT_DRIVER(cuCtxGetLimit, &reserved, CU_LIMIT_STACK_SIZE);
+  if (static_cast<size_t>(needed) > reserved)
+    MEMOPT_DRIVER(cuCtxSetLimit, CU_LIMIT_STACK_SIZE, needed);
+}
+
 class GeneratedKernels final : public KernelProvider {
 public:
   GeneratedKernels(Device &device, const Program &program) : device(device) {
@@ -39,6 +50,8 @@ public:
       MEMOPT_DRIVER(cuModuleGetFunction, &functions.emplace_back(),
                     modules[dispatch->module_index],
                     dispatch->function.c_str());
+    for (CUfunction function : functions)
+      reserveStackFor(function);
     return [this, functions, &launch](std::span<Address> addresses) {
       // The one argument is a struct that holds the array of addresses.
       void *argument = static_cast<void *>(addresses.data());

@@ -23,8 +23,8 @@ constexpr llvm::StringLiteral kModel = R"(
 !rows = tensor<24x8xf32>
 !heads = tensor<4x6x4x2xf32>
 !keys = tensor<4x6x2x2xf32>
-graph.variable trained "table" : tensor<30x8xf32>
-graph.variable trained "matrix" : tensor<8x8xf32>
+graph.variable trained @table : tensor<30x8xf32>
+graph.variable trained @matrix : tensor<8x8xf32>
 graph.entry @train {
   %table = graph.read @table : tensor<30x8xf32>
   %matrix = graph.read @matrix : tensor<8x8xf32>

@@ -19,10 +19,12 @@ inline Program makeSmallProgram() {
   for (const int32_t buffer : {0, 1}) {
     entry.buffers.emplace_back(
         new format::BufferT{.offset = buffer * kAlignment, .size = 256});
-    (buffer == 0 ? entry.inputs : entry.outputs)
-        .emplace_back(new Port{.name = "x", .view = makeView(buffer)});
+    auto &ports = buffer == 0 ? entry.inputs : entry.outputs;
+    ports.emplace_back(new Port)->name = "x";
+    ports.back()->view = makeView(buffer);
   }
-  Launch launch{.kernel = "cumsum"};
+  Launch launch;
+  launch.kernel = "cumsum";
   launch.inputs.push_back(makeView(0));
   launch.outputs.push_back(makeView(1));
   entry.instructions.emplace_back(new format::InstructionT)

@@ -13,7 +13,9 @@ struct f16 {
 
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
-#define KERNEL extern "C" __global__ void __launch_bounds__(kThreads)
+// Without the 1, the compiler spills to gain occupancy, and any stack costs
+// memory for every thread that the chip can hold.
+#define KERNEL extern "C" __global__ void __launch_bounds__(kThreads, 1)
 // Over the elements that a thread of a fused kernel holds.
 #define EACH_CHUNK UNROLL for (int k = 0; k < kChunks; ++k)
 #define EACH_IN_PACK UNROLL for (int j = 0; j < kWidth; ++j)

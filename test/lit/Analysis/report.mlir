@@ -13,7 +13,7 @@
 
 // SMALL: error: does not fit in 100.00 KiB; the smallest plan needs 2{{.*}} KiB (--budget=2
 // SMALL-NEXT: note: optimizer state takes 1{{.*}} KiB
-graph.variable trained "w" : tensor<128x128xf32>
+graph.variable trained @w : tensor<128x128xf32>
 graph.entry @main {
   %x = graph.input "x" : tensor<1x128xf32>
   %w = graph.read @w : tensor<128x128xf32>

@@ -3,14 +3,14 @@
 // The frozen weight and the input get no gradient, so there is one backward
 // product. It is laid out as the weight, which the forward pass transposes.
 // A parameter that the loss does not read is frozen.
-// CHECK: graph.variable frozen "unread"
+// CHECK: graph.variable frozen @unread
 // CHECK: graph.output
 // CHECK: %[[G:.*]] = graph.matmul {{.*}} -> tensor<3x4xf32>
 // CHECK-NEXT: graph.gradient @w, %[[G]]
 // CHECK-NEXT: }
-graph.variable frozen "base" : tensor<4x4xf32>
-graph.variable trained "w" : tensor<3x4xf32>
-graph.variable trained "unread" : tensor<2xf32>
+graph.variable frozen @base : tensor<4x4xf32>
+graph.variable trained @w : tensor<3x4xf32>
+graph.variable trained @unread : tensor<2xf32>
 graph.entry @train {
   %x = graph.input "x" : tensor<2x4xf32>
   %base = graph.read @base : tensor<4x4xf32>
@@ -26,10 +26,10 @@ graph.entry @train {
 // -----
 
 // A weight that is read twice gets one gradient, the sum.
-// CHECK-LABEL: "tied"
+// CHECK-LABEL: trained @tied
 // CHECK: %[[SUM:.*]] = graph.map add
 // CHECK-NEXT: graph.gradient @tied, %[[SUM]]
-graph.variable trained "tied" : tensor<f32>
+graph.variable trained @tied : tensor<f32>
 graph.entry @train {
   %a = graph.read @tied : tensor<f32>
   %b = graph.read @tied : tensor<f32>
@@ -39,7 +39,7 @@ graph.entry @train {
 
 // -----
 
-graph.variable trained "w" : tensor<4xf32>
+graph.variable trained @w : tensor<4xf32>
 graph.entry @train {
   %w = graph.read @w : tensor<4xf32>
   // expected-error @+1 {{has no gradient rule}}

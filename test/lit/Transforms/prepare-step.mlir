@@ -6,8 +6,8 @@
 // RUN: memopt-opt %t --memopt-decompose-composites | FileCheck %s --check-prefix=DECOMPOSED
 
 // A glob need not name the prefix that a wrapper module adds.
-// SELECT: graph.variable frozen "model.table"
-// SELECT-NEXT: graph.variable trained "model.head"
+// SELECT: graph.variable frozen @model.table
+// SELECT-NEXT: graph.variable trained @model.head
 
 // ENTRIES-LABEL: @train
 // ENTRIES: graph.input "ids" {limit = 10 : i64}
@@ -21,11 +21,11 @@
 // ENTRIES: graph.output "logits"
 
 // The parameter stays f32, and so does the loss.
-// BF16: graph.variable trained "model.head" : tensor<4x3xf32>
+// BF16: graph.variable trained @model.head : tensor<4x3xf32>
 // BF16: graph.matmul {{.*}} : (tensor<2x4xbf16>, tensor<4x3xbf16>) -> tensor<2x3xbf16>
 // BF16: graph.cross_entropy {{.*}} -> tensor<2xf32>
 
-// ADAMW: graph.variable optimizer "optimizer/exp_avg_sq/model.head"
+// ADAMW: graph.variable optimizer @"optimizer/exp_avg_sq/model.head"
 // ADAMW: graph.squared_norm {{.*}} : (tensor<10x4xf32>, tensor<4x3xf32>)
 // ADAMW: graph.assign @model.head
 // ADAMW-NOT: graph.gradient
@@ -33,8 +33,8 @@
 // DECOMPOSED: graph.map random
 // DECOMPOSED-NOT: {{graph.dropout|graph.cross_entropy|graph.mean_loss}}
 !x = tensor<2x4xf32>
-graph.variable trained "model.table" : tensor<10x4xf32>
-graph.variable trained "model.head" : tensor<4x3xf32>
+graph.variable trained @model.table : tensor<10x4xf32>
+graph.variable trained @model.head : tensor<4x3xf32>
 graph.entry @main {
   %ids = graph.input "ids" : tensor<2xi64>
   %table = graph.read @model.table : tensor<10x4xf32>

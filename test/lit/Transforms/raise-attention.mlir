@@ -37,7 +37,7 @@ graph.entry @factored {
 // The op has no gradient for a bias, so one that is trained stays as it is.
 // CHECK-LABEL: @trained_bias
 // CHECK: graph.softmax
-graph.variable trained "bias" : !s
+graph.variable trained @bias : !s
 graph.entry @trained_bias {
   %q = graph.input "q" : !q
   %k = graph.input "k" : !k

@@ -5,7 +5,7 @@
 // APART: memopt.arena_bytes = 1792
 // CHECK: memopt.arena_bytes = 1024 : i64, memopt.persistent_bytes = 256
 !m = tensor<8x8xf32>
-graph.variable trained "w" : !m
+graph.variable trained @w : !m
 graph.entry @main {
   // CHECK: exec.buffer "activations" at [[X:[0-9]+]]
   %x = graph.input "x" : !m

@@ -75,7 +75,7 @@ module attributes {memopt.arena_bytes = 1024, memopt.persistent_bytes = 256} {
 
 // A weight's old value is read after its update.
 module attributes {memopt.arena_bytes = 1024, memopt.persistent_bytes = 256} {
-  graph.variable trained "w" : tensor<64xf32>
+  graph.variable trained @w : tensor<64xf32>
   exec.place @w at 0
   exec.entry @main {
     %old_bytes = exec.buffer "activations" at 0 of @w : memref<256xi8>
@@ -135,10 +135,10 @@ module attributes {memopt.arena_bytes = 1024, memopt.persistent_bytes = 256} {
 
 // Two variables share a place.
 module attributes {memopt.arena_bytes = 1024, memopt.persistent_bytes = 256} {
-  graph.variable trained "w" : tensor<64xf32>
+  graph.variable trained @w : tensor<64xf32>
   exec.place @w at 0
   // expected-error @+1 {{overlaps another variable}}
-  graph.variable trained "v" : tensor<4xf32>
+  graph.variable trained @v : tensor<4xf32>
   exec.place @v at 0
   exec.entry @main {
   }

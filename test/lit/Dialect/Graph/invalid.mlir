@@ -8,11 +8,11 @@ graph.entry @main {
 // -----
 
 // expected-error @+1 {{must be f32 to be trained}}
-graph.variable trained "w" : tensor<4xbf16>
+graph.variable trained @w : tensor<4xbf16>
 
 // -----
 
-graph.variable trained "w" : tensor<4xf32>
+graph.variable trained @w : tensor<4xf32>
 graph.entry @main {
   // expected-error @+1 {{@w has type 'tensor<4xf32>'}}
   %w = graph.read @w : tensor<5xf32>
