@@ -54,6 +54,7 @@ void writeVariable(graph::VariableOp op, int64_t offset, Variable &variable) {
     variable.source = std::make_unique<format::SourceT>();
     variable.source->file = file.str();
     variable.source->offset = op.getOffsetAttr().getInt();
+    variable.source->fingerprint = op.getFingerprint().value_or(0);
     variable.source->dtype = dtypeOf(op.getStoredAttr().getValue());
   }
 }

@@ -5,6 +5,7 @@
 
 #include "mlir/IR/Verifier.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSet.h"
 
 #include <set>
 
@@ -103,11 +104,21 @@ void importInputs(Scope &scope, const Dimensions &dimensions) {
 }
 
 void importNodes(Scope &scope) {
+  llvm::StringSet<> read;
+  for (const onnx::NodeProto &proto : scope.file.graph().node())
+    read.insert_range(proto.input());
+  for (const onnx::ValueInfoProto &output : scope.file.graph().output())
+    read.insert(output.name());
+
   for (const onnx::NodeProto &proto : scope.file.graph().node()) {
     scope.b.location = NameLoc::get(scope.b.getStringAttr(labelOf(proto)));
     try {
       const Node node(proto, scope);
       node.setOutput(0, (*findLowering(proto))(node));
+      for (const std::string &output : proto.output())
+        if (!output.empty() && !scope.values.contains(output) &&
+            read.contains(output))
+          fail("its optional output '", output, "' is not supported");
     } catch (const Error &error) {
       fail("node '", nameOf(proto), "' (", proto.op_type(),
            "): ", error.what());

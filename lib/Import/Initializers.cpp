@@ -106,6 +106,7 @@ private:
                                   graph::Builder::tensor(shape, element));
     variable.setFile(placement->file.string());
     variable.setOffset(placement->offset);
+    variable.setFingerprint(placement->fingerprint);
     variable.setStored(
         toElementType(toDType(tensor.data_type()), b.getContext()));
     return b.read(variable);

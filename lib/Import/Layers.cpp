@@ -150,7 +150,11 @@ void addLayerLowerings(Lowerings &to) {
   to["ReduceSumSquare"] = sumSquares;
   to["ReduceL2"] = [=](const Node &n) {
     n.floatInput(0);
-    return n.map(Function::Sqrt, sumSquares(n));
+    // The norm of zeros has gradient 0, where the root's would be 0 / 0.
+    const Value squares = sumSquares(n);
+    const Value isZero = n.b.eq(squares, 0);
+    return n.b.select(isZero, 0,
+                      n.map(Function::Sqrt, n.b.select(isZero, 1, squares)));
   };
   to["ArgMax"] = [](const Node &n) { return lowerArgExtreme(n, Max); };
   to["ArgMin"] = [](const Node &n) { return lowerArgExtreme(n, Min); };

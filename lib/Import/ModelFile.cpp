@@ -116,7 +116,9 @@ int64_t ModelFile::opset() const {
 std::optional<Placement> ModelFile::locate(const TensorProto &tensor) const {
   if (const auto found = embeddedOffsets.find(&tensor);
       found != embeddedOffsets.end())
-    return Placement{path, found->second};
+    return Placement{
+        path, found->second,
+        fingerprintOf(file.bytes().subspan(found->second, byteSizeOf(tensor)))};
   if (tensor.data_location() != TensorProto::EXTERNAL)
     return std::nullopt;
 
@@ -134,14 +136,16 @@ std::optional<Placement> ModelFile::locate(const TensorProto &tensor) const {
          ", which is not inside the model's folder");
   placement.file = path.parent_path() / location;
   if (std::filesystem::exists(placement.file))
-    MappedFile(placement.file)
-        .range(placement.offset, byteSizeOf(tensor), "'" + tensor.name() + "'");
+    placement.fingerprint =
+        fingerprintOf(MappedFile(placement.file)
+                          .range(placement.offset, byteSizeOf(tensor),
+                                 "'" + tensor.name() + "'"));
   return placement;
 }
 
 bool ModelFile::isReadable(const TensorProto &tensor) const {
   const std::optional<Placement> placement = locate(tensor);
-  return !placement || std::filesystem::exists(placement->file);
+  return !placement || placement->fingerprint != 0;
 }
 
 graph::Numbers ModelFile::read(const TensorProto &tensor) const {

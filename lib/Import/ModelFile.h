@@ -12,6 +12,8 @@ namespace memopt::import {
 struct Placement {
   std::filesystem::path file;
   int64_t offset = 0;
+  /// 0 where the file is absent.
+  int64_t fingerprint = 0;
 };
 
 /// An ONNX file, parsed without the bytes of its initializers.

@@ -29,6 +29,12 @@ public:
         b(OpBuilder::atBlockEnd(entry.getBody()), entry.getLoc()),
         gradients(llvm::to_vector(entry.getOps<GradientOp>())) {
     b.location = NameLoc::get(b.getStringAttr("optimizer"));
+    // A gradient that only views a parameter would change with that one's
+    // update.
+    for (GradientOp gradient : gradients)
+      if (const Value value = gradient.getValue();
+          sourceOf(value).getDefiningOp<ReadOp>())
+        gradient.getValueMutable().assign(b.copy(value, elementOf(value)));
     buildScalars(clip);
   }
 

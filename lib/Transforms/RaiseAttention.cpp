@@ -90,7 +90,9 @@ public:
                })) {
       causal = true;
     } else if (splatOf(bias) != 0) {
-      biases.push_back(bias);
+      // cuDNN hides a key only at minus infinity.
+      biases.push_back(
+          b.select(b.le(bias, double{kHiddenBias}), -HUGE_VAL, bias));
     }
   }
 

@@ -126,6 +126,25 @@ Value absorbBias(graph::Builder &b, Value value) {
       });
 }
 
+/// log(sigmoid(x)) or log(1 - sigmoid(x)), as exporters write binary
+/// cross-entropy. Computed so, it is infinite once the sigmoid rounds to 0
+/// or 1.
+Value raiseLogSigmoid(graph::Builder &b, Value value) {
+  const ValueRange logged = matchMap(value, Function::Log);
+  if (logged.empty())
+    return nullptr;
+  const ValueRange difference = matchMap(logged[0], Function::Sub);
+  const bool isComplement = !difference.empty() && splatOf(difference[0]) == 1;
+  const ValueRange gated =
+      matchMap(isComplement ? difference[1] : logged[0], Function::Sigmoid);
+  if (gated.empty())
+    return nullptr;
+  const Value x = isComplement ? b.map(Function::Neg, {gated[0]}) : gated[0];
+  const Value tail = b.exp(b.map(Function::Neg, {b.map(Function::Abs, {x})}));
+  const Value softness = b.map(Function::Log, {b.add(tail, 1)});
+  return b.sub(b.map(Function::Min, {x, 0}), softness);
+}
+
 /// Exporters write an activation in many orders of the same few ops, so it is
 /// recognised by its values. Only analytic functions may take part: those
 /// cannot agree across a wide range and differ elsewhere, as a clamp could.
@@ -201,6 +220,7 @@ Value raise(graph::Builder &b, Operation *op) {
   raised = raised ? raised : absorbAffine(b, value, Function::Mul);
   raised = raised ? raised : absorbAffine(b, value, Function::Add);
   raised = raised ? raised : absorbBias(b, value);
+  raised = raised ? raised : raiseLogSigmoid(b, value);
   return raised ? raised : ActivationMatcher(value).raise(b);
 }
 

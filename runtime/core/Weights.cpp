@@ -65,36 +65,55 @@ void randomizeVariable(Backend &backend, const Variable &variable,
 /// The tensors of a checkpoint, found by names that may differ in a prefix.
 class NamedWeights {
 public:
-  explicit NamedWeights(const std::filesystem::path &path) {
+  NamedWeights(const std::filesystem::path &path, const Program &program) {
     for (const auto &shard : listShards(path))
       for (const auto &[name, tensor] : files.emplace_back(shard).tensors())
         tensors[modernize(name)] = &tensor;
+    for (const auto &variable : program.variables)
+      if (const Match match = findLongest(variable->name);
+          match.tensor && isParameter(*variable))
+        mostVotes = std::max(mostVotes, ++votes[match.prefix]);
   }
 
-  /// A wrapper module adds a prefix to the model's names, and a base model's
-  /// checkpoint lacks one. The longest match wins, if there is only one.
-  const StoredTensor *find(const std::string &variable) const {
+  /// A prefix that few names need is a coincidence, such as a new head's `norm`
+  /// matching the backbone's.
+  const StoredTensor *find(const Variable &variable) const {
+    const Match match = findLongest(variable.name);
+    const auto found = votes.find(match.prefix);
+    const bool isCommon = found != votes.end() && 2 * found->second > mostVotes;
+    return match.prefix.empty() || isCommon ? match.tensor : nullptr;
+  }
+
+private:
+  struct Match {
+    const StoredTensor *tensor = nullptr;
+    /// What one of the two names has in front of the other.
+    std::string prefix;
+  };
+
+  /// A wrapper module adds a prefix to the model's names, and a base model
+  /// lacks one that its checkpoint has.
+  Match findLongest(const std::string &variable) const {
     const std::string name = modernize(variable);
     for (size_t start = 0; start != std::string::npos;) {
       if (const auto found = tensors.find(name.substr(start));
           found != tensors.end())
-        return found->second;
+        return {found->second, name.substr(0, start)};
       const size_t dot = name.find('.', start);
       start = dot == std::string::npos ? dot : dot + 1;
     }
-    const StoredTensor *match = nullptr;
+    Match match;
     for (const auto &[stored, tensor] : tensors) {
       if (!stored.ends_with("." + name))
         continue;
-      if (match)
-        fail("both '", match->name, "' and '", tensor->name,
+      if (match.tensor)
+        fail("both '", match.tensor->name, "' and '", tensor->name,
              "' could be the weight '", variable, "'");
-      match = tensor;
+      match = {tensor, stored.substr(0, stored.size() - name.size())};
     }
     return match;
   }
 
-private:
   static std::string modernize(const std::string &name) {
     const std::string stem = name.substr(0, name.rfind('.') + 1);
     if (name.ends_with("LayerNorm.gamma"))
@@ -104,19 +123,22 @@ private:
 
   std::list<SafetensorsFile> files;
   std::map<std::string, const StoredTensor *> tensors;
+  /// How many parameters match under each prefix.
+  std::map<std::string, int64_t> votes;
+  int64_t mostVotes = 0;
 };
 
 class WeightLoader {
 public:
-  WeightLoader(Backend &backend, const WeightOptions &options)
+  WeightLoader(Backend &backend, const Program &program,
+               const WeightOptions &options)
       : backend(backend), options(options) {
     if (!options.source.empty() && options.source != "random")
-      named.emplace(options.source);
+      named.emplace(options.source, program);
   }
 
   void load(const Variable &variable, uint64_t key) {
-    if (const StoredTensor *tensor =
-            named ? named->find(variable.name) : nullptr) {
+    if (const StoredTensor *tensor = named ? named->find(variable) : nullptr) {
       loadNamed(variable, *tensor);
     } else if (isParameter(variable) && options.source == "random") {
       randomizeVariable(backend, variable, key);
@@ -188,10 +210,12 @@ private:
     const format::SourceT &source = *variable.source;
     const MappedFile file(*path);
     const int64_t size = countElements(variable.shape) * sizeOf(source.dtype);
-    uploadVariable(
-        backend, variable,
-        file.range(source.offset, size, concat("'", variable.name, "'")),
-        source.dtype);
+    const auto data =
+        file.range(source.offset, size, concat("'", variable.name, "'"));
+    if (source.fingerprint != 0 && source.fingerprint != fingerprintOf(data))
+      fail(*path, " has changed since the program was compiled: '",
+           variable.name, "' differs; compile again, or give --weights");
+    uploadVariable(backend, variable, data, source.dtype);
   }
 
   Backend &backend;
@@ -210,7 +234,7 @@ bool isParameter(const Variable &variable) {
 std::vector<std::string> initializeVariables(Backend &backend,
                                              const Program &program,
                                              const WeightOptions &options) {
-  WeightLoader loader(backend, options);
+  WeightLoader loader(backend, program, options);
   for (const auto &variable : program.variables) {
     // Keyed by name, so that a seed gives the same weights under every plan.
     uint64_t key = mixBits(options.seed);

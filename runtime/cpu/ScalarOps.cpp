@@ -55,8 +55,12 @@ constexpr Loop fold(Function /*function*/) {
 }
 
 // A NaN operand gives NaN, as in PyTorch.
-const auto larger = [](auto a, auto b) { return a > b || a != a ? a : b; };
-const auto smaller = [](auto a, auto b) { return a < b || a != a ? a : b; };
+const auto larger = [](auto a, auto b) {
+  return a > b || std::isnan(a) ? a : b;
+};
+const auto smaller = [](auto a, auto b) {
+  return a < b || std::isnan(a) ? a : b;
+};
 
 void roundToStorage(const Op &op, const Operands &in, void *out,
                     int64_t count) {

@@ -6,8 +6,14 @@
 #include "format/Error.h"
 #include "format/Kernels.h"
 
-#include <cudnn_frontend.h>
+#include <dlfcn.h>
 #include <map>
+
+// cudnn-frontend opens every major version of the CUDA runtime, and fails if it
+// finds two. This leaves it only the libraries that we have loaded.
+#define dlopen(name, flags) dlopen(name, (flags) | RTLD_NOLOAD)
+#include <cudnn_frontend.h>
+#undef dlopen
 
 // cudnn-frontend looks up cuDNN's functions through this.
 // NOLINTNEXTLINE(readability-identifier-naming)
@@ -59,22 +65,45 @@ public:
 
     int64_t needed = 0;
     checkFrontend(graph.get_workspace_size(needed), signature);
+    needed += 2 * bytesPerLengths();
     if (needed > workspaceBytesOf(launch))
       fail("cuDNN needs ", needed, " bytes of workspace, and the plan has ",
            workspaceBytesOf(launch), ", for ", signature);
   }
 
-  void run(std::span<Address> addresses) {
+  void run(std::span<Address> addresses, CUstream stream) {
     std::unordered_map<int64_t, void *> pointers;
     for (int64_t position = 0; position + 1 < std::ssize(addresses); ++position)
       pointers[position + 1] = addresses[position];
     if (form.randomKeys >= 0)
-      pointers[offsetId()] = addresses[form.randomKeys];
-    checkFrontend(graph.execute(handle, pointers, addresses.back()), signature);
+      pointers[extraId(Offset)] = addresses[form.randomKeys];
+    Address workspace = addresses.back();
+    for (const auto &[extra, length] : {std::pair(QueryLengths, form.queries),
+                                        std::pair(KeyLengths, form.keys)}) {
+      if (bytesPerLengths() == 0)
+        break;
+      MEMOPT_DRIVER(cuMemsetD32Async, toDevicePointer(workspace),
+                    static_cast<unsigned>(length), form.batch, stream);
+      pointers[extraId(extra)] = workspace;
+      workspace += bytesPerLengths();
+    }
+    checkFrontend(graph.execute(handle, pointers, workspace), signature);
   }
 
 private:
-  int64_t offsetId() const { return std::ssize(views) + 1; }
+  /// Tensors that cuDNN needs beside the launch's views.
+  enum Extra : uint8_t { Offset = 1, QueryLengths, KeyLengths };
+
+  int64_t extraId(Extra extra) const { return std::ssize(views) + extra; }
+
+  /// With a bias, cuDNN's backward pass scores the unused end of its last tile
+  /// of keys, which gives NaN for a query that sees little or nothing. Passing
+  /// the full lengths as padding prevents that. They start the workspace.
+  int64_t bytesPerLengths() const {
+    const bool isNeeded = form.isGradient && form.bias >= 0 &&
+                          form.keys % 128 != 0 && !getenv("MEMOPT_X_NOLEN");
+    return isNeeded ? ceilDiv(4 * form.batch, kAlignment) * kAlignment : 0;
+  }
 
   /// Our axes are [batch, position, head, feature], and cuDNN's have the head
   /// before the position.
@@ -82,17 +111,20 @@ private:
     const View &view = *views[position];
     std::vector<int64_t> shape = view.shape;
     std::vector<int64_t> strides = view.strides;
-    if (position == form.bias) {
-      for (size_t axis = 3; axis-- > 0;) {
-        if (strides[axis] == 0 || shape[axis] == 1) {
-          shape[axis] = 1;
-          strides[axis] = strides[axis + 1] * shape[axis + 1];
-        }
-      }
-    } else if (shape.size() == 3) {
+    if (shape.size() == 3) {
       shape.push_back(1);
       strides.push_back(1);
-    } else {
+    }
+    // cuDNN spells a repeated axis as size 1, and takes no stride of 0.
+    for (size_t axis = 3; axis-- > 0;) {
+      if (position == form.bias && axis == 2 && getenv("MEMOPT_X_EXPAND"))
+        continue;
+      if (strides[axis] == 0) {
+        shape[axis] = 1;
+        strides[axis] = std::max(strides[axis + 1] * shape[axis + 1], shape[3]);
+      }
+    }
+    if (position != form.bias && view.shape.size() == 4) {
       std::swap(shape[1], shape[2]);
       std::swap(strides[1], strides[2]);
     }
@@ -108,12 +140,12 @@ private:
     return graph.tensor(tensor);
   }
 
-  TensorHandle addScalar(int64_t id) {
+  TensorHandle addIntegers(int64_t id, int64_t count, fe::DataType_t type) {
     return graph.tensor(fe::graph::Tensor_attributes()
                             .set_uid(id)
-                            .set_dim({1, 1, 1, 1})
+                            .set_dim({count, 1, 1, 1})
                             .set_stride({1, 1, 1, 1})
-                            .set_data_type(fe::DataType_t::INT64));
+                            .set_data_type(type));
   }
 
   void markOutputs(std::span<const TensorHandle> tensors) const {
@@ -132,9 +164,10 @@ private:
       options.set_bias(addInput(form.bias));
     // The first head's random key serves as both seed and offset.
     if (form.randomKeys >= 0)
-      options.set_dropout(static_cast<float>(form.dropout),
-                          addScalar(form.randomKeys + 1),
-                          addScalar(offsetId()));
+      options.set_dropout(
+          static_cast<float>(form.dropout),
+          addIntegers(form.randomKeys + 1, 1, fe::DataType_t::INT64),
+          addIntegers(extraId(Offset), 1, fe::DataType_t::INT64));
     return options;
   }
 
@@ -147,12 +180,18 @@ private:
   }
 
   void describeBackward() {
+    auto options = makeOptions<fe::graph::SDPA_backward_attributes>();
+    if (bytesPerLengths() > 0)
+      options.set_padding_mask(true)
+          .set_seq_len_q(addIntegers(extraId(QueryLengths), form.batch,
+                                     fe::DataType_t::INT32))
+          .set_seq_len_kv(addIntegers(extraId(KeyLengths), form.batch,
+                                      fe::DataType_t::INT32));
     markOutputs(graph.sdpa_backward(
         addInput(AttentionForm::Query), addInput(AttentionForm::Key),
         addInput(AttentionForm::Value), addInput(AttentionForm::Output),
         addInput(AttentionForm::OutputGradient),
-        addInput(AttentionForm::LogSumExp),
-        makeOptions<fe::graph::SDPA_backward_attributes>()));
+        addInput(AttentionForm::LogSumExp), options));
   }
 
   cudnnHandle_t handle;
@@ -165,7 +204,7 @@ private:
 
 class AttentionKernels final : public KernelProvider {
 public:
-  explicit AttentionKernels(Device &device) {
+  explicit AttentionKernels(Device &device) : stream(device.stream()) {
     // cuDNN opens these by their bare names, which works once they are loaded.
     for (const Library library :
          {Library::Runtime, Library::Nvrtc, Library::CublasLt})
@@ -173,16 +212,19 @@ public:
     fe::cudnn_dlhandle = open(Library::Cudnn);
     MEMOPT_CUDNN(cudnnCreate, &handle);
     cleanups.add(MEMOPT_FUNCTION(Cudnn, cudnnDestroy), handle);
-    MEMOPT_CUDNN(cudnnSetStream, handle, device.stream());
+    MEMOPT_CUDNN(cudnnSetStream, handle, stream);
   }
 
   Kernel prepare(const Launch &launch) override {
     AttentionPlan &plan =
         plans.try_emplace(signatureOf(launch), handle, launch).first->second;
-    return [&plan](std::span<Address> addresses) { plan.run(addresses); };
+    return [this, &plan](std::span<Address> addresses) {
+      plan.run(addresses, stream);
+    };
   }
 
 private:
+  CUstream stream;
   Cleanups cleanups;
   cudnnHandle_t handle = nullptr;
   std::map<std::string, AttentionPlan> plans;

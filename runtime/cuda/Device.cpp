@@ -31,6 +31,10 @@ Device::Device() {
   // on an H100. It grows the reserve again for a kernel that needs it.
   MEMOPT_DRIVER(cuCtxSetLimit, CU_LIMIT_STACK_SIZE, 0);
 
+  // Without NVML the card cannot be asked before there is a context.
+  if (!monitor)
+    usedBeforeStart = cardUsedBytes();
+
   void *pinned = nullptr;
   MEMOPT_DRIVER(cuMemAllocHost, &pinned, kStagingBytes);
   cleanups.add(MEMOPT_FUNCTION(Driver, cuMemFreeHost), pinned);

@@ -1,6 +1,7 @@
 #include "format/Files.h"
 
 #include "format/Error.h"
+#include "format/Random.h"
 
 #include <cerrno>
 #include <cstring>
@@ -89,6 +90,15 @@ void AtomicFile::commit() {
 
 void AtomicFile::failToWrite() const {
   fail("cannot write ", path, ": ", std::strerror(errno));
+}
+
+int64_t fingerprintOf(std::span<const std::byte> bytes) {
+  const size_t count = std::min<size_t>(bytes.size(), 256);
+  uint64_t hash = 0;
+  for (const auto end : {bytes.first(count), bytes.last(count)})
+    for (const std::byte byte : end)
+      hash = mixBits(hash ^ static_cast<uint64_t>(byte));
+  return static_cast<int64_t>(hash | 1U);
 }
 
 void writeFile(const std::filesystem::path &path, std::string_view contents) {

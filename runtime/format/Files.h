@@ -49,6 +49,10 @@ private:
   int descriptor = -1;
 };
 
+/// A hash, never 0, of a tensor's first and last bytes. It shows that a file
+/// was written anew without reading all of it.
+int64_t fingerprintOf(std::span<const std::byte> bytes);
+
 void writeFile(const std::filesystem::path &path, std::string_view contents);
 
 } // namespace memopt

@@ -142,6 +142,12 @@ case("cross_entropy_streamed", nn.cross_entropy, (6, 30_522), LABELS)
 case("cross_entropy_by_position", nn.cross_entropy, (2, 5, 3), LABELS.view(2, 3))
 case("cross_entropy_sum", lambda x, k: nn.cross_entropy(x, k, reduction="sum"), (6, 5), LABELS)
 case("cross_entropy_weighted", nn.cross_entropy, (6, 5), LABELS, torch.linspace(0.5, 2, 5))
+case(
+    "confident_binary_cross_entropy",
+    lambda x, y: nn.binary_cross_entropy_with_logits(40 * x, y),
+    *(ODD, integers(2, *ODD).float()),
+)
+case("normalize_with_zero_rows", lambda x, k: nn.normalize(x * k), (6, 4), integers(2, 6, 1))
 case("nll_loss", lambda x, k: nn.nll_loss(x.tanh(), k), (6, 5), LABELS)
 
 
@@ -184,6 +190,10 @@ attention("padded", 40, 40, key_mask(40))
 attention("padded_odd_length", 37, 37, key_mask(37))
 attention("padded_long", 328, 328, key_mask(328), size=64)
 attention("causal_padded", 200, 200, key_mask(200), causal=True, size=32)
+attention("padded_half_tile", 64, 64, key_mask(64), size=32)
+attention("causal_padded_half_tile", 192, 192, key_mask(192), causal=True, size=64)
+attention("causal_padded_whole_tiles", 256, 256, key_mask(256), causal=True, size=64)
+attention("one_head", 32, 32, key_mask(32), heads=1, key_heads=1)
 attention("grouped", 136, 136, key_mask(136), heads=4, causal=True, size=128)
 attention("dense_mask", 16, 16, integers(3, 4, 1, 16, 16) > 0)
 attention("dense_bias", 16, 24, integers(5, 4, 2, 16, 24) / 2)

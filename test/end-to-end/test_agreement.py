@@ -4,6 +4,7 @@ import copy
 import statistics
 
 import memopt
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -68,6 +69,26 @@ def test_every_exporter(attention, options, tmp_path):
     assert report["notes"] == []
     call("opt", model, "--budget=1GiB", "-o", tmp_path / "plan.mlir")
     assert (tmp_path / "plan.mlir").read_text().count('exec.launch "attention_grad"') == 1
+
+
+def test_weights_that_the_default_export_rewrote(tmp_path):
+    module, batch = LossOf(tiny_distilbert(n_layers=1)), padded_rows(4, 24, classes=5)
+    model = export_plainly(module, batch, tmp_path / "model.onnx")
+    report = compile_model(model, tmp_path / "model.mopt", "--target=cpu", *GRADIENT_PLAN)
+    paths = (tmp_path / "model.mopt", write_rows(batch, tmp_path / "batch"))
+    start = Run(*paths, tmp_path / "start", "--lr=0").weights
+    _, ours = first_gradients(*paths, tmp_path / "run", start)
+    torch_gradients(module, batch)
+    theirs = {
+        name: turn(parameter.grad)
+        for name, weight in start.items()
+        for parameter in module.parameters()
+        for turn in (torch.clone, torch.t)
+        if torch.equal(turn(parameter), weight)
+    }
+    assert_gradients_agree(ours, theirs)
+    # The exporter folds a lookup this small, which leaves the positions a constant.
+    assert len(ours) + len(report["not_trained"]) == len(list(module.parameters()))
 
 
 def test_symbolic_dimensions(tmp_path):
@@ -186,3 +207,4 @@ def test_pretrained_distilbert_on_banking77(tmp_path):
     optimizer = torch.optim.AdamW(module.parameters(), lr=5e-5, weight_decay=0)
     expected = train_in_pytorch(module, (take(rows, 8 * i, 8) for i in range(20)), optimizer)
     assert run.losses == pytest.approx(expected, abs=1e-4)
+    print("largest difference in loss:", max(map(abs, np.subtract(run.losses, expected))))

@@ -120,6 +120,41 @@ def test_a_step_that_is_not_finite_changes_nothing(device, tmp_path):
     data = write_rows({"x": rows[1:2]}, tmp_path / "c")
     stopped = call("run", program, "--data", data, "--out", tmp_path / "d", "--steps=99", status=1)
     assert "25 steps in a row were not finite" in stopped
+    assert "nothing was learned" in call(
+        "run", program, "--data", data, "--out", tmp_path / "e", status=1
+    )
+
+
+def test_a_gradient_that_is_another_parameter(tmp_path):
+    pair = torch.nn.ParameterList([torch.randn(3, 3), torch.randn(3, 3)])
+    module = Formula(
+        lambda weight, x: (pair[0] * pair[1].t()).sum() + (weight * x).sum(), torch.ones(2)
+    )
+    module.pair = pair
+    batch = {"x": torch.ones(1, 2)}
+    model = export_plainly(module, batch, tmp_path / "model.onnx", dynamo=False)
+    compile_model(model, tmp_path / "model.mopt", "--target=cpu", *GRADIENT_PLAN)
+    paths = (tmp_path / "model.mopt", write_rows(batch, tmp_path / "rows"), tmp_path / "run")
+    _, ours = first_gradients(*paths, module.state_dict(), "--check")
+    assert_gradients_agree(ours, torch_gradients(module, batch)[1])
+
+
+def test_weights_that_changed_since_compiling_are_refused(tmp_path):
+    def formula(weight, x):
+        return (weight * x).sum()
+
+    x = torch.ones(1, 2)
+    program, data = compile_formula(
+        formula, torch.ones(2), x, tmp_path, "--target=cpu", dynamo=False
+    )
+    export_plainly(
+        Formula(lambda *both: formula(*both).exp(), torch.ones(2)),
+        {"x": x},
+        tmp_path / "model.onnx",
+        dynamo=False,
+    )
+    message = call("run", program, "--data", data, "--out", tmp_path / "run", status=1)
+    assert 'model.onnx" has changed since the program was compiled' in message
 
 
 def test_a_batch_without_labels_is_skipped(classifier, device, tmp_path):

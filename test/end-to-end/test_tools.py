@@ -96,6 +96,20 @@ def test_weights_come_from_shards_of_a_base_checkpoint(classifier, program, tmp_
         assert torch.equal(run.weights[name], expected)
 
 
+def test_a_new_head_does_not_take_the_backbones_weights(tmp_path):
+    backbone = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(3)))
+    module = torch.nn.Sequential(backbone, torch.nn.Sequential(torch.nn.Linear(2, 2)))
+    rows = {"x": torch.ones(1, 2), "labels": torch.ones(1, 2)}
+    model = export_plainly(module, {"x": rows["x"]}, tmp_path / "model.onnx", dynamo=False)
+    compile_model(model, tmp_path / "model.mopt", "--target=cpu", "--loss=mse")
+    base = write_rows({name: 2 * w for name, w in backbone.state_dict().items()}, tmp_path / "base")
+    data = write_rows(rows, tmp_path / "rows")
+    run = Run(tmp_path / "model.mopt", data, tmp_path / "run", "--weights", base, "--lr=0")
+    assert "lacks 2 parameters" in run.log
+    for name, weight in module.state_dict().items():
+        assert torch.equal(run.weights[name], weight * (2 if name.startswith("0.") else 1))
+
+
 def test_a_model_plans_and_runs_without_its_weights(classifier, tmp_path):
     model = shutil.copy(classifier.onnx, tmp_path / "model.onnx")
     compile_model(model, tmp_path / "model.mopt", "--target=cpu")
@@ -185,6 +199,16 @@ def test_a_target_is_read_from_a_file(classifier, tmp_path):
     assert "no field 'runtime'" in call(
         "opt", classifier.onnx, "--budget=min", "--target", profile, status=1
     )
+
+
+def test_an_optional_output_that_is_read_is_refused(tmp_path):
+    norm, batch = torch.nn.LayerNorm(2), {"x": torch.ones(1, 2)}
+    proto = onnx.load(export_plainly(norm, batch, tmp_path / "m.onnx", dynamo=False))
+    proto.graph.node[-1].output.append("mean")
+    proto.graph.output.append(onnx.helper.make_empty_tensor_value_info("mean"))
+    onnx.save(proto, tmp_path / "m.onnx")
+    message = call("import", tmp_path / "m.onnx", status=1)
+    assert "(LayerNormalization): its optional output 'mean' is not supported" in message
 
 
 def test_all_unsupported_ops_are_listed(tmp_path):

@@ -102,9 +102,12 @@ def torch_gradients(module, batch):
 def assert_gradients_agree(ours, theirs):
     # A tied weight has two names in PyTorch, and is exported under one.
     assert sorted(id(theirs[name]) for name in ours) == sorted(set(map(id, theirs.values())))
-    for name, gradient in ((name, theirs[name]) for name in ours):
-        error = (ours[name] - gradient.double()).norm()
-        assert error <= 1e-4 * gradient.norm() + 1e-7, f"{name}: {error} of {gradient.norm()}"
+    shares = {
+        name: ((gradient - theirs[name]).norm() / (1e-4 * theirs[name].norm() + 1e-7)).item()
+        for name, gradient in ours.items()
+    }
+    assert not {name: share for name, share in shares.items() if not share <= 1}
+    print("largest gradient error, as a share of the tolerance:", max(shares.values()))
 
 
 def read_banking77(tokenizer, split, length):

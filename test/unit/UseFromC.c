@@ -2,6 +2,7 @@
 
 #include "memopt/memopt.h"
 
+/* NOLINTNEXTLINE(misc-use-internal-linkage): FormatTest.cpp calls it */
 const char *openMissingProgram(void) {
   memopt_options options = MEMOPT_INIT(memopt_options);
   memopt_session *session = NULL;

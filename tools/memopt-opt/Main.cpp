@@ -3,6 +3,7 @@
 
 #include "Driver.h"
 
+#include "format/Error.h"
 #include "memopt/Transforms/Passes.h"
 
 #include "mlir/IR/AsmState.h"
@@ -39,6 +40,13 @@ int main(int argc, char **argv) {
     return mlir::asMainReturnCode(mlir::MlirOptMain(
         argc, argv, input, output.empty() ? "-" : output.getValue(), registry));
   return tools::runTool([&](mlir::MLIRContext &context) {
+    mlir::PassManager named(&context);
+    if (mlir::failed(
+            mlir::MlirOptMainConfig::createFromCLOptions().setupPassPipeline(
+                named)) ||
+        named.size() > 0)
+      fail("--budget and --report run the whole pipeline; give them or name "
+           "passes, not both");
     const auto planned =
         planFlags.plan(tools::loadModel(input, importFlags.parse(), context));
     if (!output.empty())

@@ -96,6 +96,9 @@ public:
       lossSum += record.result.loss;
       ++lossCount;
     }
+    if (step == totalSteps && failuresInARow == step)
+      fail("no step was finite, so nothing was learned; check the data and the "
+           "weights");
     const bool isDue = step % ceilDiv(totalSteps, 20) == 0 ||
                        Clock::now() - printed > std::chrono::seconds(30);
     if (!isDue && step != 1 && step != totalSteps && !record.evalLoss)

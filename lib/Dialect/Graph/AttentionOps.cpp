@@ -164,6 +164,7 @@ void AttentionGradOp::specialize(const Target &target) {
 
 /// Both kernels keep one f32 per query. cuDNN also sums the query's gradient in
 /// f32, and with grouped heads holds those of keys and values for every head.
+/// Two lengths per batch row may be passed to it.
 int64_t AttentionGradOp::getWorkspaceBytes() {
   const Sizes n(*this);
   if (!getCudnn())
@@ -175,7 +176,7 @@ int64_t AttentionGradOp::getWorkspaceBytes() {
   int64_t perHead = 4 * padded(n.queries, 128) * (features + 2);
   if (n.heads != n.keyHeads)
     perHead += 4 * padded(n.keys, 128) * features;
-  return kCudnnBaseBytes + n.batch * n.heads * perHead;
+  return kCudnnBaseBytes + n.batch * (8 + n.heads * perHead);
 }
 
 double AttentionGradOp::getFlops() { return 2.5 * attentionFlops(*this); }

@@ -48,7 +48,8 @@ VariableOp Builder::addVariable(const Twine &name, VariableRole role,
     entry = entry->getPrevNode();
   OpBuilder beforeEntries(entry);
   return VariableOp::create(beforeEntries, getUnknownLoc(), name.str(), role,
-                            type, nullptr, nullptr, nullptr, nullptr, nullptr);
+                            type, nullptr, nullptr, nullptr, nullptr, nullptr,
+                            nullptr);
 }
 
 Value Builder::read(VariableOp variable) {

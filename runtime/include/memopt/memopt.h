@@ -15,6 +15,9 @@
 extern "C" {
 #endif
 
+/* C has its own naming, and its enums are ints.
+ * NOLINTBEGIN(readability-identifier-naming, performance-enum-size) */
+
 #define MEMOPT_API __attribute__((visibility("default")))
 #define MEMOPT_INIT(type) {sizeof(type)}
 
@@ -135,6 +138,8 @@ MEMOPT_API memopt_status memopt_save_checkpoint(memopt_session *session,
 /* Restores weights, optimizer state, the seed and the number of steps done. */
 MEMOPT_API memopt_status memopt_load_checkpoint(memopt_session *session,
                                                 const char *path);
+
+/* NOLINTEND(readability-identifier-naming, performance-enum-size) */
 
 #ifdef __cplusplus
 }

@@ -73,6 +73,7 @@ def main() -> None:
     out.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
 
     rows = collect_docstrings()
     train, test = encode(rows[len(rows) // 5 :]), encode(rows[: len(rows) // 5])

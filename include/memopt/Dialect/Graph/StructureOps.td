@@ -8,14 +8,16 @@ def VariableOp : Graph_Op<"variable", [Symbol, HasParent<"::mlir::ModuleOp">]> {
   let summary = "A tensor that lasts from step to step";
   let description = [{
     A weight's bytes never enter the IR: `file`, `offset` and `stored` say where
-    the imported model has them. A constant holds `value`. Optimizer state and
-    control scalars start filled with `initial`.
+    the imported model has them, and `fingerprint` shows if they change. A
+    constant holds `value`. Optimizer state and control scalars start filled with
+    `initial`.
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, VariableRole:$role,
                        TypeAttrOf<Graph_Tensor>:$type,
                        OptionalAttr<StrAttr>:$file,
                        OptionalAttr<Graph_Int>:$offset,
                        OptionalAttr<TypeAttr>:$stored,
+                       OptionalAttr<Graph_Int>:$fingerprint,
                        OptionalAttr<ElementsAttr>:$value,
                        OptionalAttr<Graph_Real>:$initial);
   let assemblyFormat = "$role $sym_name `:` $type attr-dict";
