@@ -101,7 +101,7 @@ private:
   /// the full lengths as padding prevents that. They start the workspace.
   int64_t bytesPerLengths() const {
     const bool isNeeded = form.isGradient && form.bias >= 0 &&
-                          form.keys % 128 != 0 && !getenv("MEMOPT_X_NOLEN");
+                          form.keys % 128 != 0;
     return isNeeded ? ceilDiv(4 * form.batch, kAlignment) * kAlignment : 0;
   }
 
@@ -115,14 +115,13 @@ private:
       shape.push_back(1);
       strides.push_back(1);
     }
-    // cuDNN spells a repeated axis as size 1, and takes no stride of 0.
+    // cuDNN spells a repeated axis as size 1. The bias's query axis is the
+    // exception: at size 1, the backward pass gives wrong gradients.
     for (size_t axis = 3; axis-- > 0;) {
-      if (position == form.bias && axis == 2 && getenv("MEMOPT_X_EXPAND"))
+      if (strides[axis] != 0 || (position == form.bias && axis == 2))
         continue;
-      if (strides[axis] == 0) {
-        shape[axis] = 1;
-        strides[axis] = std::max(strides[axis + 1] * shape[axis + 1], shape[3]);
-      }
+      shape[axis] = 1;
+      strides[axis] = std::max(strides[axis + 1] * shape[axis + 1], shape[3]);
     }
     if (position != form.bias && view.shape.size() == 4) {
       std::swap(shape[1], shape[2]);

@@ -61,7 +61,8 @@ def test_dropout_keeps_its_share_and_draws_anew(device, tmp_path):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_attention_dropout_is_the_same_forward_and_backward(precision, device, tmp_path):
     """With uniform weights and the identity as values, the output is the mask."""
-    size, rate = 64, 0.25
+    # At this rate the gain is 2, which bf16 holds exactly.
+    size, rate = 64, 0.5
 
     def attend(values, x):
         weights = torch.dropout((x @ x.transpose(2, 3)).softmax(-1), rate, True)

@@ -39,8 +39,8 @@ def test_the_sanitizer_catches_a_planted_overrun(classifier, tmp_path):
     program = tmp_path / "model.mopt"
     (tmp_path / "card.json").write_text('{"architecture": 75}')
     compile_model(classifier.onnx, program, "--target", tmp_path / "card.json")
-    # The first gather copies one row too many.
-    planted, count = re.subn(rb"kIndices = 128;", b"kIndices = 129;", program.read_bytes(), count=1)
+    # The first gather reads indices past their end.
+    planted, count = re.subn(rb"row % kIndices", b"row + kIndices", program.read_bytes(), count=1)
     assert count == 1
     program.write_bytes(planted)
     done = sanitize(program, classifier.data, tmp_path / "run")
