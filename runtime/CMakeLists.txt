@@ -12,7 +12,8 @@ add_custom_command(
   DEPENDS format/Program.fbs)
 
 add_library(memopt_format STATIC format/DType.cpp format/Files.cpp
-            format/Kernels.cpp format/Program.cpp ${schema_header})
+            format/Kernels.cpp format/Names.cpp format/Program.cpp
+            format/Quantization.cpp ${schema_header})
 target_include_directories(memopt_format PUBLIC .)
 target_include_directories(memopt_format SYSTEM PUBLIC
                            ${CMAKE_CURRENT_BINARY_DIR}/generated)
@@ -22,11 +23,13 @@ add_library(memopt_toolkit STATIC)
 target_link_libraries(memopt_toolkit PUBLIC memopt_format ${CMAKE_DL_LIBS})
 
 add_library(memopt_runtime STATIC
-  core/Api.cpp core/ArenaChecker.cpp core/Checkpoint.cpp core/Dataset.cpp
-  core/Safetensors.cpp core/Session.cpp core/Weights.cpp
-  cpu/Attention.cpp cpu/CpuBackend.cpp cpu/Fused.cpp cpu/Indexing.cpp
-  cpu/Matmul.cpp cpu/Reductions.cpp cpu/ScalarOps.cpp cpu/Tensor.cpp
-  cpu/ThreadPool.cpp)
+  core/Adapter.cpp core/Api.cpp core/ArenaChecker.cpp core/Bitsandbytes.cpp
+  core/Checkpoint.cpp core/Dataset.cpp core/Merge.cpp core/NamedWeights.cpp
+  core/Predictions.cpp core/Quantize.cpp core/Safetensors.cpp core/Session.cpp
+  core/Values.cpp core/WeightSource.cpp core/Weights.cpp
+  cpu/Attention.cpp cpu/CpuBackend.cpp cpu/Dequantize.cpp cpu/Fused.cpp
+  cpu/Indexing.cpp cpu/Matmul.cpp cpu/Reductions.cpp cpu/ScalarOps.cpp
+  cpu/Tensor.cpp cpu/ThreadPool.cpp)
 # Contraction would make a result depend on how a loop was vectorized.
 target_compile_options(memopt_runtime PRIVATE -ffp-contract=off -fno-math-errno)
 find_library(BLIS_LIBRARY libblis.a PATH_SUFFIXES blis-serial REQUIRED)

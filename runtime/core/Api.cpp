@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include "core/Merge.h"
 
 struct memopt_session {
   memopt::Session session;
@@ -53,6 +54,11 @@ Struct withDefaults(const Struct *given) {
   return complete;
 }
 
+memopt::WeightOptions findWeights(const char *program, const memopt_options &options) {
+  return {options.weights ? options.weights : "", options.adapter ? options.adapter : "",
+          std::filesystem::path(program).parent_path(), options.seed};
+}
+
 } // namespace
 
 const char *memopt_last_error() { return lastError.c_str(); }
@@ -60,9 +66,8 @@ const char *memopt_last_error() { return lastError.c_str(); }
 memopt_status memopt_open(const char *program, const memopt_options *options,
                           memopt_session **session) {
   return guard({program, static_cast<void *>(session)}, [&] {
-    *session = new memopt_session{{memopt::loadProgram(program),
-                                   std::filesystem::path(program).parent_path(),
-                                   withDefaults(options)}};
+    const memopt_options settings = withDefaults(options);
+ *session = new memopt_session{{memopt::loadProgram(program), findWeights(program, settings), settings}};
   });
 }
 
@@ -125,6 +130,10 @@ memopt_status memopt_save_weights(memopt_session *session, const char *path) {
   return guard({session, path}, [&] { session->session.saveWeights(path); });
 }
 
+memopt_status memopt_save_adapter(memopt_session *session, const char *folder) {
+  return guard({session, folder}, [&] { session->session.saveAdapter(folder); });
+}
+
 memopt_status memopt_save_checkpoint(memopt_session *session,
                                      const char *path) {
   return guard({session, path}, [&] { session->session.saveCheckpoint(path); });
@@ -133,4 +142,12 @@ memopt_status memopt_save_checkpoint(memopt_session *session,
 memopt_status memopt_load_checkpoint(memopt_session *session,
                                      const char *path) {
   return guard({session, path}, [&] { session->session.loadCheckpoint(path); });
+}
+
+memopt_status memopt_merge_adapter(const char *program, const memopt_options *options, const char *folder) {
+  return guard({program, options, folder}, [&] {
+    const memopt::Program loaded = memopt::loadProgram(program);
+    memopt::WeightSource source(loaded, findWeights(program, withDefaults(options)));
+    memopt::mergeAdapter(loaded, source, folder);
+  });
 }

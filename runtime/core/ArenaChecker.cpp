@@ -30,22 +30,38 @@ std::vector<Range> subtract(Range whole, std::vector<Range> holes) {
   return parts;
 }
 
+/// For each buffer, the position of the last step that touches it. An output
+/// lasts past the end.
+std::vector<int64_t> findLastUses(const Entry &entry, std::span<const Step> steps) {
+  std::vector<int64_t> lastUses(entry.buffers.size(), -1);
+  for (int64_t position = 0; position < std::ssize(steps); ++position)
+    for (const View *view : viewsOf(*steps[position].launch))
+      if (view->buffer != kSequence)
+        lastUses[view->buffer] = position;
+  for (const auto &port : entry.outputs)
+    if (!port->streamed)
+      lastUses[port->view->buffer] = std::ssize(steps);
+  return lastUses;
+}
+
+using StepRunner = std::function<void(const Step &)>;
+
 class ArenaChecker {
 public:
   ArenaChecker(Backend &backend, const Program &program, const Entry &entry)
       : backend(backend), program(program), entry(entry),
-        lastUses(findLastUses(entry)),
+        steps(stepsOf(entry)), lastUses(findLastUses(entry, steps)),
         arena(backend.addressOf(entry, 0) - entry.buffers[0]->offset) {}
 
-  void run() {
+  void run(const StepRunner &runStep) {
     std::vector<Range> inputs;
     inputs.reserve(entry.inputs.size());
     for (const auto &port : entry.inputs)
       inputs.push_back(rangeOf(*port->view));
     poison({program.persistent_bytes, program.arena_bytes}, inputs);
-    for (int64_t position = 0; position < std::ssize(entry.instructions);
+    for (int64_t position = 0; position < std::ssize(steps);
          ++position) {
-      runGuarded(position);
+      runGuarded(position, runStep);
       poisonDying(position);
     }
   }
@@ -76,21 +92,21 @@ private:
     return bytes;
   }
 
-  void runGuarded(int64_t position) {
-    const Launch &launch = launchAt(entry, position);
+  void runGuarded(int64_t position, const StepRunner &runStep) {
+    const Launch &launch = *steps[position].launch;
     const std::vector<const View *> views = viewsOf(launch);
     std::vector<Range> written;
     for (const View *view : std::span(views).subspan(launch.inputs.size()))
       written.push_back(rangeOf(*view));
     const std::vector<std::byte> before = readGuards(written);
-    backend.runInstruction(entry, position);
+    runStep(steps[position]);
     if (readGuards(written) != before)
-      fail("check failed: instruction ", position, " of ", entry.name, " (",
+      fail("check failed: launch ", position, " of ", entry.name, " (",
            launch.kernel, " ", launch.label, ") wrote outside its results");
   }
 
   void poisonDying(int64_t position) {
-    const Launch &launch = launchAt(entry, position);
+    const Launch &launch = *steps[position].launch;
     // A result may have taken the place of an operand that dies here.
     std::vector<Range> results;
     for (const auto &output : launch.outputs)
@@ -105,15 +121,15 @@ private:
   Backend &backend;
   const Program &program;
   const Entry &entry;
-  std::vector<int64_t> lastUses;
-  Address arena;
+  std::vector<Step> steps;
+ std::vector<int64_t> lastUses; Address arena;
 };
 
 } // namespace
 
-void runChecked(Backend &backend, const Program &program, const Entry &entry) {
+void runChecked(Backend &backend, const Program &program, const Entry &entry, const StepRunner &runStep) {
   if (!entry.buffers.empty())
-    ArenaChecker(backend, program, entry).run();
+    ArenaChecker(backend, program, entry).run(runStep);
 }
 
 } // namespace memopt

@@ -35,22 +35,15 @@ public:
   virtual void read(Address from, std::span<std::byte> data) = 0;
   virtual void fill(Address to, int64_t size, std::byte value) = 0;
 
+  /// For an entry with no streamed output.
   virtual void run(const Entry &entry) = 0;
-  virtual void runInstruction(const Entry &entry, size_t position) = 0;
+  virtual void runStep(const Entry &entry, const Step &step) = 0;
 
   /// The address of a view's first element; null for the index sequence.
-  Address addressOf(const Entry &entry, const View &view) {
+  Address addressOf(const Entry &entry, const View &view, int64_t turn = 0) {
     if (view.buffer == kSequence)
       return nullptr;
-    return addressOf(entry, view.buffer) + view.offset * sizeOf(view.dtype);
-  }
-
-  /// The addresses of viewsOf(launch).
-  std::vector<Address> addressesOf(const Entry &entry, const Launch &launch) {
-    std::vector<Address> addresses;
-    for (const View *view : viewsOf(launch))
-      addresses.push_back(addressOf(entry, *view));
-    return addresses;
+    return addressOf(entry, view.buffer) + (view.offset + turn * view.step) * sizeOf(view.dtype);
   }
 };
 

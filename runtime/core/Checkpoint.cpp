@@ -37,7 +37,11 @@ Integer readNumber(const SafetensorsFile &file, const std::string &key,
 void saveCheckpoint(Backend &backend, const Program &program,
                     const Progress &progress,
                     const std::filesystem::path &path) {
-  saveVariables(backend, findChangingVariables(program),
+  std::vector<PendingTensor> tensors;
+  for (const Variable *variable : findChangingVariables(program))
+    tensors.push_back({{variable->name, variable->dtype, variable->shape},
+                       [&, variable] { return downloadVariable(backend, *variable); }});
+  saveTensors(tensors,
                 {{"memopt_checkpoint", concat(kCheckpointVersion)},
                  {"seed", concat(progress.seed)},
                  {"steps_done", concat(progress.stepsDone)}},
@@ -59,14 +63,13 @@ Progress loadCheckpoint(Backend &backend, const Program &program,
   for (const Variable *variable : variables) {
     const StoredTensor *tensor = file.find(variable->name);
     // Which control scalars exist depends on the precision, which may change.
-    if (tensor ? tensor->shape != variable->shape
-               : variable->role != Role::Control)
+    if (tensor ? tensor->shape != variable->shape || isFloat(tensor->dtype) != isFloat(variable->dtype) : variable->role != Role::Control)
       fail(path, " is from another model or optimizer: it has no '",
            variable->name, "' of shape ", describeShape(variable->shape));
   }
   for (const Variable *variable : variables)
     if (const StoredTensor *tensor = file.find(variable->name))
-      uploadVariable(backend, *variable, tensor->data, tensor->dtype);
+      uploadVariable(backend, *variable, viewValues(tensor->data, tensor->dtype));
   return progress;
 }
 

@@ -8,12 +8,12 @@
 
 #include <algorithm>
 #include <array>
+#include "core/Adapter.h"
 
 namespace memopt {
 
-Session::Session(Program loaded, const std::filesystem::path &programFolder,
-                 const memopt_options &options)
-    : program(std::move(loaded)), progress{options.seed, 0} {
+Session::Session(Program loaded, const WeightOptions &weights, const memopt_options &options)
+    : program(std::move(loaded)), source(program, weights), progress{options.seed, 0} {
   const bool hasGpuCode = !program.modules.empty();
   const bool onGpu =
       options.device == MEMOPT_DEVICE_CUDA ||
@@ -26,10 +26,9 @@ Session::Session(Program loaded, const std::filesystem::path &programFolder,
   backend = onGpu ? createCudaBackend(program, separateBuffers)
                   : createCpuBackend(program);
   deviceName = backend->name();
-  const WeightOptions weights{options.weights ? options.weights : "",
-                              programFolder, options.seed};
-  for (std::string &warning : initializeVariables(*backend, program, weights))
-    warnings.push_back(std::move(warning));
+  initializeVariables(*backend, program, source);
+ for (std::string &warning : source.takeWarnings())
+warnings.push_back(std::move(warning));
 }
 
 memopt_info Session::info() {
@@ -43,7 +42,7 @@ memopt_info Session::info() {
           .peak_bytes = program.peak_bytes,
           .budget_bytes = program.budget_bytes,
           .device_bytes = use.bytes,
-          .device_bytes_estimated = use.estimated};
+          .device_bytes_estimated = use.estimated, .has_adapter = hasAdapters(program)};
 }
 
 std::optional<std::string> Session::takeWarning() {
@@ -80,25 +79,28 @@ void Session::check(Dataset &dataset) {
 }
 
 void Session::run(const Entry &entry, const Dataset &dataset,
-                  std::span<const int64_t> rows) {
-  for (const auto &port : entry.inputs)
+                  std::span<const int64_t> rows, PredictionWriter *predictions) { for (const auto &port : entry.inputs)
     backend->write(backend->addressOf(entry, *port->view),
                    dataset.gather(*port, rows));
+  const auto runStep = [&](const Step &step) {
+    if (step.launch->kernel == kEmit)
+      predictions->takePart(step);
+    else
+      backend->runStep(entry, step);
+  };
   if (checksArena)
-    runChecked(*backend, program, entry);
+    runChecked(*backend, program, entry, runStep);
+  else if (isStreamed(entry))
+    std::ranges::for_each(stepsOf(entry), runStep);
   else
     backend->run(entry);
 }
 
-void Session::runInOrder(const Entry &entry, Dataset &dataset,
-                         const std::function<void(int64_t)> &afterBatch) {
+void Session::runInOrder(const Entry &entry, Dataset &dataset, const std::function<void(std::span<const int64_t>)> &runBatch) {
   dataset.check(entry);
   const int64_t batchRows = batchRowsOf(entry);
-  for (int64_t step = 0; step * batchRows < dataset.rows(); ++step) {
-    const auto rows = dataset.selectRows(step, batchRows, std::nullopt);
-    run(entry, dataset, rows);
-    afterBatch(std::ssize(rows));
-  }
+  for (int64_t step = 0; step * batchRows < dataset.rows(); ++step)
+    runBatch(dataset.selectRows(step, batchRows, std::nullopt));
 }
 
 void Session::warnIfRowsRepeat(const Entry &entry, const Dataset &dataset) {
@@ -129,9 +131,7 @@ void Session::writeControl(std::string_view name, const void *value,
                            DType dtype) {
   if (const Variable *variable = findControl(name))
     uploadVariable(*backend, *variable,
-                   {static_cast<const std::byte *>(value),
-                    static_cast<size_t>(sizeOf(dtype))},
-                   dtype);
+                   viewValues({static_cast<const std::byte *>(value), static_cast<size_t>(sizeOf(dtype))}, dtype));
 }
 
 double Session::readScalar(Address address, DType dtype) {
@@ -186,8 +186,9 @@ memopt_result Session::evaluate(Dataset &dataset) {
   const Entry &entry = getEntry(entries::kEvaluate);
   warnIfRowsRepeat(entry, dataset);
   memopt_result total = MEMOPT_INIT(memopt_result);
-  runInOrder(entry, dataset, [&](int64_t) {
-    const memopt_result batch = readLoss(entry);
+  runInOrder(entry, dataset, [&](std::span<const int64_t> rows) {
+ run(entry, dataset, rows);
+ const memopt_result batch = readLoss(entry);
     total.loss += batch.loss * batch.label_count;
     total.label_count += batch.label_count;
   });
@@ -198,51 +199,25 @@ memopt_result Session::evaluate(Dataset &dataset) {
 
 void Session::predict(Dataset &dataset, const std::filesystem::path &path) {
   const Entry &entry = getEntry(entries::kPredict);
-  const int64_t batchRows = batchRowsOf(entry);
-  const auto hasRows = [&](const View &view) {
-    return !view.shape.empty() && view.shape[0] == batchRows;
-  };
-  std::vector<TensorHeader> headers;
-  for (const auto &port : entry.outputs) {
-    std::vector<int64_t> shape = port->view->shape;
-    if (hasRows(*port->view))
-      shape[0] = dataset.rows();
-    else
-      shape.insert(shape.begin(), ceilDiv(dataset.rows(), batchRows));
-    headers.push_back({port->name, port->view->dtype, shape});
-  }
-
-  AtomicFile file(path);
-  writeSafetensorsHeader(file, headers, {});
-  // The file stores one tensor after another, so the first is streamed and the
-  // others wait in host memory.
-  std::vector<std::vector<std::byte>> waiting(entry.outputs.size());
-  runInOrder(entry, dataset, [&](int64_t rows) {
-    for (size_t index = 0; index < waiting.size(); ++index) {
-      const View &view = *entry.outputs[index]->view;
-      const size_t size =
-          hasRows(view) ? bytesOf(view) / batchRows * rows : bytesOf(view);
-      std::vector<std::byte> &bytes = waiting[index];
-      bytes.resize(bytes.size() + size);
-      backend->read(backend->addressOf(entry, view),
-                    std::span(bytes).last(size));
-      if (index == 0) {
-        file.write(bytes.data(), size);
-        bytes.clear();
-      }
-    }
+  PredictionWriter writer(*backend, entry, batchRowsOf(entry), dataset.rows(), path);
+  runInOrder(entry, dataset, [&](std::span<const int64_t> rows) {
+    writer.startBatch(std::ssize(rows));
+    run(entry, dataset, rows, &writer);
+    writer.finishBatch();
   });
-  for (const auto &bytes : waiting)
-    file.write(bytes.data(), bytes.size());
-  file.commit();
+  writer.commit();
 }
 
 void Session::saveWeights(const std::filesystem::path &path) {
-  std::vector<const Variable *> parameters;
+  std::vector<PendingTensor> tensors;
   for (const auto &variable : program.variables)
     if (isParameter(*variable))
-      parameters.push_back(variable.get());
-  saveVariables(*backend, parameters, {{"format", "pt"}}, path);
+      tensors.push_back(exportParameter(*backend, source, *variable));
+  saveTensors(tensors, {{"format", "pt"}}, path);
+}
+
+void Session::saveAdapter(const std::filesystem::path &folder) {
+  memopt::saveAdapter(*backend, program, source, folder);
 }
 
 void Session::saveCheckpoint(const std::filesystem::path &path) {

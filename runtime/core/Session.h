@@ -7,14 +7,15 @@
 
 #include <deque>
 #include <functional>
+#include "core/Predictions.h"
+#include "core/WeightSource.h"
 
 namespace memopt {
 
 /// A program with its state on a device. memopt.h documents the operations.
 class Session {
 public:
-  Session(Program program, const std::filesystem::path &programFolder,
-          const memopt_options &options);
+  Session(Program program, const WeightOptions &weights, const memopt_options &options);
 
   memopt_info info();
   std::optional<std::string> takeWarning();
@@ -25,16 +26,15 @@ public:
   void predict(Dataset &dataset, const std::filesystem::path &path);
 
   void saveWeights(const std::filesystem::path &path);
+  void saveAdapter(const std::filesystem::path &folder);
   void saveCheckpoint(const std::filesystem::path &path);
   void loadCheckpoint(const std::filesystem::path &path);
 
 private:
   const Entry &getEntry(std::string_view name) const;
   int64_t batchRowsOf(const Entry &entry) const;
-  void run(const Entry &entry, const Dataset &dataset,
-           std::span<const int64_t> rows);
-  void runInOrder(const Entry &entry, Dataset &dataset,
-                  const std::function<void(int64_t rows)> &afterBatch);
+  void run(const Entry &entry, const Dataset &dataset, std::span<const int64_t> rows, PredictionWriter *predictions = nullptr);
+  void runInOrder(const Entry &entry, Dataset &dataset, const std::function<void(std::span<const int64_t>)> &runBatch);
   void warnIfRowsRepeat(const Entry &entry, const Dataset &dataset);
 
   const Variable *findControl(std::string_view name) const;
@@ -44,6 +44,7 @@ private:
   memopt_result readLoss(const Entry &entry);
 
   Program program;
+  WeightSource source;
   std::unique_ptr<Backend> backend;
   std::string deviceName;
   bool checksArena = false;

@@ -1,34 +1,32 @@
 #ifndef MEMOPT_CORE_WEIGHTS_H
 #define MEMOPT_CORE_WEIGHTS_H
 
+// Moves variables between a device and files, in pieces, so that host memory
+// stays small and the device needs none beside the variables.
+
 #include "core/Backend.h"
-#include "core/Safetensors.h"
+#include "core/WeightSource.h"
 
 namespace memopt {
 
-struct WeightOptions {
-  /// A safetensors file, index or folder; "random"; or empty for the place
-  /// where the imported model had them.
-  std::string source;
-  /// Searched when the imported model is no longer where it was.
-  std::filesystem::path programFolder;
-  uint64_t seed = 0;
+/// Gives every variable its first value.
+void initializeVariables(Backend &backend, const Program &program, WeightSource &source);
+
+/// For a variable that is not quantized.
+void uploadVariable(Backend &backend, const Variable &variable, const Values &values);
+/// Unlike other values, these may be read by only one thread.
+Values downloadVariable(Backend &backend, const Variable &variable);
+
+/// A tensor to be saved, whose values are not read before its turn.
+struct PendingTensor {
+  TensorHeader header;
+  std::function<Values()> read;
 };
 
-bool isParameter(const Variable &variable);
+/// A parameter as training has left it, in f32.
+PendingTensor exportParameter(Backend &backend, WeightSource &source, const Variable &variable);
 
-/// Gives every variable its first value, and returns warnings for the user.
-std::vector<std::string> initializeVariables(Backend &backend,
-                                             const Program &program,
-                                             const WeightOptions &options);
-
-/// Converts and copies dense data in pieces, so that host memory stays small.
-void uploadVariable(Backend &backend, const Variable &variable,
-                    std::span<const std::byte> data, DType dtype);
-
-void saveVariables(Backend &backend,
-                   const std::vector<const Variable *> &variables,
-                   const Metadata &metadata, const std::filesystem::path &path);
+void saveTensors(const std::vector<PendingTensor> &tensors, const Metadata &metadata, const std::filesystem::path &path);
 
 } // namespace memopt
 

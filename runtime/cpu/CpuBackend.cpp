@@ -16,7 +16,8 @@ Kernel findKernel(const std::string &name) {
       {"attention_grad", cpu::runAttention},
       {"concat", cpu::runConcat},
       {"cumsum", cpu::runCumulativeSum},
-      {"fused", cpu::runFused},
+      {"dequantize", cpu::runDequantize},
+{"fused", cpu::runFused},
       {"gather", cpu::runGather},
       {"matmul", cpu::runMatmul},
       {"scatter_add", cpu::runScatterAdd},
@@ -33,9 +34,9 @@ public:
   explicit CpuBackend(const Program &program)
       : size(std::max<int64_t>(program.arena_bytes, 1)) {
     for (const auto &entry : program.entries)
-      for (size_t position = 0; position < entry->instructions.size();
-           ++position)
-        findKernel(launchAt(*entry, position).kernel);
+      for (const Launch *launch : launchesOf(*entry))
+        if (launch->kernel != kEmit)
+          findKernel(launch->kernel);
     void *memory = mmap(nullptr, size, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED)
@@ -69,17 +70,17 @@ public:
   }
 
   void run(const Entry &entry) override {
-    for (size_t position = 0; position < entry.instructions.size(); ++position)
-      runInstruction(entry, position);
+    for (const Step &step : stepsOf(entry))
+      runStep(entry, step);
   }
 
-  void runInstruction(const Entry &entry, size_t position) override {
-    const Launch &launch = launchAt(entry, position);
+  void runStep(const Entry &entry, const Step &step) override {
+    const Launch &launch = *step.launch;
     const auto bind = [&](const auto &views) {
       std::vector<cpu::Tensor> tensors;
       tensors.reserve(views.size());
       for (const auto &view : views)
-        tensors.push_back({view.get(), Backend::addressOf(entry, *view)});
+        tensors.push_back({view.get(), Backend::addressOf(entry, *view, step.turn), step.turn});
       return tensors;
     };
     findKernel(launch.kernel)(

@@ -20,6 +20,7 @@ struct Call {
 void runAttention(const Call &call);
 void runConcat(const Call &call);
 void runCumulativeSum(const Call &call);
+void runDequantize(const Call &call);
 void runFused(const Call &call);
 void runGather(const Call &call);
 void runMatmul(const Call &call);

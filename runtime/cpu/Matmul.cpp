@@ -21,8 +21,10 @@ void runMatmul(const Call &call) {
     thread_local std::vector<float> rhsTile;
     thread_local std::vector<float> resultTile;
     const Matrix result = makeMatrix(resultTile, rows, columns);
-    for (int64_t index = 0; form.hasBias && index < rows; ++index)
-      call.inputs[2].load(column, columns, result.row(index), DType::F32);
+    const int64_t corner = (batch * form.rows + row) * form.columns + column;
+    const bool adds = form.hasBias || form.hasAddend;
+    for (int64_t index = 0; adds && index < rows; ++index)
+      call.inputs[2].load(form.hasBias ? column : corner + index * form.columns, columns, result.row(index), DType::F32);
     multiply(
         readMatrix(call.inputs[0], batch * form.lhs.batch + row * form.lhs.row,
                    {nullptr, rows, form.depth, form.lhs.row, form.lhs.column},
@@ -31,9 +33,8 @@ void runMatmul(const Call &call) {
             call.inputs[1], batch * form.rhs.batch + column * form.rhs.column,
             {nullptr, form.depth, columns, form.rhs.row, form.rhs.column},
             rhsTile),
-        result, 1, form.hasBias ? 1 : 0);
-    writeMatrix(result, call.outputs[0],
-                (batch * form.rows + row) * form.columns + column,
+        result, 1, adds ? 1 : 0);
+    writeMatrix(result, call.outputs[0], corner,
                 form.columns);
   });
 }

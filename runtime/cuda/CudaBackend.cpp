@@ -3,6 +3,8 @@
 #include "format/Error.h"
 
 #include <map>
+#include <algorithm>
+#include <bit>
 
 namespace memopt::cuda {
 namespace {
@@ -18,12 +20,9 @@ public:
     // Libraries take memory when they first load a kernel, so that comes before
     // the arena, while a shortfall can still be reported within the budget.
     for (const auto &entry : program.entries)
-      for (size_t position = 0; position < entry->instructions.size();
-           ++position) {
-        const Launch &launch = launchAt(*entry, position);
-        prepared[entry.get()].kernels.push_back(
-            providerOf(launch).prepare(launch));
-      }
+      for (const Launch *launch : launchesOf(*entry))
+        if (launch->kernel != kEmit)
+          kernels[launch] = providerOf(*launch).prepare(*launch);
     if (separateBuffers) {
       allocateSeparately();
       return;
@@ -31,7 +30,8 @@ public:
     checkRoomFor(ceilDiv(program.arena_bytes, kPageBytes) * kPageBytes);
     arena = device.allocate(program.arena_bytes);
     for (const auto &entry : program.entries)
-      prepared[entry.get()].graph = capture(*entry);
+      if (!isStreamed(*entry))
+ replays[entry.get()] = capture(*entry);
     device.synchronize();
     checkRoomFor(0);
   }
@@ -63,32 +63,25 @@ public:
   }
 
   void run(const Entry &entry) override {
-    if (CUgraphExec graph = prepared.at(&entry).graph) {
-      MEMOPT_DRIVER(cuGraphLaunch, graph, active().stream());
+    if (const auto found = replays.find(&entry); found != replays.end()) {
+      MEMOPT_DRIVER(cuGraphLaunch, found->second, active().stream());
       return;
     }
-    for (size_t position = 0; position < entry.instructions.size(); ++position)
-      runInstruction(entry, position);
+    for (const Step &step : stepsOf(entry))
+      runStep(entry, step);
   }
 
-  void runInstruction(const Entry &entry, size_t position) override {
+  void runStep(const Entry &entry, const Step &step) override {
     try {
       device.activate();
-      enqueue(entry, position);
+      enqueue(entry, step);
       device.synchronize();
     } catch (const Error &error) {
-      const Launch &launch = launchAt(entry, position);
-      fail("instruction ", position, " of ", entry.name, " (", launch.kernel,
-           " ", launch.label, "): ", error.what());
+      fail("a launch of ", entry.name, " (", step.launch->kernel, " ", step.launch->label, "): ", error.what());
     }
   }
 
 private:
-  struct PreparedEntry {
-    std::vector<Kernel> kernels;
-    CUgraphExec graph = nullptr;
-  };
-
   Device &active() {
     device.activate();
     return device;
@@ -134,30 +127,40 @@ private:
           "runtime_bytes is that much larger"));
   }
 
+  /// The driver packs small allocations at multiples of 512 bytes, where an
+  /// overrun would land in a valid neighbour. This leaves a gap after the end.
+  Address allocateWithGap(int64_t size) {
+    const int64_t lead = (size - 1) % (2 * kAlignment) < kAlignment ? 0 : kAlignment;
+    return device.allocate(lead + size) + lead;
+  }
+
   void allocateSeparately() {
     for (const auto &variable : program.variables)
-      separate[variable.get()] = device.allocate(bytesOf(*variable));
+      separate[variable.get()] = allocateWithGap(bytesOf(*variable));
     for (const auto &entry : program.entries)
       for (const auto &buffer : entry->buffers) {
         if (buffer->variable >= 0)
           continue;
-        separate[buffer.get()] = device.allocate(buffer->size);
+        separate[buffer.get()] = allocateWithGap(buffer->size);
         fill(separate[buffer.get()], buffer->size, std::byte{0xFF});
       }
   }
 
-  void enqueue(const Entry &entry, size_t position) {
-    std::vector<Address> addresses =
-        addressesOf(entry, launchAt(entry, position));
-    prepared.at(&entry).kernels[position](addresses);
+  /// In place of an address, the index sequence has how far its loop moved it.
+  void enqueue(const Entry &entry, const Step &step) {
+    std::vector<Address> addresses;
+    for (const View *view : viewsOf(*step.launch))
+      addresses.push_back(view->buffer == kSequence ? std::bit_cast<Address>(step.turn * view->step)
+                              : Backend::addressOf(entry, *view, step.turn));
+    kernels.at(step.launch)(addresses);
   }
 
   CUgraphExec capture(const Entry &entry) {
     CUgraph graph = nullptr;
     MEMOPT_DRIVER(cuStreamBeginCapture, device.stream(),
                   CU_STREAM_CAPTURE_MODE_RELAXED);
-    for (size_t position = 0; position < entry.instructions.size(); ++position)
-      enqueue(entry, position);
+    for (const Step &step : stepsOf(entry))
+ enqueue(entry, step);
     MEMOPT_DRIVER(cuStreamEndCapture, device.stream(), &graph);
     Cleanups captured;
     captured.add(MEMOPT_FUNCTION(Driver, cuGraphDestroy), graph);
@@ -177,7 +180,8 @@ private:
   std::vector<std::pair<std::unique_ptr<KernelProvider> (*)(Device &),
                         std::unique_ptr<KernelProvider>>>
       libraries;
-  std::map<const Entry *, PreparedEntry> prepared;
+  std::map<const Launch *, Kernel> kernels;
+ std::map<const Entry *, CUgraphExec> replays;
   Cleanups graphs;
   Address arena = nullptr;
   /// By variable or by buffer.

@@ -8,7 +8,7 @@ namespace memopt::cuda {
 
 uint32_t alignmentOf(const View &view) {
   return static_cast<uint32_t>(
-      std::gcd(view.offset * sizeOf(view.dtype), kAlignment));
+      std::gcd(offsetDivisorOf(view) * sizeOf(view.dtype), kAlignment));
 }
 
 std::string signatureOf(const Launch &launch) {

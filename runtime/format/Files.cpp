@@ -92,6 +92,12 @@ void AtomicFile::failToWrite() const {
   fail("cannot write ", path, ": ", std::strerror(errno));
 }
 
+void releasePages(std::span<const std::byte> mapped) {
+  const size_t lead = reinterpret_cast<uintptr_t>(mapped.data()) % getpagesize();
+  if (!mapped.empty())
+    madvise(const_cast<std::byte *>(mapped.data()) - lead, lead + mapped.size(), MADV_DONTNEED);
+}
+
 int64_t fingerprintOf(std::span<const std::byte> bytes) {
   const size_t count = std::min<size_t>(bytes.size(), 256);
   uint64_t hash = 0;

@@ -49,6 +49,10 @@ private:
   int descriptor = -1;
 };
 
+/// Drops the pages of a range of a mapped file from this process's memory. They
+/// are read again if they are touched.
+void releasePages(std::span<const std::byte> mapped);
+
 /// A hash, never 0, of a tensor's first and last bytes. It shows that a file
 /// was written anew without reading all of it.
 int64_t fingerprintOf(std::span<const std::byte> bytes);

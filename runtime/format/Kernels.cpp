@@ -31,8 +31,10 @@ static MatmulForm::Strides stridesOf(const Launch &launch, const View &view) {
 }
 
 MatmulForm::MatmulForm(const Launch &launch) {
-  hasBias = launch.inputs.size() == 3;
-  requireForm(launch, launch.inputs.size() == (hasBias ? 3 : 2) &&
+  const bool adds = launch.inputs.size() == 3;
+  hasBias = adds && launch.inputs[2]->shape.size() == 1;
+  hasAddend = adds && !hasBias;
+  requireForm(launch, launch.inputs.size() == (adds ? 3 : 2) &&
                           launch.outputs.size() == 1);
   const View &result = *launch.outputs[0];
   const size_t rank = result.shape.size();
@@ -41,14 +43,14 @@ MatmulForm::MatmulForm(const Launch &launch) {
   columns = result.shape[rank - 1];
   depth = launch.inputs[0]->shape[rank - 1];
   batch = countElements(result.shape) / (rows * columns);
-  dtype = result.dtype;
-
-  std::vector<Shape> shapes = {result.shape, result.shape, {columns}};
+  dtype = launch.inputs[0]->dtype;
+  resultType = result.dtype;
+  std::vector<Shape> shapes = {result.shape, result.shape, hasBias ? Shape{columns} : result.shape};
   shapes[0][rank - 1] = shapes[1][rank - 2] = depth;
   for (size_t index = 0; index < launch.inputs.size(); ++index)
     requireForm(launch, launch.inputs[index]->shape == shapes[index] &&
-                            launch.inputs[index]->dtype == dtype);
-  requireForm(launch, !hasBias || isDense(*launch.inputs[2]));
+                            launch.inputs[index]->dtype == (index < 2 ? dtype : resultType));
+  requireForm(launch, (resultType == dtype || resultType == DType::F32) && (!adds || isDense(*launch.inputs[2])));
   lhs = stridesOf(launch, *launch.inputs[0]);
   rhs = stridesOf(launch, *launch.inputs[1]);
 }

@@ -12,7 +12,7 @@ namespace memopt {
 void requireForm(const Launch &launch, bool holds);
 
 /// `batch` products of [rows, depth] by [depth, columns], plus an optional bias
-/// per column.
+/// per column or addend per element, of the result's type.
 struct MatmulForm {
   explicit MatmulForm(const Launch &launch);
 
@@ -29,7 +29,11 @@ struct MatmulForm {
   Strides lhs;
   Strides rhs;
   bool hasBias = false;
+  /// The result may take its place.
+  bool hasAddend = false;
+  /// Of the factors. The result has the same type, or f32.
   DType dtype = DType::F32;
+  DType resultType = DType::F32;
 };
 
 /// Attention or its gradient. Tensors are [batch, position, head, feature].

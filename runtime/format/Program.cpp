@@ -4,6 +4,7 @@
 #include "format/Files.h"
 
 #include <algorithm>
+#include "format/Quantization.h"
 
 namespace memopt {
 namespace {
@@ -22,6 +23,10 @@ void verifyVariable(const Variable &variable, const Program &program) {
   require(variable.role != Role::Constant ||
               std::ssize(variable.data) == bytesOf(variable),
           "a constant's data does not match its shape");
+  require(variable.encoding == Encoding::Plain ||
+              (variable.role == Role::Frozen &&
+               QuantizedLayout(variable).bytes == bytesOf(variable)),
+          "a quantized weight does not match its encoding");
 }
 
 void verifyBuffer(const format::BufferT &buffer, const Program &program) {
@@ -40,11 +45,10 @@ void verifyBuffer(const format::BufferT &buffer, const Program &program) {
           "a buffer lies outside the transient region");
 }
 
-void verifyView(const View &view, const Entry &entry) {
-  require(view.shape.size() == view.strides.size() && view.offset >= 0 &&
-              countElements(view.shape) > 0,
+void verifyView(const View &view, const Entry &entry, int64_t turns) {
+  require(view.shape.size() == view.strides.size() && view.offset >= 0 && view.step >= 0 && countElements(view.shape) > 0,
           "a view is malformed");
-  int64_t last = view.offset;
+  int64_t last = checkedSum(view.offset, checkedProduct(view.step, turns - 1));
   for (size_t axis = 0; axis < view.shape.size(); ++axis) {
     require(view.strides[axis] >= 0, "a view has a negative stride");
     last = checkedSum(last,
@@ -59,27 +63,83 @@ void verifyView(const View &view, const Entry &entry) {
           "a view reaches outside its buffer");
 }
 
-void verifyStored(const View &view, const Entry &entry) {
-  verifyView(view, entry);
+void verifyStored(const View &view, const Entry &entry, int64_t turns) {
+  verifyView(view, entry, turns);
   require(view.buffer != kSequence && isDense(view),
           "a result or a port is not a dense buffer");
 }
 
-void verifyLaunch(const Launch &launch, const Entry &entry,
-                  const Program &program) {
+void verifyEmit(const Launch &launch, const Entry &entry) {
+  const int64_t port = integerAttribute(launch, "port");
+  require(launch.inputs.size() == 1 && isDense(*launch.inputs[0]) && port >= 0 &&
+              port < std::ssize(entry.outputs) && entry.outputs[port]->streamed &&
+              entry.outputs[port]->view->dtype == launch.inputs[0]->dtype,
+          "a part does not belong to a streamed output");
+}
+
+void verifyLaunch(const Launch &launch, const Entry &entry, const Program &program, int64_t turns) {
+  if (launch.kernel == kEmit)
+    verifyEmit(launch, entry);
   for (const auto &input : launch.inputs) {
-    verifyView(*input, entry);
+    verifyView(*input, entry, turns);
     require(input->buffer != kSequence || launch.body,
             "a kernel that is not fused reads the index sequence");
   }
   for (const auto &output : launch.outputs)
-    verifyStored(*output, entry);
+    verifyStored(*output, entry, turns);
   if (launch.workspace)
-    verifyStored(*launch.workspace, entry);
+    verifyStored(*launch.workspace, entry, turns);
   for (const auto &dispatch : launch.dispatches)
     require(dispatch->module_index >= 0 &&
                 dispatch->module_index < std::ssize(program.modules),
             "a launch names a module that does not exist");
+}
+
+using Instructions = std::vector<std::unique_ptr<format::InstructionT>>;
+
+/// Returns the number of steps that the instructions make.
+int64_t verifyInstructions(const Instructions &instructions, const Entry &entry,
+                           const Program &program, int64_t turns) {
+  constexpr int64_t kMostSteps = int64_t{1} << 26;
+  int64_t steps = 0;
+  for (const auto &instruction : instructions) {
+    if (const format::LoopT *loop = instruction->operation.AsLoop()) {
+      require(loop->count > 0 && !loop->instructions.empty(), "a loop is empty");
+      steps = checkedSum(steps, checkedProduct(loop->count, verifyInstructions(loop->instructions, entry, program, loop->count)));
+    } else {
+      const Launch *launch = instruction->operation.AsLaunch();
+      require(launch != nullptr, "an instruction is of an unknown kind");
+      verifyLaunch(*launch, entry, program, turns);
+      ++steps;
+    }
+    require(steps <= kMostSteps, "an entry has too many steps");
+  }
+  return steps;
+}
+
+void verifyAdapter(const LowRank &layer, const Program &program) {
+  const auto shapeOf = [&](const std::string &name) {
+    const Variable *variable = findVariable(program, name);
+    require(variable && modelShapeOf(*variable).size() == 2, "an adapter names no matrix");
+    std::vector<int64_t> shape = modelShapeOf(*variable);
+    if (variable->transposed)
+      std::ranges::reverse(shape);
+    return shape;
+  };
+  const std::vector<int64_t> down = shapeOf(layer.down);
+  const std::vector<int64_t> up = shapeOf(layer.up);
+  require(up[1] == down[0] && shapeOf(layer.weight) == std::vector{up[0], down[1]},
+          "an adapter does not suit its weight");
+}
+
+void addSteps(const Instructions &instructions, int64_t turn, bool unrolls, std::vector<Step> &steps) {
+  for (const auto &instruction : instructions) {
+    const format::LoopT *loop = instruction->operation.AsLoop();
+    if (!loop)
+      steps.push_back({instruction->operation.AsLaunch(), turn});
+    for (int64_t inner = 0; loop && inner < (unrolls ? loop->count : 1); ++inner)
+      addSteps(loop->instructions, inner, unrolls, steps);
+  }
 }
 
 void verifyProgram(const Program &program) {
@@ -91,15 +151,19 @@ void verifyProgram(const Program &program) {
   for (const auto &entry : program.entries) {
     for (const auto &buffer : entry->buffers)
       verifyBuffer(*buffer, program);
-    for (const auto *ports : {&entry->inputs, &entry->outputs})
-      for (const auto &port : *ports)
-        verifyStored(*port->view, *entry);
-    for (const auto &instruction : entry->instructions) {
-      const Launch *launch = instruction->operation.AsLaunch();
-      require(launch != nullptr, "an instruction is of an unknown kind");
-      verifyLaunch(*launch, *entry, program);
+    for (const auto &port : entry->inputs)
+      verifyStored(*port->view, *entry, 1);
+    for (const auto &port : entry->outputs) {
+      if (port->streamed)
+        require(entry->name == entries::kPredict && bytesOf(*port->view) > 0, "an output cannot be streamed");
+      else
+        verifyStored(*port->view, *entry, 1);
     }
+    verifyInstructions(entry->instructions, *entry, program, 1);
   }
+  if (program.model)
+    for (const auto &layer : program.model->adapters)
+      verifyAdapter(*layer, program);
 }
 
 const format::AttributeT *findAttribute(const Launch &launch,
@@ -167,8 +231,51 @@ bool isDense(const View &view) {
   return true;
 }
 
-const Launch &launchAt(const Entry &entry, size_t position) {
-  return *entry.instructions[position]->operation.AsLaunch();
+bool isParameter(const Variable &variable) {
+  return variable.role == Role::Trained || variable.role == Role::Frozen;
+}
+
+std::vector<std::string> namesOf(const Variable &variable) {
+  std::vector<std::string> names = variable.aliases;
+  names.insert(names.begin(), variable.name);
+  return names;
+}
+
+const Variable *findVariable(const Program &program, std::string_view name) {
+  for (const auto &variable : program.variables)
+    if (variable->name == name)
+      return variable.get();
+  return nullptr;
+}
+
+bool hasAdapters(const Program &program) {
+  return program.model && !program.model->adapters.empty();
+}
+
+const LowRank *findLowRank(const Program &program, const Variable &variable) {
+  if (program.model)
+    for (const auto &layer : program.model->adapters)
+      if (layer->down == variable.name || layer->up == variable.name)
+        return layer.get();
+  return nullptr;
+}
+
+std::vector<Step> stepsOf(const Entry &entry) {
+  std::vector<Step> steps;
+  addSteps(entry.instructions, 0, /*unrolls=*/true, steps);
+  return steps;
+}
+
+std::vector<Launch *> launchesOf(const Entry &entry) {
+  std::vector<Step> steps;
+  addSteps(entry.instructions, 0, /*unrolls=*/false, steps);
+  std::vector<Launch *> launches(steps.size());
+  std::ranges::transform(steps, launches.begin(), &Step::launch);
+  return launches;
+}
+
+bool isStreamed(const Entry &entry) {
+  return std::ranges::any_of(entry.outputs, [](const auto &port) { return port->streamed; });
 }
 
 std::vector<const View *> viewsOf(const Launch &launch) {
@@ -189,18 +296,6 @@ int64_t integerAttribute(const Launch &launch, std::string_view name) {
 double realAttribute(const Launch &launch, std::string_view name) {
   const auto *attribute = findAttribute(launch, name);
   return attribute ? attribute->real : 0;
-}
-
-std::vector<int64_t> findLastUses(const Entry &entry) {
-  std::vector<int64_t> lastUses(entry.buffers.size(), -1);
-  const int64_t end = std::ssize(entry.instructions);
-  for (int64_t position = 0; position < end; ++position)
-    for (const View *view : viewsOf(launchAt(entry, position)))
-      if (view->buffer != kSequence)
-        lastUses[view->buffer] = position;
-  for (const auto &port : entry.outputs)
-    lastUses[port->view->buffer] = end;
-  return lastUses;
 }
 
 } // namespace memopt

@@ -7,12 +7,14 @@
 #include <string>
 #include <string_view>
 #include <vector>
+#include <numeric>
 
 namespace memopt {
 
 using Program = format::ProgramT;
 using Entry = format::EntryT;
 using Launch = format::LaunchT;
+using LowRank = format::LowRankT;
 using Port = format::PortT;
 using Variable = format::VariableT;
 using View = format::ViewT;
@@ -28,6 +30,10 @@ constexpr int32_t kSequence = -1;
 
 /// An attention bias at or below this hides its key.
 constexpr float kHiddenBias = -1e30F;
+
+/// The launch that hands the host the next part of the streamed output whose
+/// position is its attribute `port`. No back end runs it.
+constexpr std::string_view kEmit = "emit";
 
 namespace entries {
 constexpr std::string_view kTrain = "train";
@@ -62,7 +68,31 @@ int64_t bytesOf(const Variable &variable);
 int64_t bytesOf(const View &view);
 bool isDense(const View &view);
 
-const Launch &launchAt(const Entry &entry, size_t position);
+bool isParameter(const Variable &variable);
+/// A variable's name, then its aliases.
+std::vector<std::string> namesOf(const Variable &variable);
+const Variable *findVariable(const Program &program, std::string_view name);
+bool hasAdapters(const Program &program);
+/// The adapter that a variable is a factor of, or null.
+const LowRank *findLowRank(const Program &program, const Variable &variable);
+
+/// One run of a launch.
+struct Step {
+  Launch *launch = nullptr;
+  /// Of the innermost loop around it.
+  int64_t turn = 0;
+};
+
+/// An entry's launches as they run, with its loops unrolled.
+std::vector<Step> stepsOf(const Entry &entry);
+/// Each of an entry's launches once.
+std::vector<Launch *> launchesOf(const Entry &entry);
+/// Whether an entry has a streamed output.
+bool isStreamed(const Entry &entry);
+/// The largest number of elements that divides a view's offset in every turn.
+inline int64_t offsetDivisorOf(const View &view) {
+  return std::gcd(view.offset, view.step);
+}
 
 /// The inputs, the outputs and the workspace, in that order.
 std::vector<const View *> viewsOf(const Launch &launch);
@@ -70,10 +100,6 @@ std::vector<const View *> viewsOf(const Launch &launch);
 /// An attribute that is absent is zero.
 int64_t integerAttribute(const Launch &launch, std::string_view name);
 double realAttribute(const Launch &launch, std::string_view name);
-
-/// For each buffer, the position of the last instruction that touches it. An
-/// output lasts past the end, and an unused buffer has -1.
-std::vector<int64_t> findLastUses(const Entry &entry);
 
 } // namespace memopt
 

@@ -69,9 +69,9 @@ def test_attention_dropout_is_the_same_forward_and_backward(precision, device, t
         masks = weights @ values * size * (1 - rate)
         return (masks * torch.arange(1.0, size + 1).view(size, 1)).sum()
 
-    start = torch.eye(size).expand(4, 4, size, size).clone()
+    start = torch.eye(size).expand(64, 4, size, size).clone()
     paths = compile_formula(
-        *(attend, start, torch.zeros(4, 4, size, size), tmp_path),
+        *(attend, start, torch.zeros(64, 4, size, size), tmp_path),
         *(*GRADIENT_PLAN, f"--precision={precision}"),
         dynamo=False,
     )
@@ -79,8 +79,10 @@ def test_attention_dropout_is_the_same_forward_and_backward(precision, device, t
     per_key = gradients["weight"][..., 0]
     # The loss is linear in the values, so a backward pass with another mask would not give it.
     assert per_key.sum().item() == pytest.approx(loss, rel=1e-5 if precision == "fp32" else 1e-3)
-    assert per_key.mean().item() / (size * (size + 1) / 2) == pytest.approx(1 - rate, abs=0.01)
-    assert len({tuple(head.tolist()) for head in per_key.flatten(0, 1)}) == 16
+    kept = per_key.mean().item() / (size * (size + 1) / 2)
+    print("share of the weights that was kept:", kept)
+    assert kept == pytest.approx(1 - rate, abs=0.01)
+    assert len({tuple(head.tolist()) for head in per_key.flatten(0, 1)}) == 256
 
 
 def test_small_updates_survive_bf16_compute(device, tmp_path):

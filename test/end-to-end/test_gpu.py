@@ -39,12 +39,12 @@ def test_the_sanitizer_catches_a_planted_overrun(classifier, tmp_path):
     program = tmp_path / "model.mopt"
     (tmp_path / "card.json").write_text('{"architecture": 75}')
     compile_model(classifier.onnx, program, "--target", tmp_path / "card.json")
-    # The first gather reads indices past their end.
-    planted, count = re.subn(rb"row % kIndices", b"row + kIndices", program.read_bytes(), count=1)
-    assert count == 1
+    # Gathers read indices past their end.
+    planted, count = re.subn(rb"row % kIndices", b"row + kIndices", program.read_bytes())
+    assert count > 0
     program.write_bytes(planted)
     done = sanitize(program, classifier.data, tmp_path / "run")
-    assert done.returncode != 0
+    assert done.returncode != 0, done.stdout
     assert re.search(r"Invalid __global__ (read|write).*\n.*_gather", done.stdout)
 
 

@@ -21,6 +21,7 @@ using Dataset =
 
 constexpr const char *kCheckpoint = "checkpoint.safetensors";
 constexpr const char *kWeights = "model.safetensors";
+constexpr const char *kAdapter = "adapter_model.safetensors";
 /// fp16 needs up to 16 skipped steps to find its loss scale.
 constexpr int64_t kMostFailuresInARow = 25;
 
@@ -46,12 +47,18 @@ memopt_info infoOf(memopt_session *session) {
   return info;
 }
 
-Session openSession(const Options &options) {
+memopt_options settingsOf(const Options &options) {
   memopt_options settings = MEMOPT_INIT(memopt_options);
   settings.device = options.device;
   settings.check = options.check ? MEMOPT_CHECK_ON : MEMOPT_CHECK_OFF;
   settings.weights = options.weights.c_str();
   settings.seed = options.seed;
+  settings.adapter = options.adapter.c_str();
+  return settings;
+}
+
+Session openSession(const Options &options) {
+  const memopt_options settings = settingsOf(options);
   memopt_session *opened = nullptr;
   check(memopt_open(options.program.c_str(), &settings, &opened));
   Session session(opened, memopt_close);
@@ -174,8 +181,8 @@ void train(const Options &options, memopt_session *session,
         (done % options.saveEvery == 0 || done == total))
       check(memopt_save_checkpoint(session, checkpoint.c_str()));
   }
-  const std::string weights = options.out / kWeights;
-  check(memopt_save_weights(session, weights.c_str()));
+  const std::string weights = options.out / (start.has_adapter ? kAdapter : kWeights);
+  check(start.has_adapter ? memopt_save_adapter(session, options.out.c_str()) : memopt_save_weights(session, weights.c_str()));
   std::cerr << "wrote " << weights << "\n";
 }
 
@@ -185,13 +192,19 @@ void checkOutputFolder(const Options &options) {
     fail(options.out, " has no checkpoint to resume from; --save-every writes "
                       "them");
   if (!options.resume && !options.predict &&
-      (hasCheckpoint || std::filesystem::exists(options.out / kWeights)))
+      (hasCheckpoint || std::filesystem::exists(options.out / kWeights) || std::filesystem::exists(options.out / kAdapter)))
     fail(options.out, " already holds a run; give another --out",
          hasCheckpoint ? ", or continue it with --resume" : "");
 }
 
 void runProgram(const Options &options) {
   checkOutputFolder(options);
+  if (options.merge) {
+    const memopt_options settings = settingsOf(options);
+    check(memopt_merge_adapter(options.program.c_str(), &settings, options.out.c_str()));
+    std::cerr << "wrote " << (options.out / kWeights).string() << "\n";
+    return;
+  }
   const Dataset data = openDataset(options.data);
   const Dataset evalData = openDataset(options.evalData);
   const Session session = openSession(options);

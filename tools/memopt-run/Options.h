@@ -18,6 +18,7 @@ struct Options {
   std::string evalData;
   std::filesystem::path out;
   std::string weights;
+  std::string adapter;
   memopt_device device = MEMOPT_DEVICE_AUTO;
   /// 0 where the other of the two decides.
   int64_t steps = 0;
@@ -31,6 +32,7 @@ struct Options {
   int64_t saveEvery = 0;
   bool resume = false;
   bool predict = false;
+  bool merge = false;
   bool check = false;
 };
 

@@ -55,6 +55,8 @@ typedef struct {
   const char *weights;
   /* Decides dropout, the order of rows and random weights. */
   uint64_t seed;
+  /* The folder of a PEFT adapter to start from, or NULL. */
+  const char *adapter;
 } memopt_options;
 
 typedef struct {
@@ -69,6 +71,8 @@ typedef struct {
   int64_t device_bytes;
   /* The driver has no such figure, and the card's change in use stands in. */
   int device_bytes_estimated;
+  /* The program has LoRA adapters, which memopt_save_adapter saves. */
+  int has_adapter;
 } memopt_info;
 
 typedef struct {
@@ -132,12 +136,19 @@ MEMOPT_API memopt_status memopt_predict(memopt_session *session,
 /* Each of these files is replaced only once it is complete. */
 MEMOPT_API memopt_status memopt_save_weights(memopt_session *session,
                                              const char *path);
+/* Writes the two files that PEFT loads into a folder. */
+MEMOPT_API memopt_status memopt_save_adapter(memopt_session *session, const char *folder);
 MEMOPT_API memopt_status memopt_save_checkpoint(memopt_session *session,
                                                 const char *path);
 
 /* Restores weights, optimizer state, the seed and the number of steps done. */
 MEMOPT_API memopt_status memopt_load_checkpoint(memopt_session *session,
                                                 const char *path);
+
+/* Adds the adapter that the options name to their weights, and writes a plain
+ * transformers checkpoint into a folder. This needs no session and no GPU. It
+ * fails if a weight would have to be made up. */
+MEMOPT_API memopt_status memopt_merge_adapter(const char *program, const memopt_options *options, const char *folder);
 
 /* NOLINTEND(readability-identifier-naming, performance-enum-size) */
 

@@ -1,0 +1,117 @@
+#include "core/Merge.h"
+
+#include "core/Adapter.h"
+#include "core/Quantize.h"
+#include "cpu/Tensor.h"
+#include "format/Error.h"
+
+#include <nlohmann/json.hpp>
+
+namespace memopt {
+namespace {
+
+class Merger {
+public:
+  Merger(const Program &program, WeightSource &source) : program(program), source(source) {}
+
+  std::vector<PendingTensor> listTensors() {
+    std::vector<PendingTensor> tensors;
+    for (const auto &owned : program.variables) {
+      const Variable &variable = *owned;
+      if (!isParameter(variable) || isSpareCopy(variable) || findLowRank(program, variable))
+        continue;
+      std::map<std::string, const LowRank *> uses = {{nameInModel(program, variable.name), nullptr}};
+      bool isAdapted = false;
+      for (const auto &layer : program.model->adapters) {
+        if (layer->weight != variable.name)
+          continue;
+        uses[layer->path + ".weight"] = layer.get();
+        isAdapted = true;
+      }
+      breaksTie = breaksTie || (isAdapted && !variable.aliases.empty());
+      for (const auto &[name, layer] : uses)
+        tensors.push_back({{name, DType::F32, modelShapeOf(variable)},
+                           [this, &variable, layer] { return layer ? merge(variable, *layer) : readBase(variable); }});
+    }
+    if (breaksTie)
+      addAliases(tensors);
+    return tensors;
+  }
+
+  /// An adapter changes one use of a tied weight, so the tie must end.
+  bool breaksTie = false;
+
+private:
+  void addAliases(std::vector<PendingTensor> &tensors) {
+    for (const auto &variable : program.variables) {
+      for (const std::string &alias : variable->aliases) {
+        const std::string name = nameInModel(program, alias);
+        if (std::ranges::none_of(tensors, [&](const PendingTensor &tensor) { return tensor.header.name == name; }))
+          tensors.push_back({{name, DType::F32, modelShapeOf(*variable)}, [this, &variable] { return readBase(*variable); }});
+      }
+    }
+  }
+
+  Values readBase(const Variable &variable) {
+    Values values = source.read(variable);
+    if (variable.encoding == Encoding::Plain)
+      return values;
+    Quantized quantized = quantize(variable, values, threads);
+    releasePages(values.mapped);
+    return decodeValues(std::move(quantized), variable.rows, variable.transposed);
+  }
+
+  static cpu::Matrix readMatrix(const Variable &variable, const Values &values, std::vector<float> &storage) {
+    const std::vector<int64_t> shape = modelShapeOf(variable);
+    storage = readFloats(values, countElements(shape));
+    releasePages(values.mapped);
+    const cpu::Matrix matrix = cpu::makeMatrix(storage, shape[0], shape[1]);
+    return variable.transposed ? matrix.transposed() : matrix;
+  }
+
+  Values merge(const Variable &variable, const LowRank &layer) {
+    const auto readFactor = [&](const std::string &name, std::vector<float> &storage) {
+      const Variable &factor = *findVariable(program, name);
+      return readMatrix(factor, source.read(factor), storage);
+    };
+    std::vector<float> down;
+    std::vector<float> up;
+    std::vector<float> weight;
+    cpu::multiply(readFactor(layer.up, up), readFactor(layer.down, down),
+                  readMatrix(variable, readBase(variable), weight), static_cast<float>(layer.scale), 1);
+    return holdValues(std::move(weight));
+  }
+
+  const Program &program;
+  WeightSource &source;
+  cpu::ThreadPool threads;
+};
+
+void writeConfig(const std::string &text, bool breaksTie, const std::filesystem::path &path) {
+  auto config = nlohmann::ordered_json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (!config.is_object())
+    fail("the program is corrupt: the model's config is not a JSON object");
+  config.erase("quantization_config");
+  config["dtype"] = "float32";
+  if (breaksTie)
+    config["tie_word_embeddings"] = false;
+  writeFile(path, config.dump(2) + "\n");
+}
+
+} // namespace
+
+void mergeAdapter(const Program &program, WeightSource &source, const std::filesystem::path &folder) {
+  if (!source.hasAdapter())
+    fail("there is no adapter to merge; give its folder with --adapter");
+  for (const auto &variable : program.variables)
+    if (isParameter(*variable) && !isSpareCopy(*variable) && source.isLost(*variable))
+      fail("neither the weights nor the adapter have '", variable->name, "'; give the --weights that it was trained with");
+  Merger merger(program, source);
+  const std::vector<PendingTensor> tensors = merger.listTensors();
+  std::filesystem::create_directories(folder);
+  if (!program.model->config.empty())
+    writeConfig(program.model->config, merger.breaksTie, folder / "config.json");
+  saveTensors(tensors, {{"format", "pt"}}, folder / "model.safetensors");
+}
+
+} // namespace memopt

@@ -1,0 +1,81 @@
+#include "core/NamedWeights.h"
+
+#include "core/Bitsandbytes.h"
+#include "format/Error.h"
+#include "format/Names.h"
+
+namespace memopt {
+
+NamedWeights::NamedWeights(const std::filesystem::path &path,
+                           const Program &program)
+    : path(path) {
+  for (const auto &shard : listShards(path))
+    for (const auto &[name, tensor] : files.emplace_back(shard).tensors())
+      tensors[plainName(name)] = &tensor;
+  for (const auto &variable : program.variables)
+    if (const Match match = findLongest(variable->name);
+        match.tensor && isParameter(*variable))
+      mostVotes = std::max(mostVotes, ++votes[match.prefix]);
+}
+
+const StoredTensor *NamedWeights::find(const Variable &variable) const {
+  for (const std::string &name : namesOf(variable)) {
+    const Match match = findLongest(name);
+    // A prefix that few names need is a coincidence, such as a new head's
+    // `norm` matching the backbone's.
+    const auto found = votes.find(match.prefix);
+    const bool isCommon = found != votes.end() && 2 * found->second > mostVotes;
+    if (match.tensor && (match.prefix.empty() || isCommon))
+      return match.tensor;
+  }
+  return nullptr;
+}
+
+/// A wrapper module adds a prefix to the model's names, and a base model lacks
+/// one that its checkpoint has.
+NamedWeights::Match
+NamedWeights::findLongest(const std::string &variable) const {
+  const std::string name = plainName(variable);
+  for (size_t start = 0; start != std::string::npos;) {
+    if (const auto found = tensors.find(name.substr(start));
+        found != tensors.end())
+      return {found->second, name.substr(0, start)};
+    const size_t dot = name.find('.', start);
+    start = dot == std::string::npos ? dot : dot + 1;
+  }
+  Match match;
+  for (const auto &[stored, tensor] : tensors) {
+    if (!endsWithPath(stored, name))
+      continue;
+    if (match.tensor)
+      fail("both '", match.tensor->name, "' and '", tensor->name,
+           "' could be the weight '", variable, "'");
+    match = {tensor, stored.substr(0, stored.size() - name.size())};
+  }
+  return match;
+}
+
+Values NamedWeights::read(const StoredTensor &tensor,
+                          const Variable &variable) const {
+  std::optional<Values> values =
+      readBitsandbytes(tensor, variable, [&](const std::string &name) {
+        const auto found = tensors.find(plainName(name));
+        return found == tensors.end() ? nullptr : found->second;
+      });
+  if (!values) {
+    const DType needed =
+        variable.encoding == Encoding::Plain ? variable.dtype : DType::F32;
+    if (tensor.shape != modelShapeOf(variable))
+      fail("'", tensor.name, "' of ", path, " has shape ",
+           describeShape(tensor.shape), ", and the model needs ",
+           describeShape(modelShapeOf(variable)));
+    if (isFloat(tensor.dtype) != isFloat(needed))
+      fail("'", tensor.name, "' of ", path, " has type ", nameOf(tensor.dtype),
+           ", and the model needs ", nameOf(needed));
+    values = viewValues(tensor.data, tensor.dtype);
+  }
+  values->mapped = tensor.data;
+  return *values;
+}
+
+} // namespace memopt

@@ -1,0 +1,44 @@
+#ifndef MEMOPT_CORE_NAMEDWEIGHTS_H
+#define MEMOPT_CORE_NAMEDWEIGHTS_H
+
+#include "core/Safetensors.h"
+#include "core/Values.h"
+
+#include <list>
+
+namespace memopt {
+
+/// The tensors of a checkpoint, found by names that may differ in a prefix.
+class NamedWeights {
+public:
+  NamedWeights(const std::filesystem::path &path, const Program &program);
+
+  /// Null if the checkpoint has the variable under none of its names.
+  const StoredTensor *find(const Variable &variable) const;
+  /// Fails unless the tensor suits the variable.
+  Values read(const StoredTensor &tensor, const Variable &variable) const;
+  /// By plain name.
+  const std::map<std::string, const StoredTensor *> &all() const {
+    return tensors;
+  }
+
+private:
+  struct Match {
+    const StoredTensor *tensor = nullptr;
+    /// What one of the two names has in front of the other.
+    std::string prefix;
+  };
+
+  Match findLongest(const std::string &variable) const;
+
+  std::filesystem::path path;
+  std::list<SafetensorsFile> files;
+  std::map<std::string, const StoredTensor *> tensors;
+  /// How many parameters match under each prefix.
+  std::map<std::string, int64_t> votes;
+  int64_t mostVotes = 0;
+};
+
+} // namespace memopt
+
+#endif
