@@ -9,7 +9,10 @@
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/JSON.h"
 
+#include "format/Names.h"
+#include "llvm/ADT/SetVector.h"
 #include <map>
+#include <set>
 
 using namespace mlir;
 
@@ -27,20 +30,26 @@ int64_t totalOf(const Amounts &amounts) {
 
 /// The transient bytes that are live at an entry's fullest launch.
 Amounts measurePeak(exec::EntryOp entry) {
+  SmallVector<Operation *> ops;
   DenseMap<Operation *, Operation *> lastUser;
-  for (Operation &op : *entry.getBody())
-    if (isa<exec::LaunchOp, exec::OutputOp>(op))
-      for (const Value view : op.getOperands())
-        lastUser[exec::storageOf(view)] = &op;
-
+  entry.walk([&](Operation *op) {
+    ops.push_back(op);
+    if (!isa<exec::LaunchOp, exec::OutputOp>(op))
+      return;
+    // A buffer from outside a loop lasts through all of it.
+    for (const Value view : op->getOperands())
+      if (const exec::BufferOp buffer = exec::storageOf(view))
+        lastUser[buffer] =
+            buffer->getBlock() == op->getBlock() ? op : op->getParentOp();
+  });
   // By offset, so that a result takes the place of the operand it overwrites.
   std::map<int64_t, exec::BufferOp> live;
   Amounts peak;
-  for (Operation &op : *entry.getBody()) {
+  for (Operation *op : ops) {
     if (auto buffer = dyn_cast<exec::BufferOp>(op);
         buffer && !buffer.getVariable())
       live[buffer.getOffset()] = buffer;
-    if (!isa<exec::LaunchOp>(op))
+    if (!isa<exec::LaunchOp, exec::LoopOp>(op))
       continue;
     Amounts now;
     for (auto &[offset, buffer] : live)
@@ -48,7 +57,7 @@ Amounts measurePeak(exec::EntryOp entry) {
     if (totalOf(now) > totalOf(peak))
       peak = now;
     std::erase_if(live, [&](const auto &placed) {
-      return lastUser.lookup(placed.second) == &op;
+      return lastUser.lookup(placed.second) == op;
     });
   }
   return peak;
@@ -64,6 +73,18 @@ bool hasDenseMask(exec::LaunchOp launch) {
   return strides[2] != 0 && strides[3] != 0;
 }
 
+void noteFrozenHead(ModuleOp planned, std::vector<std::string> &notes) {
+  llvm::SetVector<std::string, std::vector<std::string>, std::set<std::string>>
+      globs;
+  for (graph::VariableOp variable : planned.getOps<graph::VariableOp>())
+    if (variable.getLayer() == graph::Layer::Head &&
+        variable.getRole() == graph::VariableRole::Frozen)
+      globs.insert(ownerOf(variable.getSymName()) + ".*");
+  if (!globs.empty() && !planned.getOps<graph::AdapterOp>().empty())
+    notes.push_back("the head is frozen; if it is new, add --train='" +
+                    llvm::join(globs, ",") + "'");
+}
+
 } // namespace
 
 MemoryReport::MemoryReport(ModuleOp planned)
@@ -76,20 +97,22 @@ MemoryReport::MemoryReport(ModuleOp planned)
     if (const Amounts peak = measurePeak(entry);
         totalOf(peak) > totalOf(amounts))
       amounts = peak;
-    for (exec::LaunchOp launch :
-         exec::EntryOp(entry).getOps<exec::LaunchOp>()) {
-      ++allLaunches;
-      if (index > 0)
-        continue;
-      ++launches;
-      recomputedLaunches += launch.getRecomputed() ? 1 : 0;
-      stepSeconds += launch.getSeconds().convertToDouble();
+    const bool trains = index == 0;
+    entry->walk([&](exec::LaunchOp launch) {
+      const int64_t turns = exec::turnsOf(launch);
+      allLaunches += turns;
+      if (!trains)
+        return;
+      launches += turns;
+      recomputedLaunches += launch.getRecomputed() ? turns : 0;
+      stepSeconds +=
+          static_cast<double>(turns) * launch.getSeconds().convertToDouble();
       if (notes.empty() && hasDenseMask(launch))
         notes.push_back(
             concat("the attention mask of '", labelOf(launch).str(),
                    "' is more than padding and causality, so it is "
                    "stored whole and grows with the square of length"));
-    }
+    });
   }
   for (graph::VariableOp variable : planned.getOps<graph::VariableOp>()) {
     amounts[exec::categoryOf(variable)] +=
@@ -98,6 +121,8 @@ MemoryReport::MemoryReport(ModuleOp planned)
         variable.getRole() == graph::VariableRole::Buffer)
       notTrained.push_back(variable.getSymName().str());
   }
+  noteFrozenHead(planned, notes);
+  savings = listSavings(planned);
 
   const Target profile = Target::of(planned);
   target = profile.name;
@@ -134,6 +159,10 @@ void MemoryReport::printTable(raw_ostream &out) const {
                            : "");
   printRow("unoptimized", unoptimizedBytes,
            "  without sharing or recomputation");
+  if (!savings.empty())
+    out << "saved, against the same plan without each\n";
+  for (const Saving &saving : savings)
+    printRow(saving.lever, saving.bytes, "  " + saving.remark);
   out << llvm::formatv("predicted step: {0:F1} ms in {1} launches, {2} of them "
                        "recomputation\n",
                        1000 * stepSeconds, launches, recomputedLaunches);
@@ -171,6 +200,10 @@ void MemoryReport::printJson(raw_ostream &out) const {
     json.attributeObject("breakdown", [&] {
       for (const auto &[name, bytes] : breakdown)
         json.attribute(name, bytes);
+    });
+    json.attributeObject("savings", [&] {
+      for (const Saving &saving : savings)
+        json.attribute(saving.lever, saving.bytes);
     });
     printList("not_trained", notTrained);
     printList("notes", notes);

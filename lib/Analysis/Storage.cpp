@@ -12,7 +12,21 @@ int64_t alignSize(int64_t bytes) {
   return llvm::divideCeilSigned(bytes, kAlignment) * kAlignment;
 }
 
+int64_t countLaunches(Kernel kernel) {
+  auto loop = dyn_cast<LoopOp>(*kernel);
+  if (!loop)
+    return 1;
+  return loop.getSums() +
+         loop.getCount() * llvm::range_size(loop.getOps<Kernel>());
+}
+
 double estimateSeconds(Kernel kernel, const Target &target) {
+  if (auto loop = dyn_cast<LoopOp>(*kernel)) {
+    double turn = 0;
+    for (const Kernel inner : loop.getOps<Kernel>())
+      turn += estimateSeconds(inner, target);
+    return turn * static_cast<double>(loop.getCount());
+  }
   int64_t written = 0;
   for (const Value result : kernel->getResults())
     written += bytesOf(typeOf(result));
@@ -21,7 +35,8 @@ double estimateSeconds(Kernel kernel, const Target &target) {
     if (const Value root = sourceOf(operand); !root.getDefiningOp<IotaOp>())
       read += std::min(bytesOf(typeOf(operand)), bytesOf(typeOf(root)));
   const bool isHalf =
-      typeOf(kernel->getResult(0)).getElementTypeBitWidth() == 16;
+      kernel->getNumOperands() > 0 &&
+      typeOf(kernel->getOperand(0)).getElementTypeBitWidth() == 16;
   return target.launchSeconds +
          std::max(static_cast<double>(read + written) / target.bandwidth,
                   kernel.getFlops() /
@@ -49,22 +64,23 @@ class ModelBuilder {
 public:
   explicit ModelBuilder(const Target &target) : target(target) {}
 
-  std::optional<StorageModel> build(EntryOp entry) {
+  std::optional<StorageModel> build(Block &block) {
     planning::Node inputs{.isPure = false};
-    for (InputOp input : entry.getOps<InputOp>())
+    for (InputOp input : block.getOps<InputOp>())
       inputs.outputs.push_back(addTensor(input));
     addNode(inputs, nullptr);
 
     planning::Node outputs{.isPure = false};
-    for (Operation &op : *entry.getBody()) {
+    for (Operation &op : block) {
       if (!isReady(&op)) {
         op.emitOpError("is not ready to be planned; run the passes up to "
                        "memopt-fuse-regions first");
         return std::nullopt;
       }
-      if (auto kernel = dyn_cast<Kernel>(op))
-        addKernel(kernel);
-      else if (isa<OutputOp>(op))
+      if (auto kernel = dyn_cast<Kernel>(op);
+          kernel && failed(addKernel(kernel)))
+        return std::nullopt;
+      if (isa<OutputOp>(op))
         addInputs(&op, outputs);
     }
     addNode(outputs, nullptr);
@@ -74,14 +90,15 @@ public:
 
 private:
   static bool isReady(Operation *op) {
-    if (isa<AssignOp, OutputOp>(op))
-      return op->getOperand(0).hasOneUse() &&
-             op->getOperand(0).getDefiningOp<Kernel>();
+    if (isa<AssignOp, OutputOp, NextOp>(op))
+      return llvm::all_of(op->getOperands(), [](Value value) {
+        return value.hasOneUse() && value.getDefiningOp<Kernel>();
+      });
     if (isa<ViewLike>(op))
       return layoutOf(op->getResult(0)).root != op->getResult(0);
     auto kernel = dyn_cast<Kernel>(op);
     if (!kernel)
-      return isa<InputOp, ReadOp, IotaOp>(op);
+      return isa<InputOp, ReadOp, IotaOp, StreamOp>(op);
     return llvm::all_of(op->getOpOperands(), [&](OpOperand &operand) {
       return kernel.acceptsLayout(operand.getOperandNumber(),
                                   layoutOf(operand.get()));
@@ -107,35 +124,45 @@ private:
         node.inputs.push_back(found->second);
   }
 
-  void addKernel(Kernel kernel) {
+  LogicalResult addKernel(Kernel kernel) {
     planning::Node node{.workspace = alignSize(kernel.getWorkspaceBytes()),
-                        .cost = estimateSeconds(kernel, target)};
+                        .cost = estimateSeconds(kernel, target),
+                        .isPure = !isa<LoopOp, EmitOp>(kernel),
+                        .skipsUnreadOutputs = isa<FusedOp>(kernel),
+                        .isFleeting = kernel.isFleeting()};
+    if (auto loop = dyn_cast<LoopOp>(*kernel)) {
+      const auto body = StorageModel::build(*loop.getBody(), target);
+      if (!body)
+        return failure();
+      node.workspace =
+          packCopies(findCopies(body->problem, inGivenOrder(body->problem)))
+              .size;
+    }
     addInputs(kernel, node);
     for (const Value result : kernel->getResults()) {
       if (AssignOp assignment = findAssignment(result)) {
         node.isPure = false;
         writers[assignment.getVariable()] =
             static_cast<int>(model.kernels.size());
-      } else {
+      } else if (llvm::none_of(result.getUsers(), llvm::IsaPred<NextOp>)) {
         node.outputs.push_back(addTensor(result));
       }
     }
-    if (auto fused = dyn_cast<FusedOp>(*kernel)) {
-      node.skipsUnreadOutputs = true;
-      for (const int output : node.outputs)
-        for (const int input : node.inputs)
-          if (canOverwrite(fused, model.values[input], model.values[output]))
-            node.overwrites.emplace_back(input, output);
-    }
+    for (const int output : node.outputs)
+      for (const int input : node.inputs)
+        if (canOverwrite(kernel, model.values[input], model.values[output]))
+          node.overwrites.emplace_back(input, output);
     addNode(node, kernel);
+    return success();
   }
 
-  /// Holds when each element of the result lands on the one just read for it.
-  static bool canOverwrite(FusedOp fused, Value root, Value result) {
-    return fused.isPerElement(result) && countOf(root) == countOf(result) &&
+  static bool canOverwrite(Kernel kernel, Value root, Value result) {
+    return countOf(root) == countOf(result) &&
            bytesOf(typeOf(root)) == bytesOf(typeOf(result)) &&
-           llvm::all_of(fused.getInputs(), [&](Value operand) {
-             return sourceOf(operand) != root || layoutOf(operand).coversRoot();
+           llvm::all_of(kernel->getOpOperands(), [&](OpOperand &operand) {
+             return sourceOf(operand.get()) != root ||
+                    (layoutOf(operand.get()).coversRoot() &&
+                     kernel.mayOverwrite(operand.getOperandNumber(), result));
            });
   }
 
@@ -162,9 +189,9 @@ private:
 
 } // namespace
 
-std::optional<StorageModel> StorageModel::build(EntryOp entry,
+std::optional<StorageModel> StorageModel::build(Block &block,
                                                 const Target &target) {
-  return ModelBuilder(target).build(entry);
+  return ModelBuilder(target).build(block);
 }
 
 } // namespace memopt

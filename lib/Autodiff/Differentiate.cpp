@@ -21,7 +21,12 @@ public:
     // Terms wait so that their sum fuses with its reader, but not without
     // bound, since each stays live.
     constexpr size_t kMostWaitingTerms = 4;
+    const Operation *lastBefore = &b.getInsertionBlock()->back();
     const Value term = build();
+    if (const Operation *last = &b.getInsertionBlock()->back();
+        last != lastBefore && term.getDefiningOp() == last &&
+        joinProducts(operand, term))
+      return;
     if (terms[operand].size() == kMostWaitingTerms)
       terms[operand] = {sumTerms(operand)};
     terms[operand].push_back(term);
@@ -53,6 +58,18 @@ public:
   }
 
 private:
+  /// An adapted layer's input has a deep product and then a thin one as terms.
+  bool joinProducts(Value operand, Value newTerm) {
+    auto product = newTerm.getDefiningOp<MatmulOp>();
+    MatmulOp earlier = std::exchange(lastProducts[operand], product);
+    if (!product || !earlier || terms[operand].back() != earlier.getResult())
+      return false;
+    const Value sum = earlier.buildSumWith(b, product);
+    if (sum)
+      terms[operand].back() = sum;
+    return sum != nullptr;
+  }
+
   Value sumTerms(Value value) {
     const ArrayRef<Value> waiting = terms[value];
     Value sum = waiting.front();
@@ -77,6 +94,8 @@ private:
   DenseSet<Value> active;
   graph::Builder b;
   DenseMap<Value, SmallVector<Value, 2>> terms;
+  /// By value, the last product that was built as its term alone.
+  DenseMap<Value, MatmulOp> lastProducts;
   StringRef refused;
 };
 

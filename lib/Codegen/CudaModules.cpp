@@ -57,14 +57,13 @@ void addCudaModules(Program &program, int architecture) {
   };
 
   for (const auto &entry : program.entries) {
-    for (const auto &instruction : entry->instructions) {
-      Launch &launch = *instruction->operation.AsLaunch();
-      const std::optional<CudaSource> source = generateCuda(launch);
+    for (Launch *launch : launchesOf(*entry)) {
+      const std::optional<CudaSource> source = generateCuda(*launch);
       if (!source)
         continue;
       const int32_t number = addKernel(source->text);
       for (const CudaSource::Function &function : source->functions) {
-        auto &dispatch = launch.dispatches.emplace_back(new format::DispatchT);
+        auto &dispatch = launch->dispatches.emplace_back(new format::DispatchT);
         dispatch->module_index = number / kKernelsPerModule;
         dispatch->function = concat("k", number, "_", function.suffix);
         dispatch->blocks = static_cast<uint32_t>(function.blocks);

@@ -236,7 +236,7 @@ private:
       return stride % tiling.width == 0;
     };
     return !view.shape.empty() && keepsPacks(view) &&
-           view.strides.back() == 1 && isAligned(view.offset) &&
+           view.strides.back() == 1 && isAligned(offsetDivisorOf(view)) &&
            std::all_of(view.strides.begin(), view.strides.end() - 1, isAligned);
   }
 
@@ -245,7 +245,10 @@ private:
     const View &view = *launch.inputs[op.integer];
     const auto read = [&](const std::string &offset) {
       return view.buffer == kSequence
-                 ? concat("i64(", offset, ") + ", view.offset)
+                 ? concat("i64(", offset, ") + ", view.offset,
+                          view.step == 0 ? ""
+                                         : concat(" + i64(arguments.at[",
+                                                  op.integer, "])"))
                  : concat("widen(", pointerTo(op.integer), "[", offset, "])");
     };
     if (isPerRow(index)) {

@@ -4,6 +4,7 @@
 
 #include "format/Random.h"
 
+#include "format/Quantization.h"
 #include <map>
 
 namespace memopt::codegen {
@@ -28,7 +29,7 @@ CudaSource generateGather(const Launch &launch) {
   const View &table = *launch.inputs.at(0);
   const IndexingForm form(launch, table, *launch.outputs.at(0));
   const int64_t width =
-      std::min(packWidthOf(form.inner), packWidthOf(table.offset));
+      std::min(packWidthOf(form.inner), packWidthOf(offsetDivisorOf(table)));
   CudaSource source = startIndexing(launch, form, width);
   source.define("kHoldsFloats", isFloat(table.dtype));
   source.defineView("Table", 0);
@@ -101,7 +102,8 @@ CudaSource generateSquaredNorm(const Launch &launch) {
     const int64_t count = countElements(input->shape);
     types += concat(static_cast<int>(input->dtype), ", ");
     counts += concat(count, ", ");
-    packed += concat(input->offset % 8 == 0 ? count / 8 * 8 : 0, ", ");
+    packed +=
+        concat(offsetDivisorOf(*input) % 8 == 0 ? count / 8 * 8 : 0, ", ");
   }
   CudaSource source(launch, kThreads);
   source.define("kBlocks", blocks);
@@ -116,6 +118,38 @@ CudaSource generateSquaredNorm(const Launch &launch) {
   source.line(getKernelText("SquaredNorm"));
   source.dispatch("partial", blocks * kThreads);
   source.dispatch("total", kThreads);
+  return source;
+}
+
+CudaSource generateDequantize(const Launch &launch) {
+  constexpr int64_t kPacksPerThread = 4;
+  const QuantizedLayout layout(launch);
+  const int64_t width =
+      std::min(packWidthOf(layout.count), packWidthOf(layout.blockSize));
+  CudaSource source(launch, kThreads);
+  for (const auto &[name, value] :
+       std::initializer_list<std::pair<std::string_view, int64_t>>{
+           {"kIsInt8", layout.encoding == Encoding::Int8},
+           {"kHasGroups", layout.encoding == Encoding::Nf4},
+           {"kCount", layout.count},
+           {"kBlockSize", layout.blockSize},
+           {"kScaleGroup", kScaleGroup},
+           {"kScales", layout.scales},
+           {"kGroupScales", layout.groupScales},
+           {"kBook", layout.book},
+           {"kMeanScale", layout.meanScale},
+           {"kWidth", width},
+           {"kChunks", kPacksPerThread}})
+    source.define(name, value);
+  source.line("constexpr float kInt8Step = ", std::hexfloat, kInt8Step, ";");
+  std::string book;
+  for (const float value : getScaleBook())
+    book += concat(std::hexfloat, value, ", ");
+  source.line("__device__ const float kScaleBook[] = {", book, "};");
+  source.defineView("Stored", 0);
+  source.defineView("Result", 1);
+  source.line(getKernelText("Dequantize"));
+  source.dispatch("dequantize", ceilDiv(layout.count / width, kPacksPerThread));
   return source;
 }
 
@@ -179,6 +213,7 @@ std::optional<CudaSource> generateCuda(const Launch &launch) {
           {"attention_grad", generateAttention},
           {"concat", generateConcat},
           {"cumsum", generateCumulativeSum},
+          {"dequantize", generateDequantize},
           {"fused", generateFused},
           {"gather", generateGather},
           {"scatter_add", generateScatterAdd},

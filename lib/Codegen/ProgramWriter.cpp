@@ -48,6 +48,15 @@ void writeVariable(graph::VariableOp op, int64_t offset, Variable &variable) {
   variable.shape = op.getType().getShape();
   variable.offset = offset;
   variable.initial = op.getInitial().value_or(0);
+  variable.transposed = op.getTransposed();
+  if (const ArrayAttr aliases = op.getAliasesAttr())
+    for (const StringRef alias : aliases.getAsValueRange<StringAttr>())
+      variable.aliases.push_back(alias.str());
+  if (const graph::EncodingAttr encoding = op.getEncodingAttr()) {
+    variable.encoding = static_cast<format::Encoding>(encoding.getValue());
+    variable.rows = op.getMatrixAttr()[0];
+    variable.columns = op.getMatrixAttr()[1];
+  }
   if (const ElementsAttr value = op.getValueAttr())
     variable.data = encode(cast<DenseElementsAttr>(value), variable.dtype);
   if (const StringAttr file = op.getFileAttr()) {
@@ -57,6 +66,26 @@ void writeVariable(graph::VariableOp op, int64_t offset, Variable &variable) {
     variable.source->fingerprint = op.getFingerprint().value_or(0);
     variable.source->dtype = dtypeOf(op.getStoredAttr().getValue());
   }
+}
+
+std::unique_ptr<format::ModelT> writeModel(ModuleOp module) {
+  auto model = std::make_unique<format::ModelT>();
+  model->name = getText(module, attributes::kModelName);
+  model->config = getText(module, attributes::kModelConfig);
+  model->prefix = getText(module, attributes::kPrefix);
+  for (graph::VariableOp variable : module.getOps<graph::VariableOp>())
+    if (variable.getLayer() == graph::Layer::Head)
+      model->heads.push_back(variable.getSymName().str());
+  for (graph::AdapterOp op : module.getOps<graph::AdapterOp>()) {
+    LowRank &adapter = append(model->adapters);
+    adapter.path = op.getPath();
+    adapter.weight = op.getWeight();
+    adapter.down = op.getDown();
+    adapter.up = op.getUp();
+    adapter.scale = op.getScale();
+    adapter.dropout = op.getDropout();
+  }
+  return model;
 }
 
 void describeScalarOp(Operation *op, format::ScalarOpT &scalar) {
@@ -113,7 +142,15 @@ public:
   EntryWriter(Entry &entry, const DenseMap<StringRef, int32_t> &variables)
       : entry(entry), variables(variables) {}
 
-  void write(Operation *op) {
+  using Instructions = decltype(Entry::instructions);
+
+  void writeBlock(Block &block, Instructions &instructions) {
+    for (Operation &op : block)
+      write(&op, instructions);
+  }
+
+private:
+  void write(Operation *op, Instructions &instructions) {
     if (auto buffer = dyn_cast<exec::BufferOp>(op)) {
       buffers[buffer] = static_cast<int32_t>(entry.buffers.size());
       format::BufferT &written = append(entry.buffers);
@@ -127,12 +164,28 @@ public:
       port.ignored = input.getIgnored();
     } else if (auto output = dyn_cast<exec::OutputOp>(op)) {
       addPort(entry.outputs, output.getName(), output.getView());
+    } else if (auto stream = dyn_cast<exec::StreamOp>(op)) {
+      addStream(stream);
     } else if (auto launch = dyn_cast<exec::LaunchOp>(op)) {
-      append(entry.instructions).operation.Set(writeLaunch(launch));
+      append(instructions).operation.Set(writeLaunch(launch));
+    } else if (auto loop = dyn_cast<exec::LoopOp>(op)) {
+      format::LoopT written;
+      written.count = loop.getCount();
+      writeBlock(*loop.getBody(), written.instructions);
+      append(instructions).operation.Set(std::move(written));
     }
   }
 
-private:
+  void addStream(exec::StreamOp stream) {
+    const auto type = cast<ShapedType>(stream.getType());
+    Port &port = append(entry.outputs);
+    port.name = stream.getName();
+    port.streamed = true;
+    port.view = std::make_unique<View>();
+    port.view->dtype = dtypeOf(type.getElementType());
+    port.view->shape = type.getShape();
+  }
+
   std::unique_ptr<View> writeView(Value value) const {
     const auto type = cast<MemRefType>(value.getType());
     const auto [strides, offset] = type.getStridesAndOffset();
@@ -140,6 +193,7 @@ private:
     view->buffer = buffers.lookup_or(exec::storageOf(value), kSequence);
     view->dtype = dtypeOf(type.getElementType());
     view->offset = offset;
+    view->step = value.getDefiningOp<exec::ViewOp>().getStep();
     view->shape = type.getShape();
     view->strides.assign(strides.begin(), strides.end());
     return view;
@@ -213,10 +267,9 @@ Program buildProgram(ModuleOp planned) {
   for (exec::EntryOp op : planned.getOps<exec::EntryOp>()) {
     Entry &entry = append(program.entries);
     entry.name = op.getSymName();
-    EntryWriter writer(entry, variables);
-    for (Operation &inner : *op.getBody())
-      writer.write(&inner);
+    EntryWriter(entry, variables).writeBlock(*op.getBody(), entry.instructions);
   }
+  program.model = writeModel(planned);
   if (target.isGpu())
     codegen::addCudaModules(program, static_cast<int>(target.architecture));
   return program;

@@ -138,6 +138,11 @@ void importNodes(Scope &scope) {
 void importGraph(const ModelFile &file, const Dimensions &dimensions,
                  ModuleOp module) {
   checkSupport(file);
+  for (const auto &entry : file.model().metadata_props())
+    if (llvm::is_contained({attributes::kModelName, attributes::kModelConfig,
+                            attributes::kPrefix},
+                           entry.key()))
+      setText(module, entry.key(), entry.value());
   const Location unknown = module.getLoc();
   graph::Builder b(OpBuilder::atBlockEnd(module.getBody()), unknown);
   Block &block = b.make<graph::EntryOp>("main").getContents().emplaceBlock();

@@ -68,7 +68,8 @@ private:
     const StringRef name = tensor.name();
     const StringRef mark = marks.lookup(name);
     if (holdsFloats && mark == "PARAMETER")
-      return VariableRole::Trained;
+      return metadataOf(tensor, "memopt.frozen").empty() ? VariableRole::Trained
+                                                         : VariableRole::Frozen;
     const VariableRole fixed =
         count <= kMaxConstantElements && file.isReadable(tensor)
             ? VariableRole::Constant
@@ -109,6 +110,11 @@ private:
     variable.setFingerprint(placement->fingerprint);
     variable.setStored(
         toElementType(toDType(tensor.data_type()), b.getContext()));
+    SmallVector<StringRef> aliases;
+    metadataOf(tensor, "memopt.aliases")
+        .split(aliases, ',', -1, /*KeepEmpty=*/false);
+    if (!aliases.empty())
+      variable.setAliasesAttr(b.getStrArrayAttr(aliases));
     return b.read(variable);
   }
 

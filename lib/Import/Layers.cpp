@@ -103,6 +103,9 @@ Value lowerClassLoss(const Node &n, bool takesLogits) {
     losses = b.crossEntropy(scores, labels, ignored);
     if (n.hasOutput(1))
       n.setOutput(1, buildSoftmax(b, n.input(0), 1, /*log=*/true));
+  } else if (auto softmax = scores.getDefiningOp<graph::SoftmaxOp>();
+             softmax && softmax.getLog()) {
+    losses = b.crossEntropy(softmax.getInput(), labels, ignored);
   } else {
     Shape column(shapeOf(labels));
     column.push_back(1);

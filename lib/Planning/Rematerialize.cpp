@@ -107,10 +107,13 @@ private:
       for (const int node : frontier) {
         if (!canRunBefore(node, move.step) || !move.nodes.insert(node).second)
           continue;
-        for (const int tensor : problem.nodes[node].inputs)
-          if (const Copy &copy = latestBefore(tensor, move.step);
-              copy.lastStep() < state.peakStep)
+        for (const int tensor : problem.nodes[node].inputs) {
+          const Copy &copy = latestBefore(tensor, move.step);
+          if (problem.nodes[producerOf(copy)].isFleeting)
+            move.nodes.insert(producerOf(copy));
+          else if (copy.lastStep() < state.peakStep)
             next.push_back(producerOf(copy));
+        }
       }
       const bool isComplete = move.nodes.size() == before;
       if ((isComplete || depth < 16 || depth % 8 == 0) && rate(move))

@@ -15,6 +15,15 @@ void setInteger(Operation *op, StringRef name, int64_t value) {
   op->setAttr(name, Builder(op).getI64IntegerAttr(value));
 }
 
+StringRef getText(Operation *op, StringRef name) {
+  const auto text = op->getAttrOfType<StringAttr>(name);
+  return text ? text.getValue() : "";
+}
+
+void setText(Operation *op, StringRef name, StringRef text) {
+  op->setAttr(name, Builder(op).getStringAttr(text));
+}
+
 StringRef labelOf(Operation *op) {
   const auto named = dyn_cast<NameLoc>(op->getLoc());
   return named ? named.getName().getValue() : "";

@@ -9,6 +9,7 @@ using namespace mlir;
 
 namespace memopt {
 #define GEN_PASS_DEF_ADDOPTIMIZER
+#include "Moment.h"
 #include "memopt/Transforms/Passes.h.inc"
 
 namespace {
@@ -24,8 +25,9 @@ constexpr int64_t kStepsBeforeLossScaleGrows = 2000;
 
 class UpdateBuilder {
 public:
-  UpdateBuilder(EntryOp entry, bool isAdam, bool clip)
-      : entry(entry), symbols(entry->getParentOp()), isAdam(isAdam),
+  UpdateBuilder(EntryOp entry, StringRef optimizer, bool clip)
+      : entry(entry), symbols(entry->getParentOp()), isAdam(optimizer != "sgd"),
+        hasEightBits(optimizer == "adamw8bit"),
         b(OpBuilder::atBlockEnd(entry.getBody()), entry.getLoc()),
         gradients(llvm::to_vector(entry.getOps<GradientOp>())) {
     b.location = NameLoc::get(b.getStringAttr("optimizer"));
@@ -117,27 +119,21 @@ private:
     b.assign(counter, b.select(grows, 0, steps));
   }
 
-  void assignUnlessSkipped(VariableOp variable, Value before, Value after) {
-    b.assign(variable, b.select(applies, after, before));
-  }
-
-  Value updateAverage(VariableOp parameter, StringRef name, Value term,
+  Value updateAverage(VariableOp parameter, Moment::Order order, Value term,
                       double beta) {
-    const VariableOp state =
-        b.addVariable("optimizer/" + name + "/" + parameter.getSymName(),
-                      VariableRole::Optimizer, parameter.getType());
-    const Value before = b.read(state);
-    const Value kept = b.mul(before, beta);
+    Moment moment(b, parameter, order, hasEightBits);
+    const Value kept = b.mul(moment.read(), beta);
     const Value after = b.add(kept, b.mul(term, 1 - beta));
-    assignUnlessSkipped(state, before, after);
+    moment.assignIf(applies, after);
     return after;
   }
 
   void update(VariableOp parameter, Value gradient) {
     Value direction = b.mul(gradient, gain);
     if (isAdam) {
-      const Value mean = updateAverage(parameter, "exp_avg", direction, kBeta1);
-      const Value square = updateAverage(parameter, "exp_avg_sq",
+      const Value mean =
+          updateAverage(parameter, Moment::Order::Mean, direction, kBeta1);
+      const Value square = updateAverage(parameter, Moment::Order::Square,
                                          b.mul(direction, direction), kBeta2);
       const Value deviation =
           b.mul(b.map(Function::Sqrt, {square}), deviationGain);
@@ -147,13 +143,14 @@ private:
     // Biases and the scales of norms do not decay, as in the Hugging Face
     // Trainer.
     const Value decayed = rankOf(before) > 1 ? b.mul(before, decay) : before;
-    assignUnlessSkipped(parameter, before,
-                        b.sub(decayed, b.mul(direction, stepSize)));
+    const Value after = b.sub(decayed, b.mul(direction, stepSize));
+    b.assign(parameter, b.select(applies, after, before));
   }
 
   EntryOp entry;
   SymbolTable symbols;
   bool isAdam;
+  bool hasEightBits;
   graph::Builder b;
   SmallVector<GradientOp> gradients;
   /// Undoes the loss scale, and clips.
@@ -168,16 +165,17 @@ struct AddOptimizer : impl::AddOptimizerBase<AddOptimizer> {
   using Base::Base;
 
   void runOnOperation() override {
-    if (optimizer != "adamw" && optimizer != "sgd") {
+    if (optimizer != "adamw" && optimizer != "adamw8bit" &&
+        optimizer != "sgd") {
       emitError(UnknownLoc::get(&getContext()))
           << "the optimizer '" << optimizer.getValue()
-          << "' is neither adamw nor sgd";
+          << "' is none of adamw, adamw8bit and sgd";
       return signalPassFailure();
     }
     const EntryOp entry = getTrainingEntry(getOperation());
     if (!entry)
       return signalPassFailure();
-    UpdateBuilder(entry, optimizer == "adamw", clip).run();
+    UpdateBuilder(entry, optimizer, clip).run();
   }
 };
 

@@ -6,6 +6,7 @@ using namespace mlir;
 
 namespace memopt {
 #define GEN_PASS_DEF_ASSIGNPRECISIONS
+#include "memopt/Analysis/Activity.h"
 #include "memopt/Transforms/Passes.h.inc"
 
 namespace {
@@ -39,6 +40,21 @@ void assignPrecision(graph::Builder &b, Operation *op, Type narrow) {
   result.setType(typeOf(result).clone(findWidestOperandType(op, narrow)));
 }
 
+void narrowFrozenWeights(ModuleOp module, Type narrow) {
+  DenseSet<StringRef> narrowed;
+  for (VariableOp variable : module.getOps<VariableOp>()) {
+    if (variable.getRole() == VariableRole::Frozen &&
+        variable.getType().getElementType().isF32()) {
+      variable.setType(variable.getType().clone(narrow));
+      narrowed.insert(variable.getSymName());
+    }
+  }
+  module.walk([&](ReadOp read) {
+    if (narrowed.contains(read.getVariable()))
+      read.getResult().setType(read.getType().clone(narrow));
+  });
+}
+
 struct AssignPrecisions : impl::AssignPrecisionsBase<AssignPrecisions> {
   using Base::Base;
 
@@ -62,8 +78,17 @@ struct AssignPrecisions : impl::AssignPrecisionsBase<AssignPrecisions> {
     }
     const Type narrow = toElementType(
         chosen == "bf16" ? DType::BF16 : DType::F16, &getContext());
+    DenseSet<Value> learned;
+    for (const EntryOp entry : getOperation().getOps<EntryOp>())
+      learned.insert_range(findLearnedValues(entry));
+    narrowFrozenWeights(getOperation(), narrow);
     rewriteEach(getOperation(), [&](graph::Builder &b, Operation *op) {
-      assignPrecision(b, op, narrow);
+      const auto isF32 = [](Value operand) {
+        return elementOf(operand).isF32();
+      };
+      if (!isa<MatmulOp>(op) || learned.contains(op->getResult(0)) ||
+          !llvm::all_of(op->getOperands(), isF32))
+        assignPrecision(b, op, narrow);
       return Value();
     });
     mergeEqualOps(getOperation());

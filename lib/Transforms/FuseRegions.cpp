@@ -8,6 +8,7 @@ using namespace mlir;
 
 namespace memopt {
 #define GEN_PASS_DEF_FUSEREGIONS
+#include "Rewriting.h"
 #include "memopt/Transforms/Passes.h.inc"
 
 namespace {
@@ -26,8 +27,9 @@ int64_t chooseParts(const FusionGroup &group) {
 /// Collects the operands and the body of one fused op.
 class BodyBuilder {
 public:
-  explicit BodyBuilder(MLIRContext *context)
-      : body(std::make_unique<Block>()), b(context) {
+  BodyBuilder(MLIRContext *context, int64_t rows, int64_t columns)
+      : rows(rows), columns(columns), body(std::make_unique<Block>()),
+        b(context) {
     b.setInsertionPointToEnd(body.get());
   }
 
@@ -38,10 +40,15 @@ public:
     const Layout layout = layoutOf(operand);
     if (const Value scalar = scalars.lookup(layout.root))
       return scalar;
+    // Read once per row, a value can be overwritten by its next one.
+    if (rows > 1 && columns > 1 && countOf(layout.root) == rows &&
+        layout.step == 0 &&
+        layout.flatten() == Factors{{rows, 1}, {columns, 0}})
+      return scalarOf(layout.root);
     for (const auto [input, argument] : llvm::zip(inputs, body->getArguments()))
       if (const Layout other = layoutOf(input);
           other.root == layout.root && other.offset == layout.offset &&
-          other.flatten() == layout.flatten())
+          other.step == layout.step && other.flatten() == layout.flatten())
         return argument;
     inputs.push_back(operand);
     return body->addArgument(scalarTypeOf(elementOf(operand)),
@@ -77,8 +84,7 @@ public:
     types.push_back(type);
   }
 
-  FusedOp finish(graph::Builder &outer, int64_t rows, int64_t columns,
-                 int64_t parts) {
+  FusedOp finish(graph::Builder &outer, int64_t parts) {
     YieldOp::create(b, b.getUnknownLoc(), yielded);
     auto fused = outer.make<FusedOp>(types, inputs, rows, columns, parts);
     fused.getScalars().push_back(body.release());
@@ -86,6 +92,8 @@ public:
   }
 
 private:
+  int64_t rows;
+  int64_t columns;
   std::unique_ptr<Block> body;
   OpBuilder b;
   SmallVector<Value> inputs;
@@ -100,7 +108,7 @@ void fuse(const FusionGroup &group) {
   const auto isPartial = [&](Value result) {
     return parts > 1 && isColumnSum(result.getDefiningOp());
   };
-  BodyBuilder main(b.getContext());
+  BodyBuilder main(b.getContext(), group.rows, group.columns);
   for (Operation *member : group.members)
     main.addMember(member);
   for (const Value result : group.results)
@@ -108,10 +116,10 @@ void fuse(const FusionGroup &group) {
                    isPartial(result)
                        ? typeOf(result).clone({parts, group.columns})
                        : result.getType());
-  FusedOp fused = main.finish(b, group.rows, group.columns, parts);
+  FusedOp fused = main.finish(b, parts);
 
   // A second kernel adds up the parts.
-  BodyBuilder total(b.getContext());
+  BodyBuilder total(b.getContext(), parts, group.columns);
   SmallVector<Value> summed;
   for (auto [result, output] : llvm::zip(group.results, fused.getOutputs())) {
     if (isPartial(result)) {
@@ -122,8 +130,8 @@ void fuse(const FusionGroup &group) {
     }
   }
   if (!summed.empty())
-    for (auto [result, output] : llvm::zip(
-             summed, total.finish(b, parts, group.columns, 1).getOutputs()))
+    for (auto [result, output] :
+         llvm::zip(summed, total.finish(b, 1).getOutputs()))
       result.replaceAllUsesWith(output);
 }
 
@@ -132,7 +140,7 @@ void restoreOrder(Block &block) {
   for (Operation *op : llvm::to_vector(llvm::make_pointer_range(block))) {
     if (isa<OutputOp, AssignOp>(op))
       op->moveBefore(&block, block.end());
-    else if (isa<ViewLike>(op))
+    else if (isa<ViewLike>(op) && op->getOperand(0).getDefiningOp())
       op->moveAfter(op->getOperand(0).getDefiningOp());
   }
 }
@@ -155,8 +163,8 @@ LogicalResult checkFusible(Block &block) {
 
 struct FuseRegions : impl::FuseRegionsBase<FuseRegions> {
   void runOnOperation() override {
-    for (EntryOp entry : getOperation().getOps<EntryOp>()) {
-      Block &block = *entry.getBody();
+    for (Block *body : blocksOf(getOperation())) {
+      Block &block = *body;
       eraseDeadOps(block);
       if (failed(checkFusible(block)))
         return signalPassFailure();

@@ -9,21 +9,12 @@ using namespace mlir;
 
 namespace memopt {
 #define GEN_PASS_DEF_RAISECOMPOSITES
+#include "Epilogues.h"
 #include "memopt/Transforms/Passes.h.inc"
 
 namespace {
 
 using namespace graph;
-
-/// Calls `match` on the operands of a commutative map, in both orders.
-Value matchEitherWay(Value value, Function function,
-                     function_ref<Value(Value, Value)> match) {
-  const ValueRange operands = matchMap(value, function);
-  if (operands.empty())
-    return nullptr;
-  const Value matched = match(operands[0], operands[1]);
-  return matched ? matched : match(operands[1], operands[0]);
-}
 
 /// What a value per row was before it was spread over the row.
 Value unspread(Value value) {
@@ -82,16 +73,6 @@ Value raiseNorm(graph::Builder &b, Value value) {
       });
 }
 
-/// The vector that `value` repeats for every row of `columns`.
-Value matchPerColumn(Value value, int64_t columns) {
-  const Layout layout = layoutOf(value);
-  const Factors expected =
-      mergeFactors({{countOf(value) / columns, 0}, {columns, 1}});
-  return countOf(layout.root) == columns && layout.flatten() == expected
-             ? layout.root
-             : nullptr;
-}
-
 Value absorbAffine(graph::Builder &b, Value value, Function function) {
   return matchEitherWay(
       value, function, [&](Value rows, Value weight) -> Value {
@@ -107,22 +88,56 @@ Value absorbAffine(graph::Builder &b, Value value, Function function) {
       });
 }
 
-Value absorbBias(graph::Builder &b, Value value) {
+/// The rows that `value` is (-second half, first half) of.
+Value matchRotation(Value value) {
+  auto joined = value.getDefiningOp<ConcatOp>();
+  if (!joined || joined.getInputs().size() != 2 ||
+      joined.getAxis() != rankOf(value) - 1)
+    return nullptr;
+  const ValueRange negated = matchMap(joined.getInputs()[0], Function::Neg);
+  auto second = negated.empty() ? nullptr : negated[0].getDefiningOp<SliceOp>();
+  auto first = joined.getInputs()[1].getDefiningOp<SliceOp>();
+  const bool areHalves =
+      first && second && first.getSource() == second.getSource() &&
+      first.getSource().getType() == value.getType() &&
+      first.getType() == second.getType() && first.getStart() == 0 &&
+      second.getStart() == shapeOf(first).back();
+  return areHalves ? first.getSource() : nullptr;
+}
+
+/// The result lies in memory as the input does, so that the gradient reaches
+/// the input's product without a transposing copy.
+Value buildRotary(graph::Builder &b, Value input, Value cos, Value sin) {
+  const Layout layout = layoutOf(input);
+  Shape order = llvm::to_vector<4>(llvm::seq(rankOf(input)));
+  const auto strideOf = [&](int64_t axis) {
+    return layout.axes[axis].empty() ? INT64_MAX : layout.axes[axis][0].stride;
+  };
+  std::stable_sort(
+      order.begin(), order.end() - 1,
+      [&](int64_t lhs, int64_t rhs) { return strideOf(lhs) > strideOf(rhs); });
+  SmallVector<Value> operands;
+  for (const Value operand : {input, cos, sin})
+    operands.push_back(b.transpose(operand, order));
+  Shape inverse(order.size());
+  for (const auto [to, from] : llvm::enumerate(order))
+    inverse[from] = static_cast<int64_t>(to);
+  return b.transpose(b.make<RotaryOp>(operands[0].getType(), operands),
+                     inverse);
+}
+
+Value raiseRotary(graph::Builder &b, Value value) {
   return matchEitherWay(
-      value, Function::Add, [&](Value rows, Value addend) -> Value {
-        auto reshape = rows.getDefiningOp<ReshapeOp>();
-        auto product =
-            (reshape ? reshape.getSource() : rows).getDefiningOp<MatmulOp>();
-        if (!product || product.getBias() || rankOf(product) != 2 ||
-            !product->hasOneUse() || !rows.hasOneUse())
-          return nullptr;
-        const int64_t columns = shapeOf(product)[1];
-        const Value bias = matchPerColumn(addend, columns);
-        if (!bias)
-          return nullptr;
-        return b.reshape(b.matmul(product.getLhs(), product.getRhs(),
-                                  b.reshape(bias, columns)),
-                         shapeOf(value));
+      value, Function::Add, [&](Value straight, Value turned) {
+        return matchEitherWay(
+            turned, Function::Mul, [&](Value rotated, Value sin) {
+              const Value input = matchRotation(rotated);
+              return matchEitherWay(
+                  straight, Function::Mul, [&](Value rows, Value cos) {
+                    return rows == input ? buildRotary(b, input, cos, sin)
+                                         : Value();
+                  });
+            });
       });
 }
 
@@ -219,7 +234,8 @@ Value raise(graph::Builder &b, Operation *op) {
   Value raised = raiseNorm(b, value);
   raised = raised ? raised : absorbAffine(b, value, Function::Mul);
   raised = raised ? raised : absorbAffine(b, value, Function::Add);
-  raised = raised ? raised : absorbBias(b, value);
+  raised = raised ? raised : absorbIntoProduct(b, value);
+  raised = raised ? raised : raiseRotary(b, value);
   raised = raised ? raised : raiseLogSigmoid(b, value);
   return raised ? raised : ActivationMatcher(value).raise(b);
 }

@@ -83,13 +83,15 @@ struct RematerializeValues
     const Target target = Target::of(module);
     const int64_t persistent = PersistentRegion(module).size;
     int64_t launches = 0;
-    module.walk([&](Kernel) { ++launches; });
+    for (EntryOp entry : module.getOps<EntryOp>())
+      for (const Kernel kernel : entry.getOps<Kernel>())
+        launches += countLaunches(kernel);
 
     // Entries overlay, so each may use what an earlier one needed.
     int64_t needed = 0;
     for (EntryOp entry : module.getOps<EntryOp>()) {
       const std::optional<StorageModel> model =
-          StorageModel::build(entry, target);
+          StorageModel::build(*entry.getBody(), target);
       if (!model)
         return signalPassFailure();
       const auto launchesWith = [&](size_t steps) {

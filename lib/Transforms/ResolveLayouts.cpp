@@ -24,6 +24,11 @@ public:
       const bool widens = isa<OutputOp>(op) && isFloat(value);
       op->setOperand(0,
                      b.copy(value, widens ? b.getF32Type() : elementOf(value)));
+    } else if (isa<NextOp>(op)) {
+      for (OpOperand &operand : op->getOpOperands())
+        if (!operand.get().hasOneUse() ||
+            !operand.get().getDefiningOp<Kernel>())
+          operand.set(copy(b, operand.get()));
     } else if (isa<ViewLike>(op) &&
                layoutOf(op->getResult(0)).root == op->getResult(0)) {
       op->setOperand(0, copy(b, op->getOperand(0)));

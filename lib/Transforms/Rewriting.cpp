@@ -12,15 +12,25 @@ namespace memopt {
 
 using namespace graph;
 
+SmallVector<Block *> blocksOf(ModuleOp module) {
+  SmallVector<Block *> blocks;
+  for (EntryOp entry : module.getOps<EntryOp>()) {
+    for (LoopOp loop : entry.getOps<LoopOp>())
+      blocks.push_back(loop.getBody());
+    blocks.push_back(entry.getBody());
+  }
+  return blocks;
+}
+
 void rewriteEach(ModuleOp module,
                  function_ref<Value(graph::Builder &, Operation *)> rewrite) {
-  for (EntryOp entry : module.getOps<EntryOp>()) {
-    for (Operation &op : *entry.getBody()) {
+  for (Block *block : blocksOf(module)) {
+    for (Operation &op : *block) {
       graph::Builder b(&op);
       if (const Value replacement = rewrite(b, &op))
         op.getResult(0).replaceAllUsesWith(replacement);
     }
-    eraseDeadOps(*entry.getBody());
+    eraseDeadOps(*block);
   }
 }
 
@@ -41,6 +51,24 @@ SmallVector<Value> matchMapUnderViews(graph::Builder &b, Value value,
   return llvm::map_to_vector(
       matchMap(sourceOf(value), function),
       [&](Value operand) { return b.replayViews(value, operand); });
+}
+
+Value matchEitherWay(Value value, Function function,
+                     function_ref<Value(Value, Value)> match) {
+  const ValueRange operands = matchMap(value, function);
+  if (operands.empty())
+    return nullptr;
+  const Value matched = match(operands[0], operands[1]);
+  return matched ? matched : match(operands[1], operands[0]);
+}
+
+Value matchPerColumn(Value value, int64_t columns) {
+  const Layout layout = layoutOf(value);
+  const Factors expected =
+      mergeFactors({{countOf(value) / columns, 0}, {columns, 1}});
+  return countOf(layout.root) == columns && layout.flatten() == expected
+             ? layout.root
+             : nullptr;
 }
 
 Value narrow(graph::Builder &b, Value value, ArrayRef<int64_t> axes) {

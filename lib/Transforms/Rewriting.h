@@ -5,9 +5,12 @@
 
 namespace memopt {
 
-/// Offers each op of every entry, in order, to `rewrite`, with a builder placed
-/// before it. A value that it returns replaces the op's first result. Dead ops
-/// are erased afterwards.
+/// The bodies of all entries and loops.
+llvm::SmallVector<mlir::Block *> blocksOf(mlir::ModuleOp module);
+
+/// Offers each op of every entry and loop, in order, to `rewrite`, with a
+/// builder placed before it. A value that it returns replaces the op's first
+/// result. Dead ops are erased afterwards.
 void rewriteEach(
     mlir::ModuleOp module,
     llvm::function_ref<mlir::Value(graph::Builder &, mlir::Operation *)>
@@ -22,6 +25,14 @@ mlir::ValueRange matchMap(mlir::Value value, graph::Function function);
 llvm::SmallVector<mlir::Value> matchMapUnderViews(graph::Builder &b,
                                                   mlir::Value value,
                                                   graph::Function function);
+
+/// Calls `match` on the operands of a commutative map, in both orders.
+mlir::Value
+matchEitherWay(mlir::Value value, graph::Function function,
+               llvm::function_ref<mlir::Value(mlir::Value, mlir::Value)> match);
+
+/// The vector that `value` repeats for every row of `columns`, or null.
+mlir::Value matchPerColumn(mlir::Value value, int64_t columns);
 
 /// Cuts the given axes down to their first element.
 mlir::Value narrow(graph::Builder &b, mlir::Value value,

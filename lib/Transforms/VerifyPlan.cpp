@@ -35,8 +35,12 @@ bool liesWithin(int64_t offset, int64_t size, const Range &region) {
          offset <= region.end && size <= region.end - offset;
 }
 
-/// Whether a view is its whole buffer, in order.
-bool fillsBuffer(Value view) {
+int64_t stepOf(Value view) {
+  return view.getDefiningOp<exec::ViewOp>().getStep();
+}
+
+/// Whether a view is its whole buffer in order, or is so over that many turns.
+bool fillsBuffer(Value view, int64_t turns = 1) {
   const auto type = cast<MemRefType>(view.getType());
   const auto [strides, offset] = type.getStridesAndOffset();
   int64_t expected = 1;
@@ -44,14 +48,17 @@ bool fillsBuffer(Value view) {
        llvm::reverse(llvm::zip(type.getShape(), strides)))
     if (size != 1 && stride != std::exchange(expected, expected * size))
       return false;
-  return offset == 0 && bytesOf(type) == storageOf(view).getSize();
+  const int64_t size = storageOf(view).getSize();
+  return offset == 0 && size % turns == 0 && bytesOf(type) == size / turns &&
+         (turns == 1 || stepOf(view) == countOf(view));
 }
 
 LogicalResult checkView(exec::ViewOp view) {
   if (!view.getStorage())
     return success();
   const auto [strides, offset] = view.getType().getStridesAndOffset();
-  long double last = offset;
+  long double last = offset + static_cast<long double>(view.getStep()) *
+                                  (exec::turnsOf(view) - 1);
   for (const auto [size, stride] :
        llvm::zip(view.getType().getShape(), strides))
     last += static_cast<long double>(size - 1) * stride;
@@ -65,16 +72,16 @@ LogicalResult checkView(exec::ViewOp view) {
 class Replay {
 public:
   LogicalResult run(exec::EntryOp entry) {
-    for (exec::LaunchOp launch : entry.getOps<exec::LaunchOp>())
+    entry.walk([&](exec::LaunchOp launch) {
       for (const Value output : launch.getOutputs())
         produced.insert(storageOf(output));
+    });
     // The host writes all inputs before the first launch, wherever they stand.
     for (exec::InputOp input : entry.getOps<exec::InputOp>())
       if (failed(write(input, input.getView())))
         return failure();
-    for (exec::LaunchOp launch : entry.getOps<exec::LaunchOp>())
-      if (failed(runLaunch(launch)))
-        return failure();
+    if (failed(runBlock(*entry.getBody())))
+      return failure();
     for (exec::OutputOp output : entry.getOps<exec::OutputOp>())
       if (failed(read(output, output.getView())))
         return failure();
@@ -82,6 +89,52 @@ public:
   }
 
 private:
+  LogicalResult runBlock(Block &block) {
+    for (Operation &op : block) {
+      auto launch = dyn_cast<exec::LaunchOp>(op);
+      auto loop = dyn_cast<exec::LoopOp>(op);
+      if ((launch && failed(runLaunch(launch))) ||
+          (loop && failed(runLoop(loop))))
+        return failure();
+    }
+    return success();
+  }
+
+  /// The second turn shows what the first has overwritten.
+  LogicalResult runLoop(exec::LoopOp loop) {
+    for (int64_t turn = 0; turn < std::min<int64_t>(loop.getCount(), 2);
+         ++turn) {
+      for (const BufferOp buffer : loop.getOps<BufferOp>()) {
+        written.erase(buffer);
+        spoilers.erase(buffer);
+      }
+      if (failed(runBlock(*loop.getBody())))
+        return failure();
+    }
+    for (const auto &[buffer, writer] : std::exchange(filling, {}))
+      written.insert(buffer);
+    return success();
+  }
+
+  /// A loop's write to a buffer from outside it: a part, or the next sum.
+  LogicalResult writeOuter(exec::LaunchOp launch, Value view) {
+    BufferOp buffer = storageOf(view);
+    const bool readsIt = llvm::any_of(launch.getInputs(), [&](Value input) {
+      return storageOf(input) == buffer;
+    });
+    if (readsIt && fillsBuffer(view))
+      return success();
+    const auto [known, isFirst] = filling.try_emplace(buffer, launch);
+    if (!fillsBuffer(view, exec::turnsOf(launch)) || known->second != launch ||
+        written.contains(buffer))
+      return launch.emitOpError(
+          "must update an outer buffer in place, or alone "
+          "fill it over its loop's turns");
+    if (isFirst)
+      occupy(launch, buffer);
+    return success();
+  }
+
   LogicalResult read(Operation *reader, Value view) {
     BufferOp buffer = storageOf(view);
     if (!buffer)
@@ -101,43 +154,56 @@ private:
 
   LogicalResult write(Operation *writer, Value view) {
     BufferOp buffer = storageOf(view);
+    if (buffer->getBlock() != writer->getBlock())
+      return writeOuter(cast<exec::LaunchOp>(writer), view);
     if (!fillsBuffer(view) || !written.insert(buffer).second)
       return writer->emitOpError(
           "must write all of a buffer, and be alone in that");
+    occupy(writer, buffer);
+    return success();
+  }
+
+  void occupy(Operation *writer, BufferOp buffer) {
     const Range range = rangeOf(buffer);
     for (auto next = intact.upper_bound(range.begin);
          next != intact.end() && rangeOf(next->second).overlaps(range);
          next = intact.erase(next))
-      spoilers[next->second] = writer;
+      if (next->second != buffer)
+        spoilers[next->second] = writer;
     intact[range.end] = buffer;
     if (buffer.getVariable())
       updaters[buffer.getVariableAttr()] = writer;
-    return success();
   }
 
   /// A fused kernel reads each position before it writes there, but writes its
-  /// column sums only at the end, from other threads.
-  static bool worksInPlace(exec::LaunchOp launch, Value input, size_t output) {
-    if (launch.getScalars().empty() || output >= launch.getOutputs().size())
+  /// column sums only at the end, from other threads. A product treats its
+  /// addend in the first way.
+  static bool worksInPlace(exec::LaunchOp launch, size_t input, size_t output) {
+    if (output >= launch.getOutputs().size())
       return false;
+    const Value operand = launch.getInputs()[input];
     const Value result = launch.getOutputs()[output];
+    if (rangeOf(storageOf(operand)) != rangeOf(storageOf(result)) ||
+        !fillsBuffer(operand) || countOf(operand) != countOf(result))
+      return false;
+    if (launch.getScalars().empty())
+      return launch.getKernel() == "matmul" && input == 2 &&
+             rankOf(operand) == 2;
     Operation &yield = launch.getScalars().front().back();
     return output < yield.getNumOperands() &&
-           !yield.getOperand(output).getDefiningOp<graph::ColumnSumOp>() &&
-           rangeOf(storageOf(input)) == rangeOf(storageOf(result)) &&
-           fillsBuffer(input) && countOf(input) == countOf(result);
+           !yield.getOperand(output).getDefiningOp<graph::ColumnSumOp>();
   }
 
   LogicalResult runLaunch(exec::LaunchOp launch) {
     const ValueRange results =
         launch.getOperands().drop_front(launch.getInputs().size());
-    for (const Value input : launch.getInputs()) {
+    for (const auto [position, input] : llvm::enumerate(launch.getInputs())) {
       if (failed(read(launch, input)))
         return failure();
       for (const auto [index, result] : llvm::enumerate(results))
         if (storageOf(input) &&
             rangeOf(storageOf(input)).overlaps(rangeOf(storageOf(result))) &&
-            !worksInPlace(launch, input, index))
+            !worksInPlace(launch, position, index))
           return launch.emitOpError("writes over an operand while it reads it");
     }
     for (const Value result : results)
@@ -152,6 +218,8 @@ private:
   /// The buffers that any launch writes.
   DenseSet<Operation *> produced;
   DenseSet<Operation *> written;
+  /// The outer buffers that the current loop fills, with their writers.
+  DenseMap<Operation *, Operation *> filling;
   /// By their ends; they never overlap.
   std::map<int64_t, BufferOp> intact;
   DenseMap<Operation *, Operation *> spoilers;
@@ -172,10 +240,9 @@ public:
     if (failed(checkVariables()))
       return failure();
     for (exec::EntryOp entry : module.getOps<exec::EntryOp>()) {
-      for (Operation &op : *entry.getBody())
-        if (failed(checkPlace(&op)))
-          return failure();
-      if (failed(Replay().run(entry)))
+      const WalkResult places =
+          entry.walk([&](Operation *op) { return WalkResult(checkPlace(op)); });
+      if (places.wasInterrupted() || failed(Replay().run(entry)))
         return failure();
     }
     return success();

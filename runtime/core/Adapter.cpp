@@ -24,7 +24,8 @@ int64_t rankOf(const Program &program, const LowRank &layer) {
 
 /// A scale that came through an f32 constant is whole only to that precision.
 Json alphaOf(const Program &program, const LowRank &layer) {
-  const double alpha = layer.scale * static_cast<double>(rankOf(program, layer));
+  const double alpha =
+      layer.scale * static_cast<double>(rankOf(program, layer));
   if (std::abs(alpha - std::round(alpha)) <= 2e-7 * alpha)
     return std::llround(alpha);
   return alpha;
@@ -54,7 +55,8 @@ void checkScales(const std::filesystem::path &file, const Program &program) {
       fail(file, " is not the config of a LoRA adapter: ", error.what());
     }
     if (!(std::abs(scale - layer->scale) <= 1e-6 * std::abs(scale)))
-      fail(file, " scales '", layer->path, "' by ", scale, ", and the program by ", layer->scale,
+      fail(file, " scales '", layer->path, "' by ", scale,
+           ", and the program by ", layer->scale,
            "; compile with --lora-alpha=", scale * static_cast<double>(rank));
   }
 }
@@ -62,16 +64,18 @@ void checkScales(const std::filesystem::path &file, const Program &program) {
 /// Decides what an adapter's folder holds, and under which names.
 class AdapterContents {
 public:
-  AdapterContents(const Program &program, const WeightSource &source) : program(program), model(*program.model) {
+  AdapterContents(const Program &program, const WeightSource &source)
+      : program(program), model(*program.model) {
     for (const auto &layer : model.adapters)
       adapted.insert(layer->path);
     for (const auto &variable : program.variables) {
       if (!isParameter(*variable) || isSpareCopy(*variable))
         continue;
       const bool isFactor = findLowRank(program, *variable) != nullptr;
-      const bool isSaved = isFactor || variable->role == Role::Trained ||
-                           std::ranges::count(model.heads, variable->name) > 0 ||
-                           source.isBeyondCheckpoint(*variable);
+      const bool isSaved =
+          isFactor || variable->role == Role::Trained ||
+          std::ranges::count(model.heads, variable->name) > 0 ||
+          source.isBeyondCheckpoint(*variable);
       if (isSaved)
         saved.push_back(variable.get());
       if (!isFactor)
@@ -81,7 +85,9 @@ public:
 
   std::string keyOf(const Variable &variable) const {
     if (const LowRank *layer = findLowRank(program, variable))
-      return concat(kPeftPrefix, layer->path, layer->down == variable.name ? ".lora_A.weight" : ".lora_B.weight");
+      return concat(kPeftPrefix, layer->path,
+                    layer->down == variable.name ? ".lora_A.weight"
+                                                 : ".lora_B.weight");
     std::string name = nameInModel(program, variable.name);
     if (const std::string owner = ownerOf(name); adapted.contains(owner))
       name.insert(owner.size(), ".base_layer");
@@ -98,12 +104,14 @@ public:
         ranks[layer->path] = rankOf(program, *layer);
       if (alphaOf(program, *layer) != alphaOf(program, first))
         alphas[layer->path] = alphaOf(program, *layer);
-      isTransposed = isTransposed || findVariable(program, layer->weight)->transposed;
+      isTransposed =
+          isTransposed || findVariable(program, layer->weight)->transposed;
     }
     const Names whole = findWholeModules();
     return {{"peft_type", "LORA"},
             {"task_type", nullptr},
-            {"base_model_name_or_path", model.name.empty() ? Json() : Json(model.name)},
+            {"base_model_name_or_path",
+             model.name.empty() ? Json() : Json(model.name)},
             {"inference_mode", true},
             {"r", rankOf(program, first)},
             {"lora_alpha", alphaOf(program, first)},
@@ -138,17 +146,21 @@ private:
   Names findWholeModules() const {
     Names whole;
     for (const std::string &module : modules)
-      if (std::ranges::none_of(partial, [&](const std::string &other) { return other.ends_with(module); }))
+      if (std::ranges::none_of(partial, [&](const std::string &other) {
+            return other.ends_with(module);
+          }))
         whole.insert(module);
     return whole;
   }
 
-  /// A layer's last name where all modules of that name are adapted, else its path.
+  /// A layer's last name where all modules of that name are adapted, else its
+  /// path.
   Names findTargets() const {
     Names targets;
     for (const std::string &path : adapted) {
       const std::string last = path.substr(path.rfind('.') + 1);
-      const bool isExact = last.find_first_not_of("0123456789") != std::string::npos &&
+      const bool isExact =
+          last.find_first_not_of("0123456789") != std::string::npos &&
           std::ranges::all_of(modules, [&](const std::string &module) {
             return !endsWithPath(module, last) || adapted.contains(module);
           });
@@ -169,47 +181,60 @@ private:
 
 bool holdsOnlyAnAdapter(const std::filesystem::path &folder) {
   std::error_code ignored;
-  const auto has = [&](const char *name) { return std::filesystem::exists(folder / name, ignored); };
-  return !folder.empty() && has(kTensors) && !has("model.safetensors") && !has("model.safetensors.index.json");
+  const auto has = [&](const char *name) {
+    return std::filesystem::exists(folder / name, ignored);
+  };
+  return !folder.empty() && has(kTensors) && !has("model.safetensors") &&
+         !has("model.safetensors.index.json");
 }
 
-void openAdapter(const std::filesystem::path &folder, const Program &program, std::optional<NamedWeights> &tensors) {
+void openAdapter(const std::filesystem::path &folder, const Program &program,
+                 std::optional<NamedWeights> &tensors) {
   if (!hasAdapters(program))
-    fail(folder, " is an adapter, and the program has none; compile it with --lora-rank");
+    fail(folder, " is an adapter, and the program has none; compile it with "
+                 "--lora-rank");
   const NamedWeights &weights = tensors.emplace(folder / kTensors, program);
   std::set<const StoredTensor *> used;
   for (const auto &variable : program.variables) {
     const StoredTensor *tensor = weights.find(*variable);
     if (!tensor && findLowRank(program, *variable))
-      fail(folder, " has no '", plainName(variable->name), "'; compile with the adapter's --lora-targets");
+      fail(folder, " has no '", plainName(variable->name),
+           "'; compile with the adapter's --lora-targets");
     if (tensor)
       weights.read(*tensor, *variable);
     used.insert(tensor);
     // PEFT saves a tied weight under each of its names.
     for (const std::string &name : namesOf(*variable))
-      if (const auto found = weights.all().find(nameInModel(program, name)); found != weights.all().end())
+      if (const auto found = weights.all().find(nameInModel(program, name));
+          found != weights.all().end())
         used.insert(found->second);
   }
   for (const auto &[name, tensor] : weights.all())
     if (!used.contains(tensor))
-      fail(folder, " has '", name, "', for which the program has no place; compile with the adapter's --lora-targets");
+      fail(folder, " has '", name,
+           "', for which the program has no place; compile with the adapter's "
+           "--lora-targets");
   checkScales(folder / kConfig, program);
 }
 
-void saveAdapter(Backend &backend, const Program &program, WeightSource &source, const std::filesystem::path &folder) {
+void saveAdapter(Backend &backend, const Program &program, WeightSource &source,
+                 const std::filesystem::path &folder) {
   if (!hasAdapters(program))
     fail("the program has no adapter to save; compile it with --lora-rank");
   const AdapterContents contents(program, source);
   std::vector<PendingTensor> tensors;
   for (const Variable *variable : contents.saved)
-    tensors.emplace_back(exportParameter(backend, source, *variable)).header.name = contents.keyOf(*variable);
+    tensors.emplace_back(exportParameter(backend, source, *variable))
+        .header.name = contents.keyOf(*variable);
   std::filesystem::create_directories(folder);
   writeFile(folder / kConfig, contents.buildConfig().dump(2) + "\n");
   saveTensors(tensors, {{"format", "pt"}}, folder / kTensors);
 }
 
 std::string nameInModel(const Program &program, const std::string &name) {
-  const size_t prefix = program.model && name.starts_with(program.model->prefix) ? program.model->prefix.size() : 0;
+  const size_t prefix = program.model && name.starts_with(program.model->prefix)
+                            ? program.model->prefix.size()
+                            : 0;
   return plainName(std::string_view(name).substr(prefix));
 }
 

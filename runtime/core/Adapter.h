@@ -11,10 +11,12 @@ bool holdsOnlyAnAdapter(const std::filesystem::path &folder);
 
 /// Opens an adapter into `tensors`. Fails unless it has exactly the program's
 /// layers, at their scales: PEFT would only warn, and compute something else.
-void openAdapter(const std::filesystem::path &folder, const Program &program, std::optional<NamedWeights> &tensors);
+void openAdapter(const std::filesystem::path &folder, const Program &program,
+                 std::optional<NamedWeights> &tensors);
 
 /// Saves the adapters, with all else that the base checkpoint cannot restore.
-void saveAdapter(Backend &backend, const Program &program, WeightSource &source, const std::filesystem::path &folder);
+void saveAdapter(Backend &backend, const Program &program, WeightSource &source,
+                 const std::filesystem::path &folder);
 
 /// One of a variable's names as transformers knows it.
 std::string nameInModel(const Program &program, const std::string &name);

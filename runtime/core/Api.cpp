@@ -1,9 +1,9 @@
 #include "core/Session.h"
 #include "format/Error.h"
 
+#include "core/Merge.h"
 #include <algorithm>
 #include <cstring>
-#include "core/Merge.h"
 
 struct memopt_session {
   memopt::Session session;
@@ -54,8 +54,10 @@ Struct withDefaults(const Struct *given) {
   return complete;
 }
 
-memopt::WeightOptions findWeights(const char *program, const memopt_options &options) {
-  return {options.weights ? options.weights : "", options.adapter ? options.adapter : "",
+memopt::WeightOptions findWeights(const char *program,
+                                  const memopt_options &options) {
+  return {options.weights ? options.weights : "",
+          options.adapter ? options.adapter : "",
           std::filesystem::path(program).parent_path(), options.seed};
 }
 
@@ -67,7 +69,8 @@ memopt_status memopt_open(const char *program, const memopt_options *options,
                           memopt_session **session) {
   return guard({program, static_cast<void *>(session)}, [&] {
     const memopt_options settings = withDefaults(options);
- *session = new memopt_session{{memopt::loadProgram(program), findWeights(program, settings), settings}};
+    *session = new memopt_session{{memopt::loadProgram(program),
+                                   findWeights(program, settings), settings}};
   });
 }
 
@@ -131,7 +134,8 @@ memopt_status memopt_save_weights(memopt_session *session, const char *path) {
 }
 
 memopt_status memopt_save_adapter(memopt_session *session, const char *folder) {
-  return guard({session, folder}, [&] { session->session.saveAdapter(folder); });
+  return guard({session, folder},
+               [&] { session->session.saveAdapter(folder); });
 }
 
 memopt_status memopt_save_checkpoint(memopt_session *session,
@@ -144,10 +148,13 @@ memopt_status memopt_load_checkpoint(memopt_session *session,
   return guard({session, path}, [&] { session->session.loadCheckpoint(path); });
 }
 
-memopt_status memopt_merge_adapter(const char *program, const memopt_options *options, const char *folder) {
+memopt_status memopt_merge_adapter(const char *program,
+                                   const memopt_options *options,
+                                   const char *folder) {
   return guard({program, options, folder}, [&] {
     const memopt::Program loaded = memopt::loadProgram(program);
-    memopt::WeightSource source(loaded, findWeights(program, withDefaults(options)));
+    memopt::WeightSource source(loaded,
+                                findWeights(program, withDefaults(options)));
     memopt::mergeAdapter(loaded, source, folder);
   });
 }

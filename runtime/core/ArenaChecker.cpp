@@ -32,7 +32,8 @@ std::vector<Range> subtract(Range whole, std::vector<Range> holes) {
 
 /// For each buffer, the position of the last step that touches it. An output
 /// lasts past the end.
-std::vector<int64_t> findLastUses(const Entry &entry, std::span<const Step> steps) {
+std::vector<int64_t> findLastUses(const Entry &entry,
+                                  std::span<const Step> steps) {
   std::vector<int64_t> lastUses(entry.buffers.size(), -1);
   for (int64_t position = 0; position < std::ssize(steps); ++position)
     for (const View *view : viewsOf(*steps[position].launch))
@@ -49,8 +50,8 @@ using StepRunner = std::function<void(const Step &)>;
 class ArenaChecker {
 public:
   ArenaChecker(Backend &backend, const Program &program, const Entry &entry)
-      : backend(backend), program(program), entry(entry),
-        steps(stepsOf(entry)), lastUses(findLastUses(entry, steps)),
+      : backend(backend), program(program), entry(entry), steps(stepsOf(entry)),
+        lastUses(findLastUses(entry, steps)),
         arena(backend.addressOf(entry, 0) - entry.buffers[0]->offset) {}
 
   void run(const StepRunner &runStep) {
@@ -59,8 +60,7 @@ public:
     for (const auto &port : entry.inputs)
       inputs.push_back(rangeOf(*port->view));
     poison({program.persistent_bytes, program.arena_bytes}, inputs);
-    for (int64_t position = 0; position < std::ssize(steps);
-         ++position) {
+    for (int64_t position = 0; position < std::ssize(steps); ++position) {
       runGuarded(position, runStep);
       poisonDying(position);
     }
@@ -122,12 +122,14 @@ private:
   const Program &program;
   const Entry &entry;
   std::vector<Step> steps;
- std::vector<int64_t> lastUses; Address arena;
+  std::vector<int64_t> lastUses;
+  Address arena;
 };
 
 } // namespace
 
-void runChecked(Backend &backend, const Program &program, const Entry &entry, const StepRunner &runStep) {
+void runChecked(Backend &backend, const Program &program, const Entry &entry,
+                const StepRunner &runStep) {
   if (!entry.buffers.empty())
     ArenaChecker(backend, program, entry).run(runStep);
 }

@@ -43,7 +43,8 @@ public:
   Address addressOf(const Entry &entry, const View &view, int64_t turn = 0) {
     if (view.buffer == kSequence)
       return nullptr;
-    return addressOf(entry, view.buffer) + (view.offset + turn * view.step) * sizeOf(view.dtype);
+    return addressOf(entry, view.buffer) +
+           (view.offset + turn * view.step) * sizeOf(view.dtype);
   }
 };
 

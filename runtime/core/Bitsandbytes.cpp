@@ -20,7 +20,8 @@ public:
   Values readInt8(const std::string &scales) {
     Quantized result = start(Encoding::Int8, weight.shape);
     copyFloats(scales, result.layout.blocks, result.layout.scales, result);
-    return decodeValues(std::move(result), weight.shape[0], variable.transposed);
+    return decodeValues(std::move(result), weight.shape[0],
+                        variable.transposed);
   }
 
   Values readFourBit(const StoredTensor &stateText) {
@@ -53,7 +54,8 @@ private:
       std::ranges::reverse(needed);
     if (shape != needed || shape.size() != 2)
       fail("'", weight.name, "' is a quantized weight of shape ",
-           describeShape(shape), ", and the model needs ", describeShape(needed));
+           describeShape(shape), ", and the model needs ",
+           describeShape(needed));
     const QuantizedLayout layout(encoding, shape[0], shape[1]);
     if (std::ssize(weight.data) != layout.codeBytes)
       fail("'", weight.name, "' has ", weight.data.size(),
@@ -91,8 +93,9 @@ private:
                             getScaleBook(), isClose))
       fail("the scales of '", weight.name,
            "' have another code book than that of bitsandbytes");
-    std::ranges::copy(require(weight.name + ".absmax", layout.blocks, false).data,
-                      result.bytes.begin() + layout.scales);
+    std::ranges::copy(
+        require(weight.name + ".absmax", layout.blocks, false).data,
+        result.bytes.begin() + layout.scales);
     copyFloats(weight.name + ".nested_absmax",
                ceilDiv(layout.blocks, kScaleGroup), layout.groupScales, result);
     std::memcpy(&result.bytes[layout.meanScale], &mean, sizeof(mean));

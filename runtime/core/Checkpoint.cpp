@@ -39,13 +39,14 @@ void saveCheckpoint(Backend &backend, const Program &program,
                     const std::filesystem::path &path) {
   std::vector<PendingTensor> tensors;
   for (const Variable *variable : findChangingVariables(program))
-    tensors.push_back({{variable->name, variable->dtype, variable->shape},
-                       [&, variable] { return downloadVariable(backend, *variable); }});
+    tensors.push_back(
+        {{variable->name, variable->dtype, variable->shape},
+         [&, variable] { return downloadVariable(backend, *variable); }});
   saveTensors(tensors,
-                {{"memopt_checkpoint", concat(kCheckpointVersion)},
-                 {"seed", concat(progress.seed)},
-                 {"steps_done", concat(progress.stepsDone)}},
-                path);
+              {{"memopt_checkpoint", concat(kCheckpointVersion)},
+               {"seed", concat(progress.seed)},
+               {"steps_done", concat(progress.stepsDone)}},
+              path);
 }
 
 Progress loadCheckpoint(Backend &backend, const Program &program,
@@ -63,13 +64,16 @@ Progress loadCheckpoint(Backend &backend, const Program &program,
   for (const Variable *variable : variables) {
     const StoredTensor *tensor = file.find(variable->name);
     // Which control scalars exist depends on the precision, which may change.
-    if (tensor ? tensor->shape != variable->shape || isFloat(tensor->dtype) != isFloat(variable->dtype) : variable->role != Role::Control)
+    if (tensor ? tensor->shape != variable->shape ||
+                     isFloat(tensor->dtype) != isFloat(variable->dtype)
+               : variable->role != Role::Control)
       fail(path, " is from another model or optimizer: it has no '",
            variable->name, "' of shape ", describeShape(variable->shape));
   }
   for (const Variable *variable : variables)
     if (const StoredTensor *tensor = file.find(variable->name))
-      uploadVariable(backend, *variable, viewValues(tensor->data, tensor->dtype));
+      uploadVariable(backend, *variable,
+                     viewValues(tensor->data, tensor->dtype));
   return progress;
 }
 

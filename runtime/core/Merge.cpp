@@ -12,15 +12,18 @@ namespace {
 
 class Merger {
 public:
-  Merger(const Program &program, WeightSource &source) : program(program), source(source) {}
+  Merger(const Program &program, WeightSource &source)
+      : program(program), source(source) {}
 
   std::vector<PendingTensor> listTensors() {
     std::vector<PendingTensor> tensors;
     for (const auto &owned : program.variables) {
       const Variable &variable = *owned;
-      if (!isParameter(variable) || isSpareCopy(variable) || findLowRank(program, variable))
+      if (!isParameter(variable) || isSpareCopy(variable) ||
+          findLowRank(program, variable))
         continue;
-      std::map<std::string, const LowRank *> uses = {{nameInModel(program, variable.name), nullptr}};
+      std::map<std::string, const LowRank *> uses = {
+          {nameInModel(program, variable.name), nullptr}};
       bool isAdapted = false;
       for (const auto &layer : program.model->adapters) {
         if (layer->weight != variable.name)
@@ -31,7 +34,10 @@ public:
       breaksTie = breaksTie || (isAdapted && !variable.aliases.empty());
       for (const auto &[name, layer] : uses)
         tensors.push_back({{name, DType::F32, modelShapeOf(variable)},
-                           [this, &variable, layer] { return layer ? merge(variable, *layer) : readBase(variable); }});
+                           [this, &variable, layer] {
+                             return layer ? merge(variable, *layer)
+                                          : readBase(variable);
+                           }});
     }
     if (breaksTie)
       addAliases(tensors);
@@ -46,8 +52,12 @@ private:
     for (const auto &variable : program.variables) {
       for (const std::string &alias : variable->aliases) {
         const std::string name = nameInModel(program, alias);
-        if (std::ranges::none_of(tensors, [&](const PendingTensor &tensor) { return tensor.header.name == name; }))
-          tensors.push_back({{name, DType::F32, modelShapeOf(*variable)}, [this, &variable] { return readBase(*variable); }});
+        if (std::ranges::none_of(tensors, [&](const PendingTensor &tensor) {
+              return tensor.header.name == name;
+            }))
+          tensors.push_back(
+              {{name, DType::F32, modelShapeOf(*variable)},
+               [this, &variable] { return readBase(*variable); }});
       }
     }
   }
@@ -58,10 +68,12 @@ private:
       return values;
     Quantized quantized = quantize(variable, values, threads);
     releasePages(values.mapped);
-    return decodeValues(std::move(quantized), variable.rows, variable.transposed);
+    return decodeValues(std::move(quantized), variable.rows,
+                        variable.transposed);
   }
 
-  static cpu::Matrix readMatrix(const Variable &variable, const Values &values, std::vector<float> &storage) {
+  static cpu::Matrix readMatrix(const Variable &variable, const Values &values,
+                                std::vector<float> &storage) {
     const std::vector<int64_t> shape = modelShapeOf(variable);
     storage = readFloats(values, countElements(shape));
     releasePages(values.mapped);
@@ -70,7 +82,8 @@ private:
   }
 
   Values merge(const Variable &variable, const LowRank &layer) {
-    const auto readFactor = [&](const std::string &name, std::vector<float> &storage) {
+    const auto readFactor = [&](const std::string &name,
+                                std::vector<float> &storage) {
       const Variable &factor = *findVariable(program, name);
       return readMatrix(factor, source.read(factor), storage);
     };
@@ -78,7 +91,8 @@ private:
     std::vector<float> up;
     std::vector<float> weight;
     cpu::multiply(readFactor(layer.up, up), readFactor(layer.down, down),
-                  readMatrix(variable, readBase(variable), weight), static_cast<float>(layer.scale), 1);
+                  readMatrix(variable, readBase(variable), weight),
+                  static_cast<float>(layer.scale), 1);
     return holdValues(std::move(weight));
   }
 
@@ -87,8 +101,10 @@ private:
   cpu::ThreadPool threads;
 };
 
-void writeConfig(const std::string &text, bool breaksTie, const std::filesystem::path &path) {
-  auto config = nlohmann::ordered_json::parse(text, nullptr, /*allow_exceptions=*/false);
+void writeConfig(const std::string &text, bool breaksTie,
+                 const std::filesystem::path &path) {
+  auto config =
+      nlohmann::ordered_json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!config.is_object())
     fail("the program is corrupt: the model's config is not a JSON object");
   config.erase("quantization_config");
@@ -100,17 +116,21 @@ void writeConfig(const std::string &text, bool breaksTie, const std::filesystem:
 
 } // namespace
 
-void mergeAdapter(const Program &program, WeightSource &source, const std::filesystem::path &folder) {
+void mergeAdapter(const Program &program, WeightSource &source,
+                  const std::filesystem::path &folder) {
   if (!source.hasAdapter())
     fail("there is no adapter to merge; give its folder with --adapter");
   for (const auto &variable : program.variables)
-    if (isParameter(*variable) && !isSpareCopy(*variable) && source.isLost(*variable))
-      fail("neither the weights nor the adapter have '", variable->name, "'; give the --weights that it was trained with");
+    if (isParameter(*variable) && !isSpareCopy(*variable) &&
+        source.isLost(*variable))
+      fail("neither the weights nor the adapter have '", variable->name,
+           "'; give the --weights that it was trained with");
   Merger merger(program, source);
   const std::vector<PendingTensor> tensors = merger.listTensors();
   std::filesystem::create_directories(folder);
   if (!program.model->config.empty())
-    writeConfig(program.model->config, merger.breaksTie, folder / "config.json");
+    writeConfig(program.model->config, merger.breaksTie,
+                folder / "config.json");
   saveTensors(tensors, {{"format", "pt"}}, folder / "model.safetensors");
 }
 

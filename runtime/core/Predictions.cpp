@@ -5,8 +5,11 @@
 
 namespace memopt {
 
-PredictionWriter::PredictionWriter(Backend &backend, const Entry &entry, int64_t batchRows, int64_t allRows, const std::filesystem::path &path)
-    : backend(backend), entry(entry), batchRows(batchRows), file(path), waiting(entry.outputs.size()) {
+PredictionWriter::PredictionWriter(Backend &backend, const Entry &entry,
+                                   int64_t batchRows, int64_t allRows,
+                                   const std::filesystem::path &path)
+    : backend(backend), entry(entry), batchRows(batchRows), file(path),
+      waiting(entry.outputs.size()) {
   std::vector<TensorHeader> headers;
   for (const auto &port : entry.outputs) {
     std::vector<int64_t> shape = port->view->shape;
@@ -29,7 +32,8 @@ void PredictionWriter::startBatch(int64_t rows) {
 
 void PredictionWriter::takePart(const Step &step) {
   const View &part = *step.launch->inputs[0];
-  take(integerAttribute(*step.launch, "port"), backend.addressOf(entry, part, step.turn), bytesOf(part));
+  take(integerAttribute(*step.launch, "port"),
+       backend.addressOf(entry, part, step.turn), bytesOf(part));
 }
 
 void PredictionWriter::finishBatch() {

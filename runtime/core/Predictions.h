@@ -9,7 +9,8 @@ namespace memopt {
 /// Writes the outputs of an entry, batch by batch, to a safetensors file.
 class PredictionWriter {
 public:
-  PredictionWriter(Backend &backend, const Entry &entry, int64_t batchRows, int64_t allRows, const std::filesystem::path &path);
+  PredictionWriter(Backend &backend, const Entry &entry, int64_t batchRows,
+                   int64_t allRows, const std::filesystem::path &path);
 
   /// `rows` of the batch are real, and the others only fill it up.
   void startBatch(int64_t rows);
@@ -20,7 +21,9 @@ public:
   void commit();
 
 private:
-  bool hasRows(const View &view) const { return !view.shape.empty() && view.shape[0] == batchRows; }
+  bool hasRows(const View &view) const {
+    return !view.shape.empty() && view.shape[0] == batchRows;
+  }
   void take(size_t port, Address from, int64_t size);
 
   Backend &backend;

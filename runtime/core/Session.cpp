@@ -6,14 +6,16 @@
 #include "format/Error.h"
 #include "format/Random.h"
 
+#include "core/Adapter.h"
 #include <algorithm>
 #include <array>
-#include "core/Adapter.h"
 
 namespace memopt {
 
-Session::Session(Program loaded, const WeightOptions &weights, const memopt_options &options)
-    : program(std::move(loaded)), source(program, weights), progress{options.seed, 0} {
+Session::Session(Program loaded, const WeightOptions &weights,
+                 const memopt_options &options)
+    : program(std::move(loaded)), source(program, weights),
+      progress{options.seed, 0} {
   const bool hasGpuCode = !program.modules.empty();
   const bool onGpu =
       options.device == MEMOPT_DEVICE_CUDA ||
@@ -27,8 +29,8 @@ Session::Session(Program loaded, const WeightOptions &weights, const memopt_opti
                   : createCpuBackend(program);
   deviceName = backend->name();
   initializeVariables(*backend, program, source);
- for (std::string &warning : source.takeWarnings())
-warnings.push_back(std::move(warning));
+  for (std::string &warning : source.takeWarnings())
+    warnings.push_back(std::move(warning));
 }
 
 memopt_info Session::info() {
@@ -42,7 +44,8 @@ memopt_info Session::info() {
           .peak_bytes = program.peak_bytes,
           .budget_bytes = program.budget_bytes,
           .device_bytes = use.bytes,
-          .device_bytes_estimated = use.estimated, .has_adapter = hasAdapters(program)};
+          .device_bytes_estimated = use.estimated,
+          .has_adapter = hasAdapters(program)};
 }
 
 std::optional<std::string> Session::takeWarning() {
@@ -79,7 +82,9 @@ void Session::check(Dataset &dataset) {
 }
 
 void Session::run(const Entry &entry, const Dataset &dataset,
-                  std::span<const int64_t> rows, PredictionWriter *predictions) { for (const auto &port : entry.inputs)
+                  std::span<const int64_t> rows,
+                  PredictionWriter *predictions) {
+  for (const auto &port : entry.inputs)
     backend->write(backend->addressOf(entry, *port->view),
                    dataset.gather(*port, rows));
   const auto runStep = [&](const Step &step) {
@@ -96,7 +101,9 @@ void Session::run(const Entry &entry, const Dataset &dataset,
     backend->run(entry);
 }
 
-void Session::runInOrder(const Entry &entry, Dataset &dataset, const std::function<void(std::span<const int64_t>)> &runBatch) {
+void Session::runInOrder(
+    const Entry &entry, Dataset &dataset,
+    const std::function<void(std::span<const int64_t>)> &runBatch) {
   dataset.check(entry);
   const int64_t batchRows = batchRowsOf(entry);
   for (int64_t step = 0; step * batchRows < dataset.rows(); ++step)
@@ -131,7 +138,9 @@ void Session::writeControl(std::string_view name, const void *value,
                            DType dtype) {
   if (const Variable *variable = findControl(name))
     uploadVariable(*backend, *variable,
-                   viewValues({static_cast<const std::byte *>(value), static_cast<size_t>(sizeOf(dtype))}, dtype));
+                   viewValues({static_cast<const std::byte *>(value),
+                               static_cast<size_t>(sizeOf(dtype))},
+                              dtype));
 }
 
 double Session::readScalar(Address address, DType dtype) {
@@ -187,8 +196,8 @@ memopt_result Session::evaluate(Dataset &dataset) {
   warnIfRowsRepeat(entry, dataset);
   memopt_result total = MEMOPT_INIT(memopt_result);
   runInOrder(entry, dataset, [&](std::span<const int64_t> rows) {
- run(entry, dataset, rows);
- const memopt_result batch = readLoss(entry);
+    run(entry, dataset, rows);
+    const memopt_result batch = readLoss(entry);
     total.loss += batch.loss * batch.label_count;
     total.label_count += batch.label_count;
   });
@@ -199,7 +208,8 @@ memopt_result Session::evaluate(Dataset &dataset) {
 
 void Session::predict(Dataset &dataset, const std::filesystem::path &path) {
   const Entry &entry = getEntry(entries::kPredict);
-  PredictionWriter writer(*backend, entry, batchRowsOf(entry), dataset.rows(), path);
+  PredictionWriter writer(*backend, entry, batchRowsOf(entry), dataset.rows(),
+                          path);
   runInOrder(entry, dataset, [&](std::span<const int64_t> rows) {
     writer.startBatch(std::ssize(rows));
     run(entry, dataset, rows, &writer);

@@ -5,17 +5,18 @@
 #include "core/Dataset.h"
 #include "memopt/memopt.h"
 
-#include <deque>
-#include <functional>
 #include "core/Predictions.h"
 #include "core/WeightSource.h"
+#include <deque>
+#include <functional>
 
 namespace memopt {
 
 /// A program with its state on a device. memopt.h documents the operations.
 class Session {
 public:
-  Session(Program program, const WeightOptions &weights, const memopt_options &options);
+  Session(Program program, const WeightOptions &weights,
+          const memopt_options &options);
 
   memopt_info info();
   std::optional<std::string> takeWarning();
@@ -33,8 +34,12 @@ public:
 private:
   const Entry &getEntry(std::string_view name) const;
   int64_t batchRowsOf(const Entry &entry) const;
-  void run(const Entry &entry, const Dataset &dataset, std::span<const int64_t> rows, PredictionWriter *predictions = nullptr);
-  void runInOrder(const Entry &entry, Dataset &dataset, const std::function<void(std::span<const int64_t>)> &runBatch);
+  void run(const Entry &entry, const Dataset &dataset,
+           std::span<const int64_t> rows,
+           PredictionWriter *predictions = nullptr);
+  void
+  runInOrder(const Entry &entry, Dataset &dataset,
+             const std::function<void(std::span<const int64_t>)> &runBatch);
   void warnIfRowsRepeat(const Entry &entry, const Dataset &dataset);
 
   const Variable *findControl(std::string_view name) const;

@@ -21,9 +21,8 @@ Values viewValues(std::span<const std::byte> data, DType dtype,
                   std::shared_ptr<const void> owner) {
   return {[data, dtype, owner = std::move(owner)](int64_t first, int64_t count,
                                                   void *to, DType type) {
-            convert(data.data() + first * sizeOf(dtype), dtype, 1, to, type,
-                    count);
-}};
+    convert(data.data() + first * sizeOf(dtype), dtype, 1, to, type, count);
+  }};
 }
 
 Values holdValues(std::vector<float> floats) {

@@ -19,7 +19,7 @@ struct Quantized {
 struct Values {
   /// Converts the elements from row-major position `first` on.
   std::function<void(int64_t first, int64_t count, void *to, DType type)> read;
-  
+
   /// What they decode from, if they were stored quantized.
   std::shared_ptr<const Quantized> quantized;
   /// What they point into, where that is a mapped file.

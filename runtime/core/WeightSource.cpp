@@ -6,8 +6,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 #include <numbers>
+#include <utility>
 
 namespace memopt {
 
@@ -56,7 +56,8 @@ bool WeightSource::isBeyondCheckpoint(const Variable &variable) const {
 }
 
 bool WeightSource::isLost(const Variable &variable) const {
-  return named && !named->find(variable) && !(adapter && adapter->find(variable)) && !findImported(variable);
+  return named && !named->find(variable) &&
+         !(adapter && adapter->find(variable)) && !findImported(variable);
 }
 
 std::vector<std::string> WeightSource::takeWarnings() {

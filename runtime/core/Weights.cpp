@@ -5,7 +5,8 @@
 
 namespace memopt {
 
-void initializeVariables(Backend &backend, const Program &program, WeightSource &source) {
+void initializeVariables(Backend &backend, const Program &program,
+                         WeightSource &source) {
   cpu::ThreadPool threads;
   for (const auto &owned : program.variables) {
     const Variable &variable = *owned;
@@ -27,7 +28,8 @@ void initializeVariables(Backend &backend, const Program &program, WeightSource 
   }
 }
 
-void uploadVariable(Backend &backend, const Variable &variable, const Values &values) {
+void uploadVariable(Backend &backend, const Variable &variable,
+                    const Values &values) {
   forEachPiece(values, countElements(variable.shape), variable.dtype,
                [&](int64_t offset, std::span<const std::byte> piece) {
                  backend.write(backend.addressOf(variable) + offset, piece);
@@ -36,27 +38,32 @@ void uploadVariable(Backend &backend, const Variable &variable, const Values &va
 
 Values downloadVariable(Backend &backend, const Variable &variable) {
   if (variable.encoding != Encoding::Plain) {
-    Quantized stored{QuantizedLayout(variable), std::vector<std::byte>(bytesOf(variable))};
+    Quantized stored{QuantizedLayout(variable),
+                     std::vector<std::byte>(bytesOf(variable))};
     backend.read(backend.addressOf(variable), stored.bytes);
     return decodeValues(std::move(stored), variable.rows, variable.transposed);
   }
   return {[&](int64_t first, int64_t count, void *to, DType type) {
-            const int64_t width = sizeOf(variable.dtype);
-            std::vector<std::byte> piece(count * width);
-            backend.read(backend.addressOf(variable) + first * width, piece);
-            convert(piece.data(), variable.dtype, 1, to, type, count);
-}};
+    const int64_t width = sizeOf(variable.dtype);
+    std::vector<std::byte> piece(count * width);
+    backend.read(backend.addressOf(variable) + first * width, piece);
+    convert(piece.data(), variable.dtype, 1, to, type, count);
+  }};
 }
 
-PendingTensor exportParameter(Backend &backend, WeightSource &source, const Variable &variable) {
+PendingTensor exportParameter(Backend &backend, WeightSource &source,
+                              const Variable &variable) {
   return {{variable.name, DType::F32, modelShapeOf(variable)}, [&] {
             // The device has only a rounded copy of a frozen weight.
-            const bool isRounded = variable.dtype != DType::F32 && variable.encoding == Encoding::Plain;
-            return isRounded ? source.read(variable) : downloadVariable(backend, variable);
+            const bool isRounded = variable.dtype != DType::F32 &&
+                                   variable.encoding == Encoding::Plain;
+            return isRounded ? source.read(variable)
+                             : downloadVariable(backend, variable);
           }};
 }
 
-void saveTensors(const std::vector<PendingTensor> &tensors, const Metadata &metadata, const std::filesystem::path &path) {
+void saveTensors(const std::vector<PendingTensor> &tensors,
+                 const Metadata &metadata, const std::filesystem::path &path) {
   std::vector<TensorHeader> headers;
   headers.reserve(tensors.size());
   for (const PendingTensor &tensor : tensors)
@@ -66,7 +73,9 @@ void saveTensors(const std::vector<PendingTensor> &tensors, const Metadata &meta
   for (const auto &[header, read] : tensors) {
     const Values values = read();
     forEachPiece(values, countElements(header.shape), header.dtype,
-                 [&](int64_t, std::span<const std::byte> piece) { file.write(piece.data(), piece.size()); });
+                 [&](int64_t, std::span<const std::byte> piece) {
+                   file.write(piece.data(), piece.size());
+                 });
     releasePages(values.mapped);
   }
   file.commit();

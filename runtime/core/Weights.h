@@ -10,10 +10,12 @@
 namespace memopt {
 
 /// Gives every variable its first value.
-void initializeVariables(Backend &backend, const Program &program, WeightSource &source);
+void initializeVariables(Backend &backend, const Program &program,
+                         WeightSource &source);
 
 /// For a variable that is not quantized.
-void uploadVariable(Backend &backend, const Variable &variable, const Values &values);
+void uploadVariable(Backend &backend, const Variable &variable,
+                    const Values &values);
 /// Unlike other values, these may be read by only one thread.
 Values downloadVariable(Backend &backend, const Variable &variable);
 
@@ -24,9 +26,11 @@ struct PendingTensor {
 };
 
 /// A parameter as training has left it, in f32.
-PendingTensor exportParameter(Backend &backend, WeightSource &source, const Variable &variable);
+PendingTensor exportParameter(Backend &backend, WeightSource &source,
+                              const Variable &variable);
 
-void saveTensors(const std::vector<PendingTensor> &tensors, const Metadata &metadata, const std::filesystem::path &path);
+void saveTensors(const std::vector<PendingTensor> &tensors,
+                 const Metadata &metadata, const std::filesystem::path &path);
 
 } // namespace memopt
 

@@ -17,7 +17,7 @@ Kernel findKernel(const std::string &name) {
       {"concat", cpu::runConcat},
       {"cumsum", cpu::runCumulativeSum},
       {"dequantize", cpu::runDequantize},
-{"fused", cpu::runFused},
+      {"fused", cpu::runFused},
       {"gather", cpu::runGather},
       {"matmul", cpu::runMatmul},
       {"scatter_add", cpu::runScatterAdd},
@@ -80,7 +80,9 @@ public:
       std::vector<cpu::Tensor> tensors;
       tensors.reserve(views.size());
       for (const auto &view : views)
-        tensors.push_back({view.get(), Backend::addressOf(entry, *view, step.turn), step.turn});
+        tensors.push_back({view.get(),
+                           Backend::addressOf(entry, *view, step.turn),
+                           step.turn});
       return tensors;
     };
     findKernel(launch.kernel)(

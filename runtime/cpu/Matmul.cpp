@@ -24,7 +24,8 @@ void runMatmul(const Call &call) {
     const int64_t corner = (batch * form.rows + row) * form.columns + column;
     const bool adds = form.hasBias || form.hasAddend;
     for (int64_t index = 0; adds && index < rows; ++index)
-      call.inputs[2].load(form.hasBias ? column : corner + index * form.columns, columns, result.row(index), DType::F32);
+      call.inputs[2].load(form.hasBias ? column : corner + index * form.columns,
+                          columns, result.row(index), DType::F32);
     multiply(
         readMatrix(call.inputs[0], batch * form.lhs.batch + row * form.lhs.row,
                    {nullptr, rows, form.depth, form.lhs.row, form.lhs.column},
@@ -34,8 +35,7 @@ void runMatmul(const Call &call) {
             {nullptr, form.depth, columns, form.rhs.row, form.rhs.column},
             rhsTile),
         result, 1, adds ? 1 : 0);
-    writeMatrix(result, call.outputs[0], corner,
-                form.columns);
+    writeMatrix(result, call.outputs[0], corner, form.columns);
   });
 }
 

@@ -100,8 +100,8 @@ private:
   /// of keys, which gives NaN for a query that sees little or nothing. Passing
   /// the full lengths as padding prevents that. They start the workspace.
   int64_t bytesPerLengths() const {
-    const bool isNeeded = form.isGradient && form.bias >= 0 &&
-                          form.keys % 128 != 0;
+    const bool isNeeded =
+        form.isGradient && form.bias >= 0 && form.keys % 128 != 0;
     return isNeeded ? ceilDiv(4 * form.batch, kAlignment) * kAlignment : 0;
   }
 

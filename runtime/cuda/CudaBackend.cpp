@@ -2,9 +2,9 @@
 
 #include "format/Error.h"
 
-#include <map>
 #include <algorithm>
 #include <bit>
+#include <map>
 
 namespace memopt::cuda {
 namespace {
@@ -31,7 +31,7 @@ public:
     arena = device.allocate(program.arena_bytes);
     for (const auto &entry : program.entries)
       if (!isStreamed(*entry))
- replays[entry.get()] = capture(*entry);
+        replays[entry.get()] = capture(*entry);
     device.synchronize();
     checkRoomFor(0);
   }
@@ -77,7 +77,8 @@ public:
       enqueue(entry, step);
       device.synchronize();
     } catch (const Error &error) {
-      fail("a launch of ", entry.name, " (", step.launch->kernel, " ", step.launch->label, "): ", error.what());
+      fail("a launch of ", entry.name, " (", step.launch->kernel, " ",
+           step.launch->label, "): ", error.what());
     }
   }
 
@@ -130,7 +131,8 @@ private:
   /// The driver packs small allocations at multiples of 512 bytes, where an
   /// overrun would land in a valid neighbour. This leaves a gap after the end.
   Address allocateWithGap(int64_t size) {
-    const int64_t lead = (size - 1) % (2 * kAlignment) < kAlignment ? 0 : kAlignment;
+    const int64_t lead =
+        (size - 1) % (2 * kAlignment) < kAlignment ? 0 : kAlignment;
     return device.allocate(lead + size) + lead;
   }
 
@@ -150,7 +152,8 @@ private:
   void enqueue(const Entry &entry, const Step &step) {
     std::vector<Address> addresses;
     for (const View *view : viewsOf(*step.launch))
-      addresses.push_back(view->buffer == kSequence ? std::bit_cast<Address>(step.turn * view->step)
+      addresses.push_back(view->buffer == kSequence
+                              ? std::bit_cast<Address>(step.turn * view->step)
                               : Backend::addressOf(entry, *view, step.turn));
     kernels.at(step.launch)(addresses);
   }
@@ -160,7 +163,7 @@ private:
     MEMOPT_DRIVER(cuStreamBeginCapture, device.stream(),
                   CU_STREAM_CAPTURE_MODE_RELAXED);
     for (const Step &step : stepsOf(entry))
- enqueue(entry, step);
+      enqueue(entry, step);
     MEMOPT_DRIVER(cuStreamEndCapture, device.stream(), &graph);
     Cleanups captured;
     captured.add(MEMOPT_FUNCTION(Driver, cuGraphDestroy), graph);
@@ -181,7 +184,7 @@ private:
                         std::unique_ptr<KernelProvider>>>
       libraries;
   std::map<const Launch *, Kernel> kernels;
- std::map<const Entry *, CUgraphExec> replays;
+  std::map<const Entry *, CUgraphExec> replays;
   Cleanups graphs;
   Address arena = nullptr;
   /// By variable or by buffer.

@@ -41,8 +41,8 @@ public:
                             CUBLASLT_MATMUL_DESC_TRANSA);
     second = describeOperand(form.rows, form.depth, form.lhs,
                              CUBLASLT_MATMUL_DESC_TRANSB);
-    result = describeMatrix(form.resultType, form.columns, form.rows, form.columns,
-                            form.rows * form.columns);
+    result = describeMatrix(form.resultType, form.columns, form.rows,
+                            form.columns, form.rows * form.columns);
     if (form.hasBias) {
       setAttribute(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
       // The heuristic looks only at the alignment of this pointer.
@@ -58,8 +58,11 @@ public:
     Address output = addresses[form.hasBias || form.hasAddend ? 3 : 2];
     const float one = 1;
     const float keep = form.hasAddend ? 1 : 0;
-    MEMOPT_CUBLAS(cublasLtMatmul, handle, operation, &one, addresses[1], first, addresses[0], second, &keep,
-                  form.hasAddend ? addresses[2] : output, result, output, result, &algorithm, workspaceBytes > 0 ? addresses.back() : nullptr,
+    MEMOPT_CUBLAS(cublasLtMatmul, handle, operation, &one, addresses[1], first,
+                  addresses[0], second, &keep,
+                  form.hasAddend ? addresses[2] : output, result, output,
+                  result, &algorithm,
+                  workspaceBytes > 0 ? addresses.back() : nullptr,
                   workspaceBytes, stream);
   }
 
@@ -70,10 +73,12 @@ private:
                   static_cast<const void *>(&value), sizeof(T));
   }
 
-  cublasLtMatrixLayout_t describeMatrix(DType type, int64_t height, int64_t width,
-                                        int64_t leading, int64_t batchStride) {
+  cublasLtMatrixLayout_t describeMatrix(DType type, int64_t height,
+                                        int64_t width, int64_t leading,
+                                        int64_t batchStride) {
     cublasLtMatrixLayout_t layout = nullptr;
-    MEMOPT_CUBLAS(cublasLtMatrixLayoutCreate, &layout, toCudaType(type), height, width, width == 1 ? height : leading);
+    MEMOPT_CUBLAS(cublasLtMatrixLayoutCreate, &layout, toCudaType(type), height,
+                  width, width == 1 ? height : leading);
     cleanups.add(MEMOPT_FUNCTION(CublasLt, cublasLtMatrixLayoutDestroy),
                  layout);
     if (form.batch > 1) {
@@ -116,8 +121,11 @@ private:
            alignmentOf(*launch.inputs[1]));
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
            alignmentOf(*launch.inputs[0]));
-    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignmentOf(form.hasAddend ? *launch.inputs[2] : *launch.outputs[0]));
-    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignmentOf(*launch.outputs[0]));
+    prefer(
+        CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
+        alignmentOf(form.hasAddend ? *launch.inputs[2] : *launch.outputs[0]));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
+           alignmentOf(*launch.outputs[0]));
     // A split product must add its parts in fp32.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
            uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});

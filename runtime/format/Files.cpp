@@ -93,9 +93,11 @@ void AtomicFile::failToWrite() const {
 }
 
 void releasePages(std::span<const std::byte> mapped) {
-  const size_t lead = reinterpret_cast<uintptr_t>(mapped.data()) % getpagesize();
+  const size_t lead =
+      reinterpret_cast<uintptr_t>(mapped.data()) % getpagesize();
   if (!mapped.empty())
-    madvise(const_cast<std::byte *>(mapped.data()) - lead, lead + mapped.size(), MADV_DONTNEED);
+    madvise(const_cast<std::byte *>(mapped.data()) - lead, lead + mapped.size(),
+            MADV_DONTNEED);
 }
 
 int64_t fingerprintOf(std::span<const std::byte> bytes) {

@@ -45,12 +45,15 @@ MatmulForm::MatmulForm(const Launch &launch) {
   batch = countElements(result.shape) / (rows * columns);
   dtype = launch.inputs[0]->dtype;
   resultType = result.dtype;
-  std::vector<Shape> shapes = {result.shape, result.shape, hasBias ? Shape{columns} : result.shape};
+  std::vector<Shape> shapes = {result.shape, result.shape,
+                               hasBias ? Shape{columns} : result.shape};
   shapes[0][rank - 1] = shapes[1][rank - 2] = depth;
   for (size_t index = 0; index < launch.inputs.size(); ++index)
     requireForm(launch, launch.inputs[index]->shape == shapes[index] &&
-                            launch.inputs[index]->dtype == (index < 2 ? dtype : resultType));
-  requireForm(launch, (resultType == dtype || resultType == DType::F32) && (!adds || isDense(*launch.inputs[2])));
+                            launch.inputs[index]->dtype ==
+                                (index < 2 ? dtype : resultType));
+  requireForm(launch, (resultType == dtype || resultType == DType::F32) &&
+                          (!adds || isDense(*launch.inputs[2])));
   lhs = stridesOf(launch, *launch.inputs[0]);
   rhs = stridesOf(launch, *launch.inputs[1]);
 }

@@ -39,8 +39,9 @@ std::string ownerOf(std::string_view name) {
 }
 
 bool endsWithPath(std::string_view name, std::string_view suffix) {
-  return name.ends_with(suffix) && (name.size() == suffix.size() ||
-                                    name[name.size() - suffix.size() - 1] == '.');
+  return name.ends_with(suffix) &&
+         (name.size() == suffix.size() ||
+          name[name.size() - suffix.size() - 1] == '.');
 }
 
 } // namespace memopt

@@ -3,8 +3,8 @@
 #include "format/Error.h"
 #include "format/Files.h"
 
-#include <algorithm>
 #include "format/Quantization.h"
+#include <algorithm>
 
 namespace memopt {
 namespace {
@@ -46,7 +46,8 @@ void verifyBuffer(const format::BufferT &buffer, const Program &program) {
 }
 
 void verifyView(const View &view, const Entry &entry, int64_t turns) {
-  require(view.shape.size() == view.strides.size() && view.offset >= 0 && view.step >= 0 && countElements(view.shape) > 0,
+  require(view.shape.size() == view.strides.size() && view.offset >= 0 &&
+              view.step >= 0 && countElements(view.shape) > 0,
           "a view is malformed");
   int64_t last = checkedSum(view.offset, checkedProduct(view.step, turns - 1));
   for (size_t axis = 0; axis < view.shape.size(); ++axis) {
@@ -71,13 +72,15 @@ void verifyStored(const View &view, const Entry &entry, int64_t turns) {
 
 void verifyEmit(const Launch &launch, const Entry &entry) {
   const int64_t port = integerAttribute(launch, "port");
-  require(launch.inputs.size() == 1 && isDense(*launch.inputs[0]) && port >= 0 &&
-              port < std::ssize(entry.outputs) && entry.outputs[port]->streamed &&
+  require(launch.inputs.size() == 1 && isDense(*launch.inputs[0]) &&
+              port >= 0 && port < std::ssize(entry.outputs) &&
+              entry.outputs[port]->streamed &&
               entry.outputs[port]->view->dtype == launch.inputs[0]->dtype,
           "a part does not belong to a streamed output");
 }
 
-void verifyLaunch(const Launch &launch, const Entry &entry, const Program &program, int64_t turns) {
+void verifyLaunch(const Launch &launch, const Entry &entry,
+                  const Program &program, int64_t turns) {
   if (launch.kernel == kEmit)
     verifyEmit(launch, entry);
   for (const auto &input : launch.inputs) {
@@ -104,8 +107,12 @@ int64_t verifyInstructions(const Instructions &instructions, const Entry &entry,
   int64_t steps = 0;
   for (const auto &instruction : instructions) {
     if (const format::LoopT *loop = instruction->operation.AsLoop()) {
-      require(loop->count > 0 && !loop->instructions.empty(), "a loop is empty");
-      steps = checkedSum(steps, checkedProduct(loop->count, verifyInstructions(loop->instructions, entry, program, loop->count)));
+      require(loop->count > 0 && !loop->instructions.empty(),
+              "a loop is empty");
+      steps = checkedSum(
+          steps, checkedProduct(loop->count,
+                                verifyInstructions(loop->instructions, entry,
+                                                   program, loop->count)));
     } else {
       const Launch *launch = instruction->operation.AsLaunch();
       require(launch != nullptr, "an instruction is of an unknown kind");
@@ -120,7 +127,8 @@ int64_t verifyInstructions(const Instructions &instructions, const Entry &entry,
 void verifyAdapter(const LowRank &layer, const Program &program) {
   const auto shapeOf = [&](const std::string &name) {
     const Variable *variable = findVariable(program, name);
-    require(variable && modelShapeOf(*variable).size() == 2, "an adapter names no matrix");
+    require(variable && modelShapeOf(*variable).size() == 2,
+            "an adapter names no matrix");
     std::vector<int64_t> shape = modelShapeOf(*variable);
     if (variable->transposed)
       std::ranges::reverse(shape);
@@ -128,16 +136,19 @@ void verifyAdapter(const LowRank &layer, const Program &program) {
   };
   const std::vector<int64_t> down = shapeOf(layer.down);
   const std::vector<int64_t> up = shapeOf(layer.up);
-  require(up[1] == down[0] && shapeOf(layer.weight) == std::vector{up[0], down[1]},
+  require(up[1] == down[0] &&
+              shapeOf(layer.weight) == std::vector{up[0], down[1]},
           "an adapter does not suit its weight");
 }
 
-void addSteps(const Instructions &instructions, int64_t turn, bool unrolls, std::vector<Step> &steps) {
+void addSteps(const Instructions &instructions, int64_t turn, bool unrolls,
+              std::vector<Step> &steps) {
   for (const auto &instruction : instructions) {
     const format::LoopT *loop = instruction->operation.AsLoop();
     if (!loop)
       steps.push_back({instruction->operation.AsLaunch(), turn});
-    for (int64_t inner = 0; loop && inner < (unrolls ? loop->count : 1); ++inner)
+    for (int64_t inner = 0; loop && inner < (unrolls ? loop->count : 1);
+         ++inner)
       addSteps(loop->instructions, inner, unrolls, steps);
   }
 }
@@ -155,7 +166,8 @@ void verifyProgram(const Program &program) {
       verifyStored(*port->view, *entry, 1);
     for (const auto &port : entry->outputs) {
       if (port->streamed)
-        require(entry->name == entries::kPredict && bytesOf(*port->view) > 0, "an output cannot be streamed");
+        require(entry->name == entries::kPredict && bytesOf(*port->view) > 0,
+                "an output cannot be streamed");
       else
         verifyStored(*port->view, *entry, 1);
     }
@@ -275,7 +287,8 @@ std::vector<Launch *> launchesOf(const Entry &entry) {
 }
 
 bool isStreamed(const Entry &entry) {
-  return std::ranges::any_of(entry.outputs, [](const auto &port) { return port->streamed; });
+  return std::ranges::any_of(entry.outputs,
+                             [](const auto &port) { return port->streamed; });
 }
 
 std::vector<const View *> viewsOf(const Launch &launch) {

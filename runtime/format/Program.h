@@ -4,10 +4,10 @@
 #include "format/DType.h"
 
 #include <filesystem>
+#include <numeric>
 #include <string>
 #include <string_view>
 #include <vector>
-#include <numeric>
 
 namespace memopt {
 

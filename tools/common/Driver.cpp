@@ -34,6 +34,11 @@ void printDiagnostic(Diagnostic &diagnostic) {
     printDiagnostic(note);
 }
 
+/// Whether any of the options is.
+bool isGiven(const auto &...options) {
+  return (... || (options.getNumOccurrences() > 0));
+}
+
 template <typename Printer>
 void writeText(const std::string &path, const Printer &print) {
   if (path == "-")
@@ -83,7 +88,7 @@ PlanFlags::PlanFlags()
       precision("precision",
                 cl::desc("bf16, fp16 or fp32 (default: the target's best)"),
                 cl::cat(getCategory())),
-      optimizer("optimizer", cl::desc("adamw (default) or sgd"),
+      optimizer("optimizer", cl::desc("adamw (default), adamw8bit or sgd"),
                 cl::init("adamw"), cl::cat(getCategory())),
       loss("loss",
            cl::desc("cross-entropy or mse, for a model that outputs logits"),
@@ -94,25 +99,52 @@ PlanFlags::PlanFlags()
             cl::value_desc("glob"), cl::CommaSeparated, cl::cat(getCategory())),
       freeze("freeze", cl::desc("Do not train the weights whose names match"),
              cl::value_desc("glob"), cl::CommaSeparated,
-             cl::cat(getCategory())) {}
+             cl::cat(getCategory())),
+      loraRank(
+          "lora-rank",
+          cl::desc("Insert adapters of this rank, and freeze all but --train"),
+          cl::cat(getCategory())),
+      loraAlpha("lora-alpha",
+                cl::desc("Scale adapters by alpha / rank (default: the rank)"),
+                cl::cat(getCategory())),
+      loraDropout("lora-dropout",
+                  cl::desc("The dropout of an adapter's input (default: 0)"),
+                  cl::init(0), cl::cat(getCategory())),
+      loraTargets(
+          "lora-targets",
+          cl::desc(
+              "The modules to adapt (default: all linear layers but the head)"),
+          cl::value_desc("name"), cl::CommaSeparated, cl::cat(getCategory())),
+      quantize("quantize",
+               cl::desc("How frozen linear layers are stored: none (default), "
+                        "int8, nf4, or auto for what the budget needs"),
+               cl::init("none"), cl::cat(getCategory())),
+      noDoubleQuant("no-double-quant",
+                    cl::desc("Keep the scales of nf4 in f32"),
+                    cl::cat(getCategory())) {}
 
 PlanOptions PlanFlags::get() const {
-  return {budget,
-          target,
-          precision,
-          optimizer,
-          loss,
-          !noClip,
-          {train.begin(), train.end()},
-          {freeze.begin(), freeze.end()}};
+  return {.budget = budget,
+          .target = target,
+          .precision = precision,
+          .optimizer = optimizer,
+          .loss = loss,
+          .clip = !noClip,
+          .train = {train.begin(), train.end()},
+          .freeze = {freeze.begin(), freeze.end()},
+          .loraRank = isGiven(loraRank) ? std::optional(loraRank.getValue())
+                                        : std::nullopt,
+          .loraAlpha = isGiven(loraAlpha) ? std::optional(loraAlpha.getValue())
+                                          : std::nullopt,
+          .loraDropout = loraDropout,
+          .loraTargets = {loraTargets.begin(), loraTargets.end()},
+          .quantize = quantize,
+          .doubleQuant = !noDoubleQuant};
 }
 
 bool PlanFlags::isAnyGiven() const {
-  const auto isGiven = [](const auto &...options) {
-    return (... || (options.getNumOccurrences() > 0));
-  };
   return isGiven(budget, target, precision, optimizer, loss, noClip, train,
-                 freeze);
+                 freeze, loraRank, quantize, noDoubleQuant);
 }
 
 OwningOpRef<ModuleOp> PlanFlags::plan(OwningOpRef<ModuleOp> model) const {
@@ -120,6 +152,8 @@ OwningOpRef<ModuleOp> PlanFlags::plan(OwningOpRef<ModuleOp> model) const {
     fail("--report writes a .json file, not '", report.getValue(), "'");
   if (budget.getNumOccurrences() > 0 && budget.empty())
     fail("--budget needs a size, such as 16GiB, or min");
+  if (isGiven(loraAlpha, loraDropout, loraTargets) && !isGiven(loraRank))
+    fail("the other LoRA options need --lora-rank");
   if (!isPlanned(*model)) {
     model = memopt::plan(*model, get());
   } else if (isAnyGiven()) {

@@ -44,6 +44,12 @@ private:
   llvm::cl::opt<bool> noClip;
   llvm::cl::list<std::string> train;
   llvm::cl::list<std::string> freeze;
+  llvm::cl::opt<int64_t> loraRank;
+  llvm::cl::opt<double> loraAlpha;
+  llvm::cl::opt<double> loraDropout;
+  llvm::cl::list<std::string> loraTargets;
+  llvm::cl::opt<std::string> quantize;
+  llvm::cl::opt<bool> noDoubleQuant;
 };
 
 void parseCommandLine(int argc, char **argv, const char *overview);

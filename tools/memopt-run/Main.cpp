@@ -181,8 +181,10 @@ void train(const Options &options, memopt_session *session,
         (done % options.saveEvery == 0 || done == total))
       check(memopt_save_checkpoint(session, checkpoint.c_str()));
   }
-  const std::string weights = options.out / (start.has_adapter ? kAdapter : kWeights);
-  check(start.has_adapter ? memopt_save_adapter(session, options.out.c_str()) : memopt_save_weights(session, weights.c_str()));
+  const std::string weights =
+      options.out / (start.has_adapter ? kAdapter : kWeights);
+  check(start.has_adapter ? memopt_save_adapter(session, options.out.c_str())
+                          : memopt_save_weights(session, weights.c_str()));
   std::cerr << "wrote " << weights << "\n";
 }
 
@@ -192,7 +194,8 @@ void checkOutputFolder(const Options &options) {
     fail(options.out, " has no checkpoint to resume from; --save-every writes "
                       "them");
   if (!options.resume && !options.predict &&
-      (hasCheckpoint || std::filesystem::exists(options.out / kWeights) || std::filesystem::exists(options.out / kAdapter)))
+      (hasCheckpoint || std::filesystem::exists(options.out / kWeights) ||
+       std::filesystem::exists(options.out / kAdapter)))
     fail(options.out, " already holds a run; give another --out",
          hasCheckpoint ? ", or continue it with --resume" : "");
 }
@@ -201,7 +204,8 @@ void runProgram(const Options &options) {
   checkOutputFolder(options);
   if (options.merge) {
     const memopt_options settings = settingsOf(options);
-    check(memopt_merge_adapter(options.program.c_str(), &settings, options.out.c_str()));
+    check(memopt_merge_adapter(options.program.c_str(), &settings,
+                               options.out.c_str()));
     std::cerr << "wrote " << (options.out / kWeights).string() << "\n";
     return;
   }

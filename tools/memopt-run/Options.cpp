@@ -39,15 +39,19 @@ std::variant<Options, int> parseOptions(int argc, char **argv) {
   app.set_version_flag("--version", "memopt " MEMOPT_VERSION);
   app.option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
   app.add_option("program", options.program, "The .mopt file")->required();
-  auto *data = app.add_option("--data", options.data, "Safetensors with one tensor per input; axis 0 is rows");
+  auto *data =
+      app.add_option("--data", options.data,
+                     "Safetensors with one tensor per input; axis 0 is rows");
   app.add_option("--eval-data", options.evalData,
                  "Rows to evaluate after each epoch and at the end");
   app.add_option("--out", options.out, "The output folder")->required();
   app.add_option("--weights", options.weights,
                  "A safetensors file, index or folder, or 'random' (default: "
                  "the imported model's)");
-  auto *adapter = app.add_option("--adapter", options.adapter, "The folder of a PEFT adapter to start from, or to merge");
-addChoice(app, "--device", options.device,
+  auto *adapter =
+      app.add_option("--adapter", options.adapter,
+                     "The folder of a PEFT adapter to start from, or to merge");
+  addChoice(app, "--device", options.device,
             {{"cuda", MEMOPT_DEVICE_CUDA}, {"cpu", MEMOPT_DEVICE_CPU}},
             "Default: cuda where there is a GPU");
   app.add_option("--steps", options.steps, "Steps in all; overrides --epochs")
@@ -79,14 +83,17 @@ addChoice(app, "--device", options.device,
   app.add_flag("--predict", options.predict,
                "Only write the model's outputs for --data")
       ->excludes(resume);
-  app.add_flag("--merge", options.merge, "Only add --adapter to the weights, as a transformers checkpoint")
-      ->needs(adapter)->excludes(data, resume, "--predict");
-app.add_flag("--check", options.check,
+  app.add_flag(
+         "--merge", options.merge,
+         "Only add --adapter to the weights, as a transformers checkpoint")
+      ->needs(adapter)
+      ->excludes(data, resume, "--predict");
+  app.add_flag("--check", options.check,
                "Run slowly, in a way that exposes memory faults");
   try {
     app.parse(argc, argv);
- if (!options.merge && options.data.empty())
- throw CLI::RequiredError("--data");
+    if (!options.merge && options.data.empty())
+      throw CLI::RequiredError("--data");
   } catch (const CLI::Success &request) {
     return app.exit(request);
   } catch (const CLI::ParseError &error) {

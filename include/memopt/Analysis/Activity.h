@@ -9,6 +9,9 @@ namespace memopt {
 /// Only these can have a gradient that is worth computing.
 llvm::DenseSet<mlir::Value> findActiveValues(graph::EntryOp entry);
 
+/// The same for any parameter, trained or frozen.
+llvm::DenseSet<mlir::Value> findLearnedValues(graph::EntryOp entry);
+
 } // namespace memopt
 
 #endif

@@ -1,6 +1,7 @@
 #ifndef MEMOPT_ANALYSIS_MEMORYREPORT_H
 #define MEMOPT_ANALYSIS_MEMORYREPORT_H
 
+#include "memopt/Analysis/Savings.h"
 #include "mlir/IR/BuiltinOps.h"
 
 namespace memopt {
@@ -25,6 +26,7 @@ struct MemoryReport {
   int64_t recomputedLaunches = 0;
   /// Adds up to peakBytes.
   std::vector<std::pair<llvm::StringRef, int64_t>> breakdown;
+  std::vector<Saving> savings;
   std::vector<std::string> notTrained;
   std::vector<std::string> notes;
 };

@@ -13,6 +13,9 @@ int64_t alignSize(int64_t bytes);
 /// whichever is slower.
 double estimateSeconds(graph::Kernel kernel, const Target &target);
 
+/// 1, or for a loop all that it runs.
+int64_t countLaunches(graph::Kernel kernel);
+
 struct PersistentRegion {
   explicit PersistentRegion(mlir::ModuleOp module);
 
@@ -21,11 +24,12 @@ struct PersistentRegion {
   int64_t size = 0;
 };
 
-/// A fused entry as the planner sees it. The first node writes the inputs, the
-/// last reads the outputs, and each of the others is a kernel.
+/// A fused entry or loop body as the planner sees it. The first node writes the
+/// inputs, the last reads the outputs, and each of the others is a kernel. A
+/// loop's workspace holds the values of its body.
 struct StorageModel {
   /// Fails, with a diagnostic, if the entry has ops that cannot run.
-  static std::optional<StorageModel> build(graph::EntryOp entry,
+  static std::optional<StorageModel> build(mlir::Block &block,
                                            const Target &target);
 
   planning::Problem problem;

@@ -23,6 +23,8 @@ struct Node {
   int deadline = kNone;
   /// Whether an output that nothing reads can go unwritten.
   bool skipsUnreadOutputs = false;
+  /// Whether the node runs again whenever a reader of its output does.
+  bool isFleeting = false;
 };
 
 struct Problem {

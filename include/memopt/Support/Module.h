@@ -14,6 +14,11 @@ constexpr llvm::StringLiteral kVersion = "memopt.version";
 constexpr llvm::StringLiteral kTarget = "memopt.target";
 /// The planning options, as they would be typed.
 constexpr llvm::StringLiteral kOptions = "memopt.options";
+/// Where transformers loaded the model from, and its config.json.
+constexpr llvm::StringLiteral kModelName = "memopt.model_name";
+constexpr llvm::StringLiteral kModelConfig = "memopt.model_config";
+/// What a wrapper module put before the names of the model's weights.
+constexpr llvm::StringLiteral kPrefix = "memopt.prefix";
 constexpr llvm::StringLiteral kBudget = "memopt.budget_bytes";
 constexpr llvm::StringLiteral kArena = "memopt.arena_bytes";
 constexpr llvm::StringLiteral kPersistent = "memopt.persistent_bytes";
@@ -26,6 +31,10 @@ constexpr llvm::StringLiteral kRecomputed = "memopt.recomputed";
 /// 0 where the attribute is absent.
 int64_t getInteger(mlir::Operation *op, llvm::StringRef name);
 void setInteger(mlir::Operation *op, llvm::StringRef name, int64_t value);
+
+/// "" where the attribute is absent.
+llvm::StringRef getText(mlir::Operation *op, llvm::StringRef name);
+void setText(mlir::Operation *op, llvm::StringRef name, llvm::StringRef text);
 
 /// The name of the part of the model that an op came from, or "".
 llvm::StringRef labelOf(mlir::Operation *op);

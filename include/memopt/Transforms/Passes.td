@@ -27,6 +27,30 @@ def AttachLoss : ModulePass<"attach-loss"> {
                         "cross-entropy or mse">];
 }
 
+def FindLayers : ModulePass<"find-layers"> {
+  let summary = "Mark linear layers and heads, and find exported adapters";
+  let description = [{
+    Needs an imported module. A head is a linear layer that feeds no other, or
+    one that lies beside a backbone of numbered blocks. Each pair of `lora_A`
+    and `lora_B` that PEFT put in the graph gets a `graph.adapter`.
+  }];
+}
+
+def InsertLora : ModulePass<"insert-lora"> {
+  let summary = "Add a low-rank adapter to linear layers, by module name";
+  let description = [{
+    Needs the marks of `memopt-find-layers`. A target is the end of a module's
+    name, as in PEFT; one that matches no linear layer is an error.
+  }];
+  let options = [
+    Option<"rank", "rank", "int64_t", "8", "The inner size of each adapter">,
+    Option<"alpha", "alpha", "double", "8", "The scale is alpha / rank">,
+    Option<"dropout", "dropout", "double", "0", "Of an adapter's input">,
+    ListOption<"targets", "targets", "std::string",
+               "Modules to adapt; default: all linear layers but heads">,
+    Option<"freeze", "freeze", "bool", "true", "Freeze all other weights">];
+}
+
 def SimplifyGraph : ModulePass<"simplify-graph"> {
   let summary = "Fold uniform constants, and compute before broadcasting";
   let description = [{
@@ -37,7 +61,7 @@ def SimplifyGraph : ModulePass<"simplify-graph"> {
 }
 
 def RaiseComposites : ModulePass<"raise-composites"> {
-  let summary = "Recognise norms, activations and biases";
+  let summary = "Recognise norms, activations, rotary embeddings and biases";
   let description = [{
     Needs a simplified graph. A raised op keeps less for its gradient than its
     parts would. What is not recognised still runs.
@@ -62,15 +86,41 @@ def DeriveEntries : ModulePass<"derive-entries"> {
   }];
 }
 
+def FlattenLogits : ModulePass<"flatten-logits"> {
+  let summary = "Compute large logits as one matrix that divides into chunks";
+  let description = [{
+    Needs a raised graph, not yet differentiated. Where a loss or an output
+    reads a product that widens more than `rows` rows, views of the result move
+    to the product's input, which is padded if no chunk size divides it.
+  }];
+  let options = [Option<"rows", "rows", "int64_t", "1024", "The most per chunk">];
+}
+
 def AssignPrecisions : ModulePass<"assign-precisions"> {
   let summary = "Run products in a 16-bit type";
   let description = [{
-    Needs a graph in f32, not yet differentiated. Parameters stay f32, and
-    products read rounded copies of them. Sums, losses and whatever mixes with
-    an f32 value stay f32, much as under PyTorch's autocast.
+    Needs a graph in f32, not yet differentiated. Trained parameters stay
+    f32, and products read rounded copies of them; frozen ones are stored in 16
+    bits. Sums, losses and whatever mixes with an f32 value stay f32, much as
+    under PyTorch's autocast. So do products that no parameter feeds, such as
+    the angles of a rotary embedding.
   }];
   let options = [Option<"precision", "precision", "std::string", "",
                         "bf16, fp16 or fp32; default: the target's best">];
+}
+
+def QuantizeWeights : ModulePass<"quantize-weights"> {
+  let summary = "Store the frozen weights of linear layers in 8 or 4 bits";
+  let description = [{
+    Needs the marks of `memopt-find-layers`, and assigned precisions. Leaves
+    embeddings, norms and heads alone, and fails if that leaves nothing. `auto`
+    takes weights to int8 and then to nf4 until `saving` bytes are saved.
+  }];
+  let options = [
+    Option<"encoding", "encoding", "std::string", [{"nf4"}], "int8, nf4 or auto">,
+    Option<"doubleQuant", "double-quant", "bool", "true",
+           "Store the scales of nf4 in 8 bits">,
+    Option<"saving", "saving", "int64_t", "0", "The bytes that auto must save">];
 }
 
 def DifferentiateLoss : ModulePass<"differentiate-loss"> {
@@ -82,6 +132,32 @@ def DifferentiateLoss : ModulePass<"differentiate-loss"> {
   }];
 }
 
+def PruneGradients : ModulePass<"prune-gradients"> {
+  let summary = "Remove the training work that no trained parameter needs";
+  let description = [{
+    Takes any training graph, also one written by hand. Guarantees that a frozen
+    weight has no gradient, update or optimizer state, and that no op is left
+    which served only those: no backward work below the lowest trained weight,
+    and no reader that would keep an activation for it.
+  }];
+}
+
+def ChunkLogits : ModulePass<"chunk-logits"> {
+  let summary = "Compute logits, their loss and its gradient in a loop over rows";
+  let description = [{
+    Needs flattened logits, and the gradients if there are any. One loop holds
+    forward and backward, unless the gradient depends on the whole loss. Logits
+    that are an output are streamed to the host. Logits that something else
+    needs whole are left alone.
+  }];
+  let options = [Option<"rows", "rows", "int64_t", "1024", "The most per chunk">];
+}
+
+def SinkDequantize : ModulePass<"sink-dequantize"> {
+  let summary = "Expand a quantized weight anew just before each use";
+  let description = "Guarantees that no expanded weight is kept for backward.";
+}
+
 def AddOptimizer : ModulePass<"add-optimizer"> {
   let summary = "Turn gradients into updates of the parameters";
   let description = [{
@@ -89,7 +165,7 @@ def AddOptimizer : ModulePass<"add-optimizer"> {
     gradients are not finite, changes neither parameters nor their state.
   }];
   let options = [
-    Option<"optimizer", "optimizer", "std::string", [{"adamw"}], "adamw or sgd">,
+    Option<"optimizer", "optimizer", "std::string", [{"adamw"}], "adamw, adamw8bit or sgd">,
     Option<"clip", "clip", "bool", "true", "Clip gradients to norm 1">];
 }
 

@@ -16,7 +16,25 @@ struct PlanOptions {
   bool clip = true;
   std::vector<std::string> train;
   std::vector<std::string> freeze;
+  /// Absent for no adapters. Without an alpha, their scale is 1.
+  std::optional<int64_t> loraRank;
+  std::optional<double> loraAlpha;
+  double loraDropout = 0;
+  std::vector<std::string> loraTargets;
+  std::string quantize = "none";
+  bool doubleQuant = true;
 };
+
+/// What planning varies until a plan fits.
+struct PlanChoices {
+  /// The most rows of logits that exist at once.
+  int64_t logitRows = 1024;
+  /// What --quantize=auto must save.
+  int64_t quantizationSaving = 0;
+};
+
+/// The options that change the training, as they would be typed.
+std::string describeOptions(const PlanOptions &options);
 
 /// Reads "16GiB", "16 GB", "1.5g" or a number of bytes. A lone letter is a
 /// power of 1024. Throws Error.
@@ -24,7 +42,8 @@ int64_t parseSize(llvm::StringRef text);
 
 /// The passes that make an imported model a fused training step.
 void addPreparationPasses(mlir::OpPassManager &passes,
-                          const PlanOptions &options);
+                          const PlanOptions &options,
+                          const PlanChoices &choices = {});
 
 bool isPlanned(mlir::ModuleOp module);
 

@@ -43,13 +43,13 @@ static ModuleOp moduleOf(const OpBuilder &b) {
 
 VariableOp Builder::addVariable(const Twine &name, VariableRole role,
                                 RankedTensorType type) {
-  Operation *entry = getInsertionBlock()->getParentOp();
+  Operation *entry =
+      getInsertionBlock()->getParent()->getParentOfType<EntryOp>();
   while (isa_and_nonnull<EntryOp>(entry->getPrevNode()))
     entry = entry->getPrevNode();
   OpBuilder beforeEntries(entry);
   return VariableOp::create(beforeEntries, getUnknownLoc(), name.str(), role,
-                            type, nullptr, nullptr, nullptr, nullptr, nullptr,
-                            nullptr);
+                            type);
 }
 
 Value Builder::read(VariableOp variable) {

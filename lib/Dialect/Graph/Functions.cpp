@@ -50,6 +50,15 @@ Value geluTanhGradient(P p) {
   return b.mul(p.g, b.add(b.mul(twice, 0.5), 0.5));
 }
 
+/// A gate such as SwiGLU's is computed again, since its own gradient keeps its
+/// input anyway.
+Value regate(Builder &b, Value factor) {
+  auto gate = factor.getDefiningOp<MapOp>();
+  if (!gate || !llvm::is_contained({Silu, Gelu, GeluTanh}, gate.getFunction()))
+    return factor;
+  return b.clone(*gate.getOperation())->getResult(0);
+}
+
 /// For max and min: a tie shares the gradient, as in PyTorch.
 Value shareIf(P p, Value wins) {
   const Value alone = p.b.select(wins, p.g, 0);
@@ -69,8 +78,8 @@ const std::vector<FunctionRule> &allRules() {
   {Sub, 2, [](N x, N y, N) { return x - y; }, "arith.subf", "arith.subi",
    {same, negated}},
   {Mul, 2, [](N x, N y, N) { return x * y; }, "arith.mulf", "arith.muli",
-   {[](P p) { return p.b.mul(p.g, p.other); },
-    [](P p) { return p.b.mul(p.g, p.x); }}},
+   {[](P p) { return p.b.mul(p.g, regate(p.b, p.other)); },
+    [](P p) { return p.b.mul(p.g, regate(p.b, p.x)); }}},
   {Div, 2, [](N x, N y, N) { return x / y; }, "arith.divf", "arith.divsi",
    {[](P p) { return p.b.div(p.g, p.other); },
     [](P p) { return p.b.div(p.b.mul(negated(p), p.y), p.other); }}},

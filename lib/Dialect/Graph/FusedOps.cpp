@@ -126,6 +126,10 @@ bool FusedOp::acceptsLayout(unsigned /*operand*/, const Layout & /*layout*/) {
   return true;
 }
 
+bool FusedOp::mayOverwrite(unsigned /*operand*/, Value result) {
+  return isPerElement(result);
+}
+
 bool FusedOp::isPerElement(Value value) {
   return countOf(value) == getRows() * getColumns() &&
          (value.getDefiningOp() != *this ||

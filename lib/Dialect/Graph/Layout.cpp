@@ -41,7 +41,7 @@ bool Layout::isDense() const {
 }
 
 bool Layout::coversRoot() const {
-  return offset == 0 && flatten() == dense(root).flatten();
+  return offset == 0 && step == 0 && flatten() == dense(root).flatten();
 }
 
 bool Layout::variesAlong(int64_t axis) const {

@@ -13,9 +13,27 @@ LogicalResult MatmulOp::verify() {
   lhs[rank - 1] = rhs[rank - 2] = shapeOf(getLhs()).back();
   if (shapeOf(getLhs()) != ArrayRef(lhs) || shapeOf(getRhs()) != ArrayRef(rhs))
     return emitOpError("multiplies [..., m, k] by [..., k, n] to [..., m, n]");
-  if (getBias() && (rank != 2 || shapeOf(getBias()) != ArrayRef(rhs.back())))
-    return emitOpError("takes a bias only for one matrix, and one per column");
+  if (elementOf(getResult()) != elementOf(getLhs()) &&
+      !(isFloat(getLhs()) && elementOf(getResult()).isF32()))
+    return emitOpError("gives its factors' type, or f32");
+  if (getBias() &&
+      (rank != 2 || elementOf(getBias()) != elementOf(getResult()) ||
+       shapeOf(getBias()) !=
+           getType().getShape().take_back(hasAddend() ? 2 : 1)))
+    return emitOpError(
+        "takes a bias only for one matrix, of the result's type, "
+        "with a value per column or per element");
   return success();
+}
+
+Value MatmulOp::buildSumWith(Builder &b, MatmulOp thin) {
+  if (rankOf(getResult()) != 2 || getType() != thin.getType() || hasAddend() ||
+      thin.getBias() || 4 * thin.getDepth() > getDepth())
+    return nullptr;
+  const Value addend = getBias()
+                           ? b.matmul(thin.getLhs(), thin.getRhs(), getBias())
+                           : thin.getResult();
+  return b.matmul(getLhs(), getRhs(), addend);
 }
 
 /// lhs * rhs, stored the way `like` is. A gradient that is laid out as its
@@ -34,8 +52,10 @@ static Value multiplyLike(Builder &b, Value lhs, Value rhs, Value like) {
 
 void MatmulOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
   const int64_t last = rankOf(getResult()) - 1;
-  const Value narrow = b.cast(cotangent, elementOf(getResult()));
-  if (getBias())
+  const Value narrow = b.cast(cotangent, elementOf(getLhs()));
+  if (hasAddend())
+    out.add(getBias(), [&] { return narrow; });
+  else if (getBias())
     out.add(getBias(), [&] {
       return b.reshape(b.reduce(Reduction::Sum, cotangent, 0),
                        shapeOf(getBias()));
@@ -59,8 +79,8 @@ SmallVector<LoopAxis> MatmulOp::getLoopAxes() {
   axes[row].operands = {row, kNone};
   axes[column].operands = {kNone, column};
   if (getBias()) {
-    axes[row].operands.push_back(kNone);
-    axes[column].operands.push_back(0);
+    axes[row].operands.push_back(hasAddend() ? row : kNone);
+    axes[column].operands.push_back(hasAddend() ? column : 0);
   } else {
     axes.push_back({{column, row}, {kNone}, shapeOf(getLhs()).back()});
   }
@@ -73,7 +93,8 @@ PrecisionRule MatmulOp::getPrecisionRule() { return PrecisionRule::Narrow; }
 bool MatmulOp::acceptsLayout(unsigned operand, const Layout &layout) {
   const std::optional<Shape> strides = layout.strides();
   if (operand == 2 || !strides)
-    return layout.isDense() && (operand < 2 || layout.offset == 0);
+    return layout.isDense() &&
+           (operand < 2 || (layout.offset == 0 && layout.step == 0));
   Layout batch = layout;
   batch.axes.pop_back_n(2);
   const ArrayRef<int64_t> sizes = shapeOf(getOperand(operand)).take_back(2);
@@ -83,6 +104,10 @@ bool MatmulOp::acceptsLayout(unsigned operand, const Layout &layout) {
            (sizes[1 - inner] == 1 || steps[1 - inner] >= sizes[inner]);
   };
   return batch.flatten().size() <= 1 && (isDenseAlong(0) || isDenseAlong(1));
+}
+
+bool MatmulOp::mayOverwrite(unsigned operand, Value /*result*/) {
+  return operand == 2 && hasAddend();
 }
 
 /// cuBLASLt takes the best algorithm that fits the cap. It needs much only to

@@ -6,6 +6,18 @@ using namespace mlir;
 
 namespace memopt::graph {
 
+void VariableOp::build(OpBuilder &b, OperationState &state, StringRef name,
+                       VariableRole role, Type type) {
+  auto &properties = state.getOrAddProperties<Properties>();
+  properties.sym_name = b.getStringAttr(name);
+  properties.role = VariableRoleAttr::get(b.getContext(), role);
+  properties.type = TypeAttr::get(type);
+}
+
+int64_t VariableOp::countValues() {
+  return productOf(getMatrix().value_or(getType().getShape()));
+}
+
 LogicalResult VariableOp::verify() {
   const std::optional<ElementsAttr> value = getValue();
   if (value.has_value() != (getRole() == VariableRole::Constant))
@@ -18,6 +30,14 @@ LogicalResult VariableOp::verify() {
     return emitOpError("needs an offset and a stored type with its file");
   if (getRole() == VariableRole::Trained && !getType().getElementType().isF32())
     return emitOpError("must be f32 to be trained");
+  const std::optional<Encoding> encoding = getEncoding();
+  const std::optional<ArrayRef<int64_t>> matrix = getMatrix();
+  if (encoding.has_value() != matrix.has_value())
+    return emitOpError("has a matrix exactly if it has an encoding");
+  if (encoding && matrix &&
+      (getRole() != VariableRole::Frozen ||
+       getType() != getEncodedType(getContext(), *encoding, *matrix)))
+    return emitOpError("must be frozen, and hold the bytes of its encoding");
   return success();
 }
 
@@ -30,6 +50,14 @@ static LogicalResult verifyUse(Operation *op, FlatSymbolRefAttr name,
   if (anyElement ? variable.getType().getShape() != shapeOf(value)
                  : variable.getType() != value.getType())
     return op->emitOpError() << name << " has type " << variable.getType();
+  return success();
+}
+
+LogicalResult AdapterOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  for (const FlatSymbolRefAttr name :
+       {getWeightAttr(), getDownAttr(), getUpAttr()})
+    if (!symbols.lookupNearestSymbolFrom<VariableOp>(*this, name))
+      return emitOpError() << name << " is not a variable";
   return success();
 }
 

@@ -137,7 +137,8 @@ MEMOPT_API memopt_status memopt_predict(memopt_session *session,
 MEMOPT_API memopt_status memopt_save_weights(memopt_session *session,
                                              const char *path);
 /* Writes the two files that PEFT loads into a folder. */
-MEMOPT_API memopt_status memopt_save_adapter(memopt_session *session, const char *folder);
+MEMOPT_API memopt_status memopt_save_adapter(memopt_session *session,
+                                             const char *folder);
 MEMOPT_API memopt_status memopt_save_checkpoint(memopt_session *session,
                                                 const char *path);
 
@@ -148,7 +149,9 @@ MEMOPT_API memopt_status memopt_load_checkpoint(memopt_session *session,
 /* Adds the adapter that the options name to their weights, and writes a plain
  * transformers checkpoint into a folder. This needs no session and no GPU. It
  * fails if a weight would have to be made up. */
-MEMOPT_API memopt_status memopt_merge_adapter(const char *program, const memopt_options *options, const char *folder);
+MEMOPT_API memopt_status memopt_merge_adapter(const char *program,
+                                              const memopt_options *options,
+                                              const char *folder);
 
 /* NOLINTEND(readability-identifier-naming, performance-enum-size) */
 

@@ -26,6 +26,12 @@ inline BufferOp storageOf(mlir::Value view) {
   return view.getDefiningOp<ViewOp>().getStorage();
 }
 
+/// How often an op runs each time that its entry does.
+inline int64_t turnsOf(mlir::Operation *op) {
+  auto loop = op->getParentOfType<LoopOp>();
+  return loop ? loop.getCount() : 1;
+}
+
 } // namespace memopt::exec
 
 #endif

@@ -9,6 +9,7 @@ def Exec_Dialect : Dialect {
     Every buffer holds one value: it is written once, and keeps its own name
     even where it shares bytes with another. So the plan still says what each
     launch means to read, and a checker can tell whether that is still there.
+    A loop may also fill an outer buffer in parts, or update it in place.
   }];
   let dependentDialects = ["::memopt::graph::GraphDialect"];
 }
@@ -53,7 +54,9 @@ def BufferOp : Exec_Op<"buffer"> {
 
 def ViewOp : Exec_Op<"view"> {
   let summary = "A strided tensor in a buffer; without one, in 0, 1, 2, ...";
-  let arguments = (ins Optional<MemRefRankOf<[I8], [1]>>:$buffer);
+  let description = "Each turn of the enclosing loop adds `step` to the offset.";
+  let arguments = (ins Optional<MemRefRankOf<[I8], [1]>>:$buffer,
+                       DefaultValuedOptionalAttr<Exec_Int, "0">:$step);
   let results = (outs AnyStaticShapeMemRef:$result);
   let assemblyFormat = [{
     ($buffer^ `:` type($buffer) `as`)? type($result) attr-dict
@@ -65,7 +68,7 @@ def ViewOp : Exec_Op<"view"> {
   }];
 }
 
-def InputOp : Exec_Op<"input"> {
+def InputOp : Exec_Op<"input", [HasParent<"EntryOp">]> {
   let summary = "The host fills this view before the entry starts";
   let arguments = (ins StrAttr:$name, AnyStaticShapeMemRef:$view,
                        OptionalAttr<Exec_Int>:$limit,
@@ -74,11 +77,25 @@ def InputOp : Exec_Op<"input"> {
   let hasVerifier = 1;
 }
 
-def OutputOp : Exec_Op<"output"> {
+def OutputOp : Exec_Op<"output", [HasParent<"EntryOp">]> {
   let summary = "The host reads this view after the entry ends";
   let arguments = (ins StrAttr:$name, AnyStaticShapeMemRef:$view);
   let assemblyFormat = "$name $view attr-dict `:` type($view)";
   let hasVerifier = 1;
+}
+
+def StreamOp : Exec_Op<"stream", [HasParent<"EntryOp">]> {
+  let summary = "An output whose parts `emit` launches hand to the host";
+  let arguments = (ins StrAttr:$name, TypeAttrOf<AnyStaticShapeTensor>:$type);
+  let assemblyFormat = "$name `:` $type attr-dict";
+}
+
+def LoopOp : Exec_Op<"loop",
+    [NoTerminator, SingleBlock, NoRegionArguments, HasParent<"EntryOp">]> {
+  let summary = "Runs its launches `count` times";
+  let arguments = (ins ConfinedAttr<Exec_Int, [IntPositive]>:$count);
+  let regions = (region SizedRegion<1>:$contents);
+  let assemblyFormat = "$count attr-dict-with-keyword $contents";
 }
 
 def LaunchOp : Exec_Op<"launch", [AttrSizedOperandSegments, IsolatedFromAbove]> {

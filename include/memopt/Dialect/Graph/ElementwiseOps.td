@@ -39,3 +39,13 @@ def DropoutOp : Graph_TensorOp<"dropout", [Rule<Differentiable>,
   let arguments = (ins Graph_Tensor:$input, Graph_Tensor:$index,
                        Graph_Real:$ratio, Graph_Int:$stream);
 }
+
+def RotaryOp : Graph_TensorOp<"rotary",
+    [Rule<Differentiable>, Rule<Sliceable>, Rule<Composite>]> {
+  let summary = "input * cos + (-second half, first half) * sin, along each row";
+  let description = [{
+    All operands have the same shape. Unlike the slices and the concatenation
+    that exporters write, this is one kernel, and so is its gradient.
+  }];
+  let arguments = (ins Graph_Tensor:$input, Graph_Tensor:$cos, Graph_Tensor:$sin);
+}

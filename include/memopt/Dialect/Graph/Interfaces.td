@@ -83,6 +83,14 @@ def Kernel : Graph_Interface<"Kernel"> {
       "bool", "acceptsLayout",
       (ins "unsigned":$operand, "const ::memopt::graph::Layout &":$layout),
       [{}], [{ return layout.isDense(); }]>,
+    InterfaceMethod<[{
+        Whether a result may take the place of an operand of its size, because
+        each element lands on the one that was just read for it.
+      }], "bool", "mayOverwrite",
+      (ins "unsigned":$operand, "::mlir::Value":$result), [{}],
+      [{ return false; }]>,
+    InterfaceMethod<"Whether the result is made anew for each reader.",
+      "bool", "isFleeting", (ins), [{}], [{ return false; }]>,
     InterfaceMethod<"Records in attributes what depends on the target.",
       "void", "specialize", (ins "const ::memopt::Target &":$target),
       [{}], [{ return; }]>,

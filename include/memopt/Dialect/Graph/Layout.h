@@ -24,6 +24,8 @@ struct Layout {
   mlir::Value root;
   int64_t offset = 0;
   llvm::SmallVector<Factors, 4> axes;
+  /// What each turn of the enclosing loop adds to the offset.
+  int64_t step = 0;
 
   /// Row-major storage of the value itself.
   static Layout dense(mlir::Value root);

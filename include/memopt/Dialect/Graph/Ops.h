@@ -17,4 +17,13 @@
 #define GET_OP_CLASSES
 #include "memopt/Dialect/Graph/Ops.h.inc"
 
+namespace memopt::graph {
+
+/// The bytes of a quantized [outputs, inputs]; null if that has no encoding.
+mlir::RankedTensorType getEncodedType(mlir::MLIRContext *context,
+                                      Encoding encoding,
+                                      llvm::ArrayRef<int64_t> matrix);
+
+} // namespace memopt::graph
+
 #endif

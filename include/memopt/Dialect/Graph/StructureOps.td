@@ -4,6 +4,13 @@ def VariableRole : Graph_Enum<"VariableRole", [
   ["Trained", "trained"], ["Frozen", "frozen"], ["Buffer", "buffer"],
   ["Constant", "constant"], ["Optimizer", "optimizer"], ["Control", "control"]]>;
 
+def Layer : Graph_Enum<"Layer", [
+  ["Linear", "linear"], ["Vocabulary", "vocabulary"], ["Head", "head"]]>;
+
+def Encoding : Graph_Enum<"Encoding", [
+  ["Plain", "plain"], ["Int8", "int8"], ["Nf4", "nf4"],
+  ["Nf4WideScales", "nf4_wide_scales"]]>;
+
 def VariableOp : Graph_Op<"variable", [Symbol, HasParent<"::mlir::ModuleOp">]> {
   let summary = "A tensor that lasts from step to step";
   let description = [{
@@ -11,6 +18,11 @@ def VariableOp : Graph_Op<"variable", [Symbol, HasParent<"::mlir::ModuleOp">]> {
     the imported model has them, and `fingerprint` shows if they change. A
     constant holds `value`. Optimizer state and control scalars start filled with
     `initial`.
+
+    `aliases` are the other names of a tied weight. `layer` marks the weight of
+    a linear layer: an inner one, the one that scores the vocabulary, or a task
+    head, whose bias is marked too. It is [outputs, inputs] unless `transposed`.
+    A quantized weight is the bytes that encode a `matrix` of [outputs, inputs].
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, VariableRole:$role,
                        TypeAttrOf<Graph_Tensor>:$type,
@@ -19,9 +31,34 @@ def VariableOp : Graph_Op<"variable", [Symbol, HasParent<"::mlir::ModuleOp">]> {
                        OptionalAttr<TypeAttr>:$stored,
                        OptionalAttr<Graph_Int>:$fingerprint,
                        OptionalAttr<ElementsAttr>:$value,
-                       OptionalAttr<Graph_Real>:$initial);
-  let assemblyFormat = "$role $sym_name `:` $type attr-dict";
+                       OptionalAttr<Graph_Real>:$initial,
+                       OptionalAttr<StrArrayAttr>:$aliases,
+                       OptionalAttr<Layer>:$layer, UnitAttr:$transposed,
+                       OptionalAttr<Encoding>:$encoding,
+                       OptionalAttr<DenseI64ArrayAttr>:$matrix);
+  let builders = [OpBuilder<(ins "::llvm::StringRef":$name,
+                                 "VariableRole":$role, "::mlir::Type":$type)>];
+  let extraClassDeclaration = [{
+    bool isParameter() { return getRole() <= VariableRole::Frozen; }
+    /// The number of values, which quantization does not change.
+    int64_t countValues();
+  }];
+  let assemblyFormat = [{
+    $role $sym_name `:` $type (`layer` $layer^)? (`as` $encoding^)? attr-dict
+  }];
   let hasVerifier = 1;
+}
+
+def AdapterOp : Graph_Op<"adapter",
+    [HasParent<"::mlir::ModuleOp">, Rule<SymbolUserOpInterface>]> {
+  let summary = "Notes that a layer's weight acts as weight + scale * up * down";
+  let description = [{
+    The entries hold the arithmetic. This is what saving and merging need.
+  }];
+  let arguments = (ins StrAttr:$path, FlatSymbolRefAttr:$weight,
+                       FlatSymbolRefAttr:$down, FlatSymbolRefAttr:$up,
+                       Graph_Real:$scale, Graph_Real:$dropout);
+  let assemblyFormat = "$path $weight `+` $up `*` $down attr-dict";
 }
 
 def EntryOp : Graph_Op<"entry", [Symbol, IsolatedFromAbove, NoTerminator,

@@ -1,0 +1,56 @@
+#include "memopt/Dialect/Graph/Ops.h"
+
+using namespace mlir;
+
+namespace memopt::graph {
+
+LogicalResult LoopOp::verifyRegions() {
+  if (getCount() <= 0 || getSums() < 0 || getSums() > getNumResults())
+    return emitOpError("needs a positive count, and a result for each sum");
+  SmallVector<Type> arguments(getInputs().getTypes());
+  llvm::append_range(arguments, getOutputs().take_front(getSums()).getTypes());
+  auto next = dyn_cast<NextOp>(getBody()->getTerminator());
+  if (!llvm::equal(arguments, getBody()->getArgumentTypes()) || !next ||
+      next.getNumOperands() != getNumResults())
+    return emitOpError("needs an argument for each operand and sum, and a next "
+                       "value for each result");
+  for (const auto [result, value] : llvm::zip(getOutputs(), next.getValues())) {
+    const int64_t parts = result.getResultNumber() < getSums() ? 1 : getCount();
+    if (elementOf(result) != elementOf(value) || countOf(result) % parts != 0 ||
+        countOf(result) / parts != countOf(value))
+      return emitOpError("has a result that its turns do not make");
+  }
+  return success();
+}
+
+bool LoopOp::acceptsLayout(unsigned /*operand*/, const Layout &layout) {
+  return layout.coversRoot();
+}
+
+LogicalResult PartOp::verify() {
+  const int64_t count = (*this)->getParentOfType<LoopOp>().getCount();
+  Shape shape(shapeOf(getSource()));
+  if (getAxis() < 0 || getAxis() >= std::ssize(shape) || count <= 0 ||
+      shape[getAxis()] % count != 0)
+    return emitOpError("needs an axis that the loop's count divides");
+  shape[getAxis()] /= count;
+  if (ArrayRef(shape) != getType().getShape())
+    return emitOpError("must have the shape of one part");
+  return success();
+}
+
+std::optional<Layout> PartOp::applyTo(Layout source) {
+  const int64_t count =
+      shapeOf(getSource())[getAxis()] / getType().getDimSize(getAxis());
+  Factors &factors = source.axes[getAxis()];
+  if (count == 1)
+    return source;
+  if (factors[0].size % count != 0)
+    return std::nullopt;
+  factors[0].size /= count;
+  source.step += factors[0].size * factors[0].stride;
+  factors = mergeFactors(factors);
+  return source;
+}
+
+} // namespace memopt::graph

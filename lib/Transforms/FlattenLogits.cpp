@@ -1,0 +1,144 @@
+#include "memopt/Transforms/Passes.h"
+
+#include "Logits.h"
+#include "Rewriting.h"
+#include "memopt/Dialect/Graph/Constants.h"
+
+using namespace mlir;
+
+namespace memopt {
+#define GEN_PASS_DEF_FLATTENLOGITS
+#include "format/Error.h"
+#include "memopt/Transforms/Passes.h.inc"
+
+namespace {
+
+using namespace graph;
+
+/// Takes a tensor that has the leading axes of some value to the loss's rows.
+using RowPicker = std::function<Value(Value)>;
+
+class Flattener {
+public:
+  Flattener(graph::Builder &b, Value logits, int64_t most)
+      : b(b), logits(logits), classes(shapeOf(logits).back()),
+        rows(countOf(logits) / classes), paddedRows(rows) {
+    // Tensor cores want multiples of 8.
+    if (countChunks(rows, most) == 0)
+      paddedRows = static_cast<int64_t>(
+          llvm::alignTo(rows, (most % 8 == 0 ? 8 : 1) * ceilDiv(rows, most)));
+    if (rows > most)
+      flat = flatten(
+          logits,
+          [&](Value tensor) {
+            return pad(b.reshape(tensor, {rows, shapeOf(tensor).back()}), 0);
+          },
+          0);
+  }
+
+  Value rebuildLoss(CrossEntropyOp loss) {
+    if (!flat || !hasProduct)
+      return nullptr;
+    const Value labels =
+        pad(b.reshape(loss.getLabels(), rows), loss.getIgnored());
+    return restore(b.crossEntropy(flat, labels, loss.getIgnored()),
+                   shapeOf(loss));
+  }
+
+  Value rebuildLogits() {
+    return flat && hasProduct ? restore(flat, shapeOf(logits)) : logits;
+  }
+
+private:
+  Value pad(Value tensor, Number fill) {
+    return b.pad(tensor, 0, 0, paddedRows - rows, fill);
+  }
+
+  Value restore(Value tensor, ArrayRef<int64_t> shape) {
+    return b.reshape(b.slice(tensor, 0, 0, rows), shape);
+  }
+
+  /// Null if more than elementwise ops and views of rows follow the products,
+  /// or something else reads them.
+  Value flatten(Value value, const RowPicker &pick, int depth) {
+    constexpr int kDeepest = 24;
+    const Shape leading = llvm::to_vector<4>(llvm::seq(rankOf(value) - 1));
+    const Layout layout = layoutOf(value);
+    if (llvm::none_of(leading,
+                      [&](int64_t axis) { return layout.variesAlong(axis); }))
+      return b.broadcast(b.reshape(narrow(b, value, leading), classes),
+                         {paddedRows, classes});
+    Operation *op = value.getDefiningOp();
+    if (!value.hasOneUse() || depth > kDeepest)
+      return nullptr;
+    if (auto product = dyn_cast<MatmulOp>(op)) {
+      Value bias = product.getBias();
+      if (!widens(product) ||
+          (product.hasAddend() && !(bias = flatten(bias, pick, depth + 1))))
+        return nullptr;
+      hasProduct = true;
+      return b.matmul(pick(product.getLhs()), product.getRhs(), bias);
+    }
+    if (isa<MapOp>(op)) {
+      SmallVector<Value> operands;
+      for (const Value operand : op->getOperands())
+        if (!operands.emplace_back(flatten(operand, pick, depth + 1)))
+          return nullptr;
+      return b.make<MapOp>(typeOf(value).clone({paddedRows, classes}),
+                           cast<MapOp>(op).getFunction(), operands);
+    }
+    if (!keepsRows(op))
+      return nullptr;
+    return flatten(
+        op->getOperand(0),
+        [&](Value tensor) {
+          Shape shape(shapeOf(value));
+          shape.back() = shapeOf(tensor).back();
+          Operation *view = b.clone(*op);
+          view->setOperand(0, tensor);
+          view->getResult(0).setType(typeOf(tensor).clone(shape));
+          return pick(view->getResult(0));
+        },
+        depth + 1);
+  }
+
+  bool keepsRows(Operation *op) const {
+    if (auto transpose = dyn_cast<TransposeOp>(op))
+      return transpose.getPermutation().back() == rankOf(transpose) - 1;
+    return isa<ReshapeOp, SliceOp>(op) &&
+           shapeOf(op->getOperand(0)).back() == classes;
+  }
+
+  graph::Builder &b;
+  Value logits;
+  int64_t classes;
+  int64_t rows;
+  int64_t paddedRows;
+  Value flat;
+  bool hasProduct = false;
+};
+
+struct FlattenLogits : impl::FlattenLogitsBase<FlattenLogits> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    if (rows <= 0) {
+      emitError(UnknownLoc::get(&getContext()),
+                "a chunk needs at least one row");
+      return signalPassFailure();
+    }
+    rewriteEach(getOperation(), [&](graph::Builder &b, Operation *op) -> Value {
+      if (auto loss = dyn_cast<CrossEntropyOp>(op)) {
+        b.location = sourceOf(loss.getLogits()).getLoc();
+        return Flattener(b, loss.getLogits(), rows).rebuildLoss(loss);
+      }
+      if (isa<OutputOp>(op) && rankOf(op->getOperand(0)) >= 2)
+        op->setOperand(0,
+                       Flattener(b, op->getOperand(0), rows).rebuildLogits());
+      return nullptr;
+    });
+  }
+};
+
+} // namespace
+} // namespace memopt

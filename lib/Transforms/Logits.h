@@ -1,0 +1,25 @@
+#ifndef MEMOPT_TRANSFORMS_LOGITS_H
+#define MEMOPT_TRANSFORMS_LOGITS_H
+
+#include "memopt/Dialect/Graph/Ops.h"
+
+namespace memopt {
+
+/// The fewest equal chunks of at most `most` rows, or 0 if that takes more than
+/// twice as many as unequal ones would.
+inline int64_t countChunks(int64_t rows, int64_t most) {
+  const int64_t fewest = llvm::divideCeilSigned(rows, most);
+  for (int64_t chunks = fewest; chunks <= 2 * fewest; ++chunks)
+    if (rows % chunks == 0)
+      return chunks;
+  return 0;
+}
+
+/// Whether a product's result is wider than its input, as logits are.
+inline bool widens(graph::MatmulOp product) {
+  return rankOf(product) == 2 && shapeOf(product)[1] > product.getDepth();
+}
+
+} // namespace memopt
+
+#endif
