@@ -36,7 +36,10 @@ LogicalResult forEachMatch(ModuleOp module, const std::string &pattern,
         !variable.getType().getElementType().isF32())
       continue;
     example = variable.getSymName();
-    if (matches(*glob, example)) {
+    SmallVector<StringRef> names = {example};
+    if (const ArrayAttr aliases = variable.getAliasesAttr())
+      llvm::append_range(names, aliases.getAsValueRange<StringAttr>());
+    if (llvm::any_of(names, [&](StringRef name) { return matches(*glob, name); })) {
       matched = true;
       action(variable);
     }

@@ -2,11 +2,15 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
 import torch
+
+from memopt import weightless
 
 _WRAPPED = "wrapped."
 
@@ -25,11 +29,16 @@ class _Wrapper(torch.nn.Module):
         return tuple(result[name] for name in self.outputs)
 
 
-def _restore_names(graph: onnx.GraphProto) -> None:
+def _rename(graph: onnx.GraphProto, new_name: Callable[[str], str]) -> None:
     for value in (*graph.initializer, *graph.value_info):
-        value.name = value.name.removeprefix(_WRAPPED)
+        value.name = new_name(value.name)
     for node in graph.node:
-        node.input[:] = [name.removeprefix(_WRAPPED) for name in node.input]
+        node.input[:] = [new_name(name) for name in node.input]
+
+
+def _restore_names(graph: onnx.GraphProto) -> None:
+    _rename(graph, lambda name: name.removeprefix(_WRAPPED))
+    for node in graph.node:
         for entry in node.metadata_props:
             if entry.key == "pkg.torch.onnx.name_scopes":
                 entry.value = entry.value.replace(f"'{_WRAPPED}", "'")
@@ -55,43 +64,81 @@ def _embed_buffers(graph: onnx.GraphProto, model: torch.nn.Module, folder: Path)
             tensor.ClearField("data_location")
 
 
+def _describe_parameters(graph: onnx.GraphProto, model: torch.nn.Module) -> None:
+    """Marks frozen weights, and gives a tied one the name that checkpoints have."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    names: dict[torch.nn.Parameter, list[str]] = {}
+    for name, parameter in parameters.items():
+        names.setdefault(parameter, []).append(name)
+    renamed = {}
+    for tensor in graph.initializer:
+        if tensor.name not in parameters:
+            continue
+        parameter = parameters[tensor.name]
+        renamed[tensor.name], *aliases = names[parameter]
+        if aliases:
+            tensor.metadata_props.add(key="memopt.aliases", value=",".join(aliases))
+        if not parameter.requires_grad:
+            tensor.metadata_props.add(key="memopt.frozen", value="1")
+    _rename(graph, lambda name: renamed.get(name, name))
+
+
+def _describe_model(proto: onnx.ModelProto, model: torch.nn.Module) -> None:
+    proto.metadata_props.add(key="memopt.prefix", value="")
+    config = getattr(model, "config", None)
+    if config is not None and hasattr(config, "to_json_string"):
+        proto.metadata_props.add(key="memopt.model_name", value=config.name_or_path)
+        proto.metadata_props.add(key="memopt.model_config", value=config.to_json_string())
+
+
+def _trace(model: torch.nn.Module, batch: Mapping[str, torch.Tensor]) -> torch.onnx.ONNXProgram:
+    outputs = ["loss", "logits"] if "labels" in batch else ["logits"]
+    config = getattr(model, "config", None)
+    # It warns of every optional package that is absent.
+    logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
+    with ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+        if config is not None and getattr(config, "use_cache", False):
+            undo.callback(setattr, config, "use_cache", config.use_cache)
+            config.use_cache = False
+        undo.enter_context(weightless.stand_ins(model))
+        program = torch.onnx.export(
+            _Wrapper(model, list(batch), outputs).train(),
+            # The exporter would make one input of a tensor that is given twice.
+            tuple(tensor.clone() for tensor in batch.values()),
+            input_names=list(batch),
+            output_names=outputs,
+            dynamo=True,
+            optimize=False,
+            verbose=False,
+        )
+    assert program is not None
+    return program
+
+
 def export(
     model: torch.nn.Module, batch: Mapping[str, torch.Tensor], path: str | os.PathLike[str]
 ) -> None:
     """Writes `model` to `path`, with its weights in a file beside it.
 
     `batch` holds the model's keyword arguments for one step, and fixes their shapes. The outputs
-    are the loss, if the batch has `labels`, and the logits. Parameters keep their names.
+    are the loss, if the batch has `labels`, and the logits. Parameters keep their names, and those
+    that need no gradient stay frozen. A model on the meta device is written without weights.
     """
-    outputs = ["loss", "logits"] if "labels" in batch else ["logits"]
-    config = getattr(model, "config", None)
-    used_cache = getattr(config, "use_cache", False)
-    modes = {module: module.training for module in model.modules()}
-    # It warns of every optional package that is absent.
-    logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
-    try:
-        if used_cache:
-            model.config.use_cache = False
-        torch.onnx.export(
-            _Wrapper(model, list(batch), outputs).train(),
-            # The exporter would make one input of a tensor that is given twice.
-            tuple(tensor.clone() for tensor in batch.values()),
-            path,
-            input_names=list(batch),
-            output_names=outputs,
-            dynamo=True,
-            optimize=False,
-            external_data=True,
-            verbose=False,
-        )
-    finally:
-        if used_cache:
-            model.config.use_cache = used_cache
-        for module, training in modes.items():
-            module.training = training
-
-    proto = onnx.load(path, load_external_data=False)
+    path = Path(path)
+    program = _trace(model, batch)
+    if weightless.has_weights(model):
+        program.save(path, external_data=True)
+        proto = onnx.load(path, load_external_data=False)
+    else:
+        for name, _ in model.named_parameters(prefix=_WRAPPED[:-1], remove_duplicate=False):
+            if name in program.model.graph.initializers:
+                weightless.leave_out(program.model.graph.initializers[name], f"{path.name}.absent")
+        proto = ir.to_proto(program.model)
     _restore_names(proto.graph)
+    _describe_parameters(proto.graph, model)
+    _describe_model(proto, model)
     _enable_attention_dropout(proto.graph)
-    _embed_buffers(proto.graph, model, Path(path).parent)
-    Path(path).write_bytes(proto.SerializeToString())
+    _embed_buffers(proto.graph, model, path.parent)
+    path.write_bytes(proto.SerializeToString())
