@@ -28,7 +28,7 @@ struct Census {
   explicit Census(ModuleOp planned) {
     DenseSet<StringRef> factors;
     for (graph::AdapterOp adapter : planned.getOps<graph::AdapterOp>())
-      factors.insert({adapter.getDown(), adapter.getUp()});
+      factors.insert_range(ArrayRef{adapter.getDown(), adapter.getUp()});
     for (VariableOp variable : planned.getOps<VariableOp>()) {
       if (variable.getRole() == VariableRole::Trained)
         trained.add(variable);

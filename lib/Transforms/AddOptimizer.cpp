@@ -1,5 +1,6 @@
 #include "memopt/Transforms/Passes.h"
 
+#include "Moment.h"
 #include "Rewriting.h"
 #include "format/Program.h"
 
@@ -9,7 +10,6 @@ using namespace mlir;
 
 namespace memopt {
 #define GEN_PASS_DEF_ADDOPTIMIZER
-#include "Moment.h"
 #include "memopt/Transforms/Passes.h.inc"
 
 namespace {

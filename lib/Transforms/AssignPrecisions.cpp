@@ -1,12 +1,12 @@
 #include "memopt/Transforms/Passes.h"
 
 #include "Rewriting.h"
+#include "memopt/Analysis/Activity.h"
 
 using namespace mlir;
 
 namespace memopt {
 #define GEN_PASS_DEF_ASSIGNPRECISIONS
-#include "memopt/Analysis/Activity.h"
 #include "memopt/Transforms/Passes.h.inc"
 
 namespace {

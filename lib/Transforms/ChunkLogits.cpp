@@ -149,8 +149,9 @@ private:
                    llvm::range_size(entry.getOps<StreamOp>()));
     loop.finish(streamed);
     graph::Builder b(OpBuilder::atBlockEnd(entry.getBody()), streamed.getLoc());
-    b.make<StreamOp>(streamed.getName(),
-                     typeOf(streamed.getValue()).clone(b.getF32Type()));
+    b.make<StreamOp>(
+        streamed.getName(),
+        graph::Builder::tensor(shapeOf(streamed.getValue()), b.getF32Type()));
     streamed.erase();
   }
 

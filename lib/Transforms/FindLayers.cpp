@@ -8,13 +8,13 @@
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
+#include <map>
 
 using namespace mlir;
 
 namespace memopt {
 #define GEN_PASS_DEF_FINDLAYERS
 #include "memopt/Transforms/Passes.h.inc"
-#include <map>
 
 namespace {
 

@@ -2,13 +2,13 @@
 
 #include "Logits.h"
 #include "Rewriting.h"
+#include "format/Error.h"
 #include "memopt/Dialect/Graph/Constants.h"
 
 using namespace mlir;
 
 namespace memopt {
 #define GEN_PASS_DEF_FLATTENLOGITS
-#include "format/Error.h"
 #include "memopt/Transforms/Passes.h.inc"
 
 namespace {

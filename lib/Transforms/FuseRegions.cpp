@@ -1,6 +1,7 @@
 #include "memopt/Transforms/Passes.h"
 
 #include "FusionGroups.h"
+#include "Rewriting.h"
 #include "format/Error.h"
 #include "memopt/Dialect/Graph/Functions.h"
 
@@ -8,7 +9,6 @@ using namespace mlir;
 
 namespace memopt {
 #define GEN_PASS_DEF_FUSEREGIONS
-#include "Rewriting.h"
 #include "memopt/Transforms/Passes.h.inc"
 
 namespace {

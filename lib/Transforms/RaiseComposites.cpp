@@ -1,5 +1,6 @@
 #include "memopt/Transforms/Passes.h"
 
+#include "Epilogues.h"
 #include "Rewriting.h"
 #include "memopt/Dialect/Graph/Functions.h"
 
@@ -9,7 +10,6 @@ using namespace mlir;
 
 namespace memopt {
 #define GEN_PASS_DEF_RAISECOMPOSITES
-#include "Epilogues.h"
 #include "memopt/Transforms/Passes.h.inc"
 
 namespace {

@@ -39,7 +39,8 @@ LogicalResult forEachMatch(ModuleOp module, const std::string &pattern,
     SmallVector<StringRef> names = {example};
     if (const ArrayAttr aliases = variable.getAliasesAttr())
       llvm::append_range(names, aliases.getAsValueRange<StringAttr>());
-    if (llvm::any_of(names, [&](StringRef name) { return matches(*glob, name); })) {
+    if (llvm::any_of(names,
+                     [&](StringRef name) { return matches(*glob, name); })) {
       matched = true;
       action(variable);
     }

@@ -111,8 +111,8 @@ private:
       if (failed(runBlock(*loop.getBody())))
         return failure();
     }
-    for (const auto &[buffer, writer] : std::exchange(filling, {}))
-      written.insert(buffer);
+    written.insert_range(filling.keys());
+    filling.clear();
     return success();
   }
 

@@ -5,7 +5,7 @@ import memopt
 import pytest
 import torch
 
-from models import padded_rows, take, tiny_distilbert
+from models import padded_rows, take, tiny_distilbert, tiny_llama
 from tools import HAS_GPU, write_rows
 
 ON_GPU = pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
@@ -40,3 +40,12 @@ def classifier(tmp_path_factory):
 def noisy_classifier(tmp_path_factory):
     """The same, with half of everything dropped."""
     return export_classifier(tmp_path_factory.mktemp("noisy"), dropout=0.5)
+
+
+@pytest.fixture(scope="session")
+def decoder(tmp_path_factory):
+    """A small Llama with grouped queries, at 4 x 24, and 10 rows for it."""
+    folder = tmp_path_factory.mktemp("decoder")
+    model, rows = tiny_llama(), padded_rows(10, 24)
+    memopt.export(model, take(rows, 0, 4), folder / "model.onnx")
+    return Exported(model, rows, folder / "model.onnx", write_rows(rows, folder / "rows"))

@@ -12,6 +12,7 @@ import transformers
 from models import (
     LossOf,
     assert_gradients_agree,
+    check_gradients,
     export_plainly,
     padded_rows,
     read_banking77,
@@ -19,34 +20,10 @@ from models import (
     tiny_distilbert,
     tiny_llama,
     torch_gradients,
+    train_in_pytorch,
     unsettle,
 )
 from tools import DATA, GRADIENT_PLAN, Run, call, compile_model, first_gradients, write_rows
-
-
-def check_gradients(module, batch, model, folder, device, *options):
-    program = folder / "gradients.mopt"
-    target = "--target=cpu" if device == "--device=cpu" else "--precision=fp32"
-    report = compile_model(model, program, target, *GRADIENT_PLAN, *options)
-    data = write_rows(batch, folder / "batch")
-    loss, ours = first_gradients(
-        program, data, folder / "gradients", module.state_dict(), device, "--check"
-    )
-    expected_loss, theirs = torch_gradients(module, batch)
-    assert loss == pytest.approx(expected_loss, abs=1e-5)
-    assert_gradients_agree(ours, theirs)
-    return report
-
-
-def train_in_pytorch(model, batches, optimizer, schedule=None):
-    losses = []
-    for batch in batches:
-        losses.append(torch_gradients(model, batch)[0])
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        if schedule:
-            schedule.step()
-    return losses
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,11 @@
 
 import csv
 
+import pytest
 import torch
 import transformers
 
-from tools import DATA
+from tools import DATA, GRADIENT_PLAN, compile_model, first_gradients, write_rows
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -108,6 +109,31 @@ def assert_gradients_agree(ours, theirs):
     }
     assert not {name: share for name, share in shares.items() if not share <= 1}
     print("largest gradient error, as a share of the tolerance:", max(shares.values()))
+
+
+def check_gradients(module, batch, model, folder, device, *options):
+    program = folder / "gradients.mopt"
+    target = "--target=cpu" if device == "--device=cpu" else "--precision=fp32"
+    report = compile_model(model, program, target, *GRADIENT_PLAN, *options)
+    data = write_rows(batch, folder / "batch")
+    loss, ours = first_gradients(
+        program, data, folder / "gradients", module.state_dict(), device, "--check"
+    )
+    expected_loss, theirs = torch_gradients(module, batch)
+    assert loss == pytest.approx(expected_loss, abs=1e-5)
+    assert_gradients_agree(ours, theirs)
+    return report
+
+
+def train_in_pytorch(model, batches, optimizer, schedule=None):
+    losses = []
+    for batch in batches:
+        losses.append(torch_gradients(model, batch)[0])
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        if schedule:
+            schedule.step()
+    return losses
 
 
 def read_banking77(tokenizer, split, length):

@@ -58,6 +58,10 @@ class Run:
         return load_file(self.out / "model.safetensors")
 
     @property
+    def adapter(self):
+        return load_file(self.out / "adapter_model.safetensors")
+
+    @property
     def predictions(self):
         return load_file(self.out / "predictions.safetensors")
 

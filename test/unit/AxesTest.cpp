@@ -129,7 +129,8 @@ TEST(LoopAxes, PartsGiveTheWhole) {
   const Program program = buildProgram(*module);
   const Entry &compiled = *program.entries[0];
   const auto backend = createCpuBackend(program);
-  initializeVariables(*backend, program, {.source = "random"});
+  WeightSource weights(program, {.source = "random"});
+  initializeVariables(*backend, program, weights);
   backend->run(compiled);
   for (size_t index = 1; index < compiled.outputs.size(); index += 2) {
     const std::vector<float> whole = readOutput(*backend, compiled, index);
