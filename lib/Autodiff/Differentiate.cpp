@@ -9,6 +9,35 @@ namespace {
 
 using namespace graph;
 
+/// Last op first, except that a map which only one map reads follows that one,
+/// so that their gradients fuse.
+SmallVector<Operation *> orderBackward(Block &block) {
+  llvm::SetVector<Operation *> order;
+  for (Operation &op : llvm::reverse(block)) {
+    size_t next = order.size();
+    for (order.insert(&op); next < order.size(); ++next)
+      for (const Value operand : order[next]->getOperands())
+        if (isa<MapOp>(order[next]) && operand.hasOneUse() && operand.getDefiningOp<MapOp>())
+          order.insert(operand.getDefiningOp());
+  }
+  return SmallVector<Operation *>(order.getArrayRef());
+}
+
+/// Rounds a cotangent where it is made, so that it does not wait in f32.
+void hoistRounding(iterator_range<Block::iterator> backward) {
+  DenseSet<Operation *> maps;
+  for (Operation &op : llvm::make_early_inc_range(backward)) {
+    auto map = dyn_cast<MapOp>(op);
+    if (!map)
+      continue;
+    maps.insert(map);
+    const Value input = map.getInputs()[0];
+    if (map.getFunction() == Function::Copy && maps.contains(input.getDefiningOp()) &&
+        bytesOf(typeOf(map)) < bytesOf(typeOf(input)))
+      map->moveAfter(input.getDefiningOp());
+  }
+}
+
 class ReverseSweep final : public Cotangents {
 public:
   explicit ReverseSweep(EntryOp entry)
@@ -38,10 +67,10 @@ public:
   }
 
   std::optional<Gradients> run(Block &block, Value result, Value cotangent) {
+    const SmallVector<Operation *> order = orderBackward(block);
     add(result, [&] { return cotangent; });
     Gradients gradients;
-    for (Operation *op :
-         llvm::to_vector(llvm::make_pointer_range(llvm::reverse(block)))) {
+    for (Operation *op : order) {
       if (llvm::none_of(op->getResults(),
                         [&](Value each) { return terms.contains(each); }))
         continue;
@@ -54,6 +83,7 @@ public:
         return std::nullopt;
       }
     }
+    hoistRounding(make_range(std::next(order.front()->getIterator()), block.end()));
     return gradients;
   }
 

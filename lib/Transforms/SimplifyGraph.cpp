@@ -41,6 +41,8 @@ struct SimplifyGraph : impl::SimplifyGraphBase<SimplifyGraph> {
       if (op->getPrevNode() == nullptr)
         evaluator = Evaluator(kMaxFoldedElements);
       auto map = dyn_cast<MapOp>(op);
+      if (!map && isa<Evaluable>(op) && op->getNumOperands() > 0)
+        return foldUniform(b, op->getResult(0), evaluator);
       if (!map)
         return nullptr;
       return b.broadcast(foldUniform(b, simplifyMap(b, map), evaluator),

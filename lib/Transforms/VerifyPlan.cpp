@@ -104,10 +104,8 @@ private:
   LogicalResult runLoop(exec::LoopOp loop) {
     for (int64_t turn = 0; turn < std::min<int64_t>(loop.getCount(), 2);
          ++turn) {
-      for (const BufferOp buffer : loop.getOps<BufferOp>()) {
+      for (const BufferOp buffer : loop.getOps<BufferOp>())
         written.erase(buffer);
-        spoilers.erase(buffer);
-      }
       if (failed(runBlock(*loop.getBody())))
         return failure();
     }
@@ -159,6 +157,7 @@ private:
     if (!fillsBuffer(view) || !written.insert(buffer).second)
       return writer->emitOpError(
           "must write all of a buffer, and be alone in that");
+    spoilers.erase(buffer);
     occupy(writer, buffer);
     return success();
   }
