@@ -17,7 +17,8 @@ SmallVector<Operation *> orderBackward(Block &block) {
     size_t next = order.size();
     for (order.insert(&op); next < order.size(); ++next)
       for (const Value operand : order[next]->getOperands())
-        if (isa<MapOp>(order[next]) && operand.hasOneUse() && operand.getDefiningOp<MapOp>())
+        if (isa<MapOp>(order[next]) && operand.hasOneUse() &&
+            operand.getDefiningOp<MapOp>())
           order.insert(operand.getDefiningOp());
   }
   return SmallVector<Operation *>(order.getArrayRef());
@@ -32,7 +33,8 @@ void hoistRounding(iterator_range<Block::iterator> backward) {
       continue;
     maps.insert(map);
     const Value input = map.getInputs()[0];
-    if (map.getFunction() == Function::Copy && maps.contains(input.getDefiningOp()) &&
+    if (map.getFunction() == Function::Copy &&
+        maps.contains(input.getDefiningOp()) &&
         bytesOf(typeOf(map)) < bytesOf(typeOf(input)))
       map->moveAfter(input.getDefiningOp());
   }
@@ -83,7 +85,8 @@ public:
         return std::nullopt;
       }
     }
-    hoistRounding(make_range(std::next(order.front()->getIterator()), block.end()));
+    hoistRounding(
+        make_range(std::next(order.front()->getIterator()), block.end()));
     return gradients;
   }
 

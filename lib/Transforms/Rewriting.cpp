@@ -27,7 +27,8 @@ void rewriteEach(ModuleOp module,
   for (Block *block : blocksOf(module)) {
     for (Operation &op : *block) {
       graph::Builder b(&op);
-      if (const Value replacement = rewrite(b, &op))
+      if (const Value replacement = rewrite(b, &op);
+          replacement && replacement != op.getResult(0))
         op.getResult(0).replaceAllUsesWith(replacement);
     }
     eraseDeadOps(*block);

@@ -63,7 +63,9 @@ void encodeNf4(std::span<const float> block, float scale, uint8_t *packed) {
 }
 
 void encodeInt8(std::span<const float> row, float scale, uint8_t *codes) {
-  const float gain = std::isfinite(127 / scale) ? 127 / scale : 0;
+  // By the reciprocal, which decides ties as bitsandbytes does.
+  const float inverse = 1 / scale * 127;
+  const float gain = std::isfinite(inverse) ? inverse : 0;
   for (const float weight : row)
     *codes++ = static_cast<uint8_t>(std::lrint(weight * gain));
 }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <blis.h>
+#include <cstdlib>
+#include <mutex>
 
 namespace memopt::cpu {
 
@@ -59,8 +61,18 @@ void writeMatrix(const Matrix &matrix, const Tensor &tensor, int64_t offset,
                  DType::F32);
 }
 
+/// BLIS gives a processor that is newer than itself plain C, four times slower.
+static void chooseBlisKernels() {
+  if (bli_cpuid_query_id() == BLIS_ARCH_GENERIC &&
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    setenv("BLIS_ARCH_TYPE", std::to_string(BLIS_ARCH_HASWELL).c_str(),
+           /*replace=*/0);
+}
+
 void multiply(const Matrix &lhs, const Matrix &rhs, const Matrix &result,
               float scale, float keep) {
+  static std::once_flag chosen;
+  std::call_once(chosen, chooseBlisKernels);
   bli_sgemm(BLIS_NO_TRANSPOSE, BLIS_NO_TRANSPOSE, result.rows, result.columns,
             lhs.columns, &scale, lhs.data, lhs.rowStride, lhs.columnStride,
             rhs.data, rhs.rowStride, rhs.columnStride, &keep, result.data,

@@ -1,12 +1,19 @@
 """What only a GPU can show."""
 
+import copy
 import re
 import shutil
+import statistics
 import subprocess
 
+import memopt
 import pytest
+import torch
+import transformers
+from adapters import PROJECTIONS, adapter_gradients, peft_gradients, wrap
 
-from tools import HAS_GPU, Run, call, command, compile_model
+from models import padded_rows, tiny_llama
+from tools import GRADIENT_PLAN, HAS_GPU, Run, call, command, compile_model, write_rows
 
 pytestmark = pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
 needs_sanitizer = pytest.mark.skipif(
@@ -31,6 +38,16 @@ def test_the_sanitizer_is_clean(noisy_classifier, precision, tmp_path):
     done = sanitize(tmp_path / "model.mopt", noisy_classifier.data, tmp_path / "run")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "ERROR SUMMARY: 0 errors" in done.stdout
+
+
+@needs_sanitizer
+def test_the_sanitizer_is_clean_on_qlora(tmp_path):
+    model, rows = tiny_llama(vocab_size=601, intermediate_size=85), padded_rows(3, 367)
+    memopt.export(model, rows, tmp_path / "model.onnx")
+    options = ("--lora-rank=64", "--lora-dropout=0.1", "--quantize=nf4", "--optimizer=adamw8bit")
+    compile_model(tmp_path / "model.onnx", tmp_path / "model.mopt", *options, "--train=lm_head.*")
+    done = sanitize(tmp_path / "model.mopt", write_rows(rows, tmp_path / "rows"), tmp_path / "run")
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @needs_sanitizer
@@ -62,3 +79,42 @@ def test_a_target_that_allows_too_little_is_refused(classifier, tmp_path):
     compile_model(classifier.onnx, program, "--budget=64MiB", "--target", tmp_path / "card.json")
     message = call("run", program, "--data", classifier.data, "--out", tmp_path / "run", status=3)
     assert "above its budget of 64.00 MiB" in message
+
+
+def test_two_layers_of_llama_8b_in_bf16(tmp_path):
+    """Our error against PyTorch's fp32 is near that of PyTorch's own bf16."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    config = transformers.LlamaConfig(num_hidden_layers=2, use_cache=False, **sizes, **heads)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(tmp_path / "base")
+    narrow = wrap(model, tmp_path / "start", r=16, lora_alpha=16, target_modules=PROJECTIONS)
+    wide = copy.deepcopy(narrow).float()
+    batches = [
+        dict.fromkeys(("input_ids", "labels"), ids) for ids in torch.randint(128256, (3, 1, 2048))
+    ]
+    with torch.device("meta"):
+        empty = transformers.LlamaForCausalLM(config)
+    memopt.export(empty, batches[0], tmp_path / "model.onnx")
+    program = tmp_path / "model.mopt"
+    compile_model(
+        tmp_path / "model.onnx", program, "--lora-rank=16", "--budget=min", *GRADIENT_PLAN
+    )
+
+    errors = {"ours": [], "theirs": []}
+    for index, batch in enumerate(batches):
+        paths = (write_rows(batch, tmp_path / "batch"), tmp_path / "start", tmp_path / str(index))
+        _, ours = adapter_gradients(program, *paths, "--weights", tmp_path / "base")
+        on_gpu = {name: ids.cuda() for name, ids in batch.items()}
+        _, exact = peft_gradients(wide, on_gpu)
+        with torch.autocast("cuda", torch.bfloat16):
+            _, theirs = peft_gradients(narrow, on_gpu)
+        for side, gradients in (("ours", ours), ("theirs", theirs)):
+            errors[side] += [
+                ((gradients[n].cuda() - g).norm() / g.norm()).item() for n, g in exact.items()
+            ]
+    medians = {side: statistics.median(values) for side, values in errors.items()}
+    print("median relative error:", medians)
+    assert medians["ours"] <= 1.5 * medians["theirs"]

@@ -33,7 +33,9 @@ def plain(logits, labels, **options):
 LOSSES = {
     "plain": plain,
     "shifted": lambda logits, labels: plain(logits[:, :-1], labels[:, 1:]),
-    "classes second": lambda logits, labels: functional.cross_entropy(logits.mT, labels),
+    "classes second": lambda logits, labels: functional.cross_entropy(
+        logits.transpose(1, 2), labels
+    ),
     "soft cap": lambda logits, labels: plain((logits / 3).tanh() * 3, labels),
     "log of the mean": lambda logits, labels: plain(logits, labels).log(),
     "class weights": lambda logits, labels: plain(

@@ -217,6 +217,12 @@ def test_export_without_weights(decoder, tmp_path):
     assert_same_logits(ours, decoder.model(**decoder.rows).logits)
 
 
+def next_token_loss(logits, labels, **_):
+    """PyTorch's fp32 softmax over a whole vocabulary is itself off by most of the tolerance."""
+    rows = logits[:, :-1].flatten(0, 1).double()
+    return torch.nn.functional.cross_entropy(rows, labels[:, 1:].flatten())
+
+
 @pytest.mark.parametrize("family", ["decoder", "encoder"])
 def test_pretrained_models(family, tmp_path):
     if family == "decoder":
@@ -238,6 +244,8 @@ def test_pretrained_models(family, tmp_path):
     next_tokens = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     batch["labels"] = next_tokens if family == "decoder" else torch.tensor([0, 1])
     wrapped = wrap(model, tmp_path / "start", r=8, lora_alpha=16, **config)
+    if family == "decoder":
+        wrapped.get_base_model().loss_function = next_token_loss
     memopt.export(model, batch, tmp_path / "model.onnx")
     program, data = tmp_path / "model.mopt", write_rows(batch, tmp_path / "rows")
     options += ["--lora-rank=8", "--lora-alpha=16", "--target=cpu"]

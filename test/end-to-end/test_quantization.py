@@ -64,7 +64,15 @@ def test_weights_decode_as_in_bitsandbytes(encoding, shape, device, tmp_path):
 def test_double_quantization_decodes_as_in_bitsandbytes(device, tmp_path):
     weight = make_weight(200, 192)
     ours, _ = decode(weight, "nf4", tmp_path, device)
-    torch.testing.assert_close(ours, round_trip(weight, "nf4"), rtol=1e-6, atol=0)
+    ours, theirs, exact = (
+        tensor.reshape(-1, 64)
+        for tensor in (ours, round_trip(weight, "nf4"), round_trip(weight, "nf4", False))
+    )
+    # On the CPU, bitsandbytes finds a scale's code in a table, and sometimes misses the nearest.
+    agrees = torch.isclose(ours, theirs, rtol=1e-6, atol=0).all(1)
+    is_nearer = (ours - exact).norm(dim=1) < (theirs - exact).norm(dim=1)
+    assert (agrees | is_nearer).all()
+    assert agrees.float().mean() > 0.99
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def assert_agrees_with_peft(wrapped, batch, program, start, *options):
     data = write_rows(batch, start.parent / "batch")
     loss, ours = adapter_gradients(program, data, start, start.parent / "gradients", *options)
     expected_loss, theirs = peft_gradients(wrapped, batch)
-    assert abs(loss - expected_loss) <= 1e-5 * max(1, expected_loss)
+    assert abs(loss - expected_loss) <= 1e-5 * max(1, expected_loss), (loss, expected_loss)
     assert_gradients_agree(ours, theirs)
 
 
@@ -77,8 +77,9 @@ def round_trip(weight, encoding, double_quant=True):
     if encoding == "int8":
         codes, scales, _ = bnb.int8_vectorwise_quant(weight.half())
         return bnb.int8_vectorwise_dequant(codes, scales)
+    # As one row, since its CPU kernel misplaces the scales of blocks that span rows.
     codes, state = bnb.quantize_4bit(
-        weight, blocksize=64, quant_type="nf4", compress_statistics=double_quant
+        weight.reshape(1, -1), blocksize=64, quant_type="nf4", compress_statistics=double_quant
     )
     return bnb.dequantize_4bit(codes, state).reshape(weight.shape)
 

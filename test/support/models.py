@@ -107,7 +107,8 @@ def assert_gradients_agree(ours, theirs):
         name: ((gradient - theirs[name]).norm() / (1e-4 * theirs[name].norm() + 1e-7)).item()
         for name, gradient in ours.items()
     }
-    assert not {name: share for name, share in shares.items() if not share <= 1}
+    wrong = {name: share for name, share in shares.items() if not share <= 1}
+    assert not wrong, wrong
     print("largest gradient error, as a share of the tolerance:", max(shares.values()))
 
 
