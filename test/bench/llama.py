@@ -17,7 +17,7 @@ import transformers
 from measuring import time_memopt, time_peer, time_steps
 from tools import write_rows
 
-STEPS, WARM_UP = 8, 2
+STEPS, WARM_UP = 7, 2
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 

@@ -11,7 +11,16 @@ import transformers
 from adapters import PROJECTIONS, assert_agrees_with_peft, logits_in_new_process, wrap
 from safetensors.torch import load_file
 
-from models import LossOf, export_plainly, padded_rows, take, tiny_distilbert, tiny_llama, unsettle
+from models import (
+    LossOf,
+    check_gradients,
+    export_plainly,
+    padded_rows,
+    take,
+    tiny_distilbert,
+    tiny_llama,
+    unsettle,
+)
 from tools import GRADIENT_PLAN, Run, call, compile_model, write_rows
 
 ENCODER_TARGETS = ["q_lin", "k_lin", "v_lin", "out_lin"]
@@ -258,3 +267,14 @@ def test_pretrained_models(family, tmp_path):
     theirs = logits_in_new_process(kind, name, adapter, data)
     print("largest difference in logits:", (ours - theirs).abs().max().item())
     assert (ours - theirs).norm() <= 1e-5 * theirs.norm()
+
+
+def test_a_decoder_without_a_mask_is_only_causal(tmp_path):
+    """transformers then builds a mask of packed sequences from constant positions."""
+    model, rows = tiny_llama(), padded_rows(2, 24)
+    batch = {"input_ids": rows["input_ids"], "labels": rows["labels"]}
+    memopt.export(model, batch, tmp_path / "model.onnx")
+    assert (
+        check_gradients(model, batch, tmp_path / "model.onnx", tmp_path, "--device=cpu")["notes"]
+        == []
+    )

@@ -2,6 +2,7 @@
 
 import re
 
+import memopt
 import pytest
 import torch
 
@@ -78,15 +79,19 @@ def test_every_route_compiles_to_the_same_bytes(classifier, tmp_path):
     assert "planned already" in again
 
 
-def test_the_module_parses_back_after_every_pass(noisy_classifier, tmp_path):
+def test_the_module_parses_back_after_every_pass(tmp_path):
     model = tmp_path / "model.mlir"
-    call("import", noisy_classifier.onnx, "-o", model)
-    call("opt", model, "--budget=2GiB", "--target=h100", "-o", tmp_path / "planned.mlir")
+    memopt.export(tiny_llama(attention_dropout=0.1), padded_rows(3, 367), tmp_path / "model.onnx")
+    call("import", tmp_path / "model.onnx", "-o", model)
+    options = ("--budget=2GiB", "--target=h100", "--lora-rank=8", "--quantize=nf4")
+    call("opt", model, *options, "-o", tmp_path / "planned.mlir")
     call("opt", tmp_path / "planned.mlir", "-o", tmp_path / "expected.mlir")
     for name in (
-        *("set-target=target=h100", "simplify-graph", "raise-composites", "raise-attention"),
-        *("simplify-graph", "derive-entries", "assign-precisions", "differentiate-loss"),
-        *("add-optimizer", "decompose-composites", "resolve-layouts", "fuse-regions"),
+        *("set-target=target=h100", "find-layers", "insert-lora", "simplify-graph"),
+        *("raise-composites", "raise-attention", "simplify-graph", "derive-entries"),
+        *("flatten-logits", "assign-precisions", "quantize-weights", "differentiate-loss"),
+        *("prune-gradients", "chunk-logits", "sink-dequantize", "add-optimizer"),
+        *("decompose-composites", "resolve-layouts", "fuse-regions"),
         *("rematerialize-values=budget=2147483648", "share-buffers", "verify-plan"),
     ):
         call("opt", model, f"--memopt-{name}", "-o", tmp_path / "next.mlir")

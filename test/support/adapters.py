@@ -56,18 +56,18 @@ def assert_agrees_with_peft(wrapped, batch, program, start, *options):
 _RELOAD = """
 import json, sys, peft, torch, transformers
 from safetensors.torch import load_file, save_file
-kind, base, options, adapter, data, out = sys.argv[1:]
+kind, base, adapter, data, out = sys.argv[1:]
 torch.manual_seed(12345)
-model = getattr(transformers, kind).from_pretrained(base, dtype=torch.float32, **json.loads(options))
+model = getattr(transformers, kind).from_pretrained(base, dtype=torch.float32)
 model = peft.PeftModel.from_pretrained(model, adapter).eval()
 with torch.no_grad():
     save_file({"logits": model(**load_file(data)).logits.contiguous()}, out)
 """
 
 
-def logits_in_new_process(kind, base, adapter, data, **options):
+def logits_in_new_process(kind, base, adapter, data):
     out = adapter.parent / "reloaded.safetensors"
-    arguments = (kind.__name__, base, json.dumps(options), adapter, data, out)
+    arguments = (kind.__name__, base, adapter, data, out)
     subprocess.run([sys.executable, "-c", _RELOAD, *map(str, arguments)], check=True)
     return load_file(out)["logits"]
 

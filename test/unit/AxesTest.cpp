@@ -37,7 +37,9 @@ graph.entry @train {
   %first = graph.slice %matrix {axis = 0, start = 1} : (tensor<8x8xf32>) -> tensor<1x8xf32>
   %bias = graph.reshape %first : (tensor<1x8xf32>) -> tensor<8xf32>
   %e = graph.matmul %d, %matrix, %bias : (!rows, tensor<8x8xf32>, tensor<8xf32>) -> !rows
-  %q = graph.reshape %e : (!rows) -> !heads
+  %added = graph.matmul %d, %matrix, %e : (!rows, tensor<8x8xf32>, !rows) -> !rows
+  %turned = graph.rotary %added, %d, %d : (!rows, !rows, !rows) -> !rows
+  %q = graph.reshape %turned : (!rows) -> !heads
   %k = graph.slice %q {axis = 2, start = 1} : (!heads) -> !keys
   %steps = graph.iota : tensor<4x4x1x6xi64>
   %shifts = graph.map sin %steps : (tensor<4x4x1x6xi64>) -> tensor<4x4x1x6xf32>

@@ -10,7 +10,7 @@ graph.entry @main {
   // CHECK: exec.buffer "activations" at [[X:[0-9]+]]
   %x = graph.input "x" : !m
   %w = graph.read @w : !m
-  // A product never works in place.
+  // A product never overwrites its factors.
   // CHECK: exec.buffer "weights" at 0 of @w
   // CHECK-NOT: at [[X]]
   // CHECK: exec.buffer "activations" at [[A:[0-9]+]]

@@ -143,3 +143,81 @@ module attributes {memopt.arena_bytes = 1024, memopt.persistent_bytes = 256} {
   exec.entry @main {
   }
 }
+
+// -----
+
+// A loop may fill an outer buffer in parts.
+module attributes {memopt.arena_bytes = 2048, memopt.persistent_bytes = 256} {
+  exec.entry @main {
+    %x_bytes = exec.buffer "activations" at 256 : memref<256xi8>
+    %x = exec.view %x_bytes : memref<256xi8> as memref<64xf32>
+    exec.input "x" %x : memref<64xf32>
+    %y_bytes = exec.buffer "activations" at 512 : memref<256xi8>
+    exec.loop 2 {
+      %part = exec.view %x_bytes : memref<256xi8> as memref<32xf32> {step = 32}
+      %t_bytes = exec.buffer "activations" at 768 : memref<128xi8>
+      %t = exec.view %t_bytes : memref<128xi8> as memref<32xf32>
+      exec.launch "cumsum" {} ins(%part) outs(%t) attributes {seconds = 0.0} : memref<32xf32>, memref<32xf32>
+      %u_bytes = exec.buffer "activations" at 1024 : memref<128xi8>
+      %u = exec.view %u_bytes : memref<128xi8> as memref<32xf32>
+      exec.launch "cumsum" {} ins(%t) outs(%u) attributes {seconds = 0.0} : memref<32xf32>, memref<32xf32>
+      %out = exec.view %y_bytes : memref<256xi8> as memref<32xf32> {step = 32}
+      exec.launch "cumsum" {} ins(%u) outs(%out) attributes {seconds = 0.0} : memref<32xf32>, memref<32xf32>
+    }
+    %y = exec.view %y_bytes : memref<256xi8> as memref<64xf32>
+    exec.output "y" %y : memref<64xf32>
+  }
+}
+
+// -----
+
+// Its parts must cover that buffer.
+module attributes {memopt.arena_bytes = 2048, memopt.persistent_bytes = 256} {
+  exec.entry @main {
+    %x_bytes = exec.buffer "activations" at 256 : memref<256xi8>
+    %x = exec.view %x_bytes : memref<256xi8> as memref<64xf32>
+    exec.input "x" %x : memref<64xf32>
+    %y_bytes = exec.buffer "activations" at 512 : memref<256xi8>
+    exec.loop 2 {
+      %part = exec.view %x_bytes : memref<256xi8> as memref<32xf32> {step = 32}
+      %t_bytes = exec.buffer "activations" at 768 : memref<128xi8>
+      %t = exec.view %t_bytes : memref<128xi8> as memref<32xf32>
+      exec.launch "cumsum" {} ins(%part) outs(%t) attributes {seconds = 0.0} : memref<32xf32>, memref<32xf32>
+      %u_bytes = exec.buffer "activations" at 1024 : memref<128xi8>
+      %u = exec.view %u_bytes : memref<128xi8> as memref<32xf32>
+      exec.launch "cumsum" {} ins(%t) outs(%u) attributes {seconds = 0.0} : memref<32xf32>, memref<32xf32>
+      %out = exec.view %y_bytes : memref<256xi8> as memref<32xf32> {step = 16}
+      // expected-error @+1 {{or alone fill it}}
+      exec.launch "cumsum" {} ins(%u) outs(%out) attributes {seconds = 0.0} : memref<32xf32>, memref<32xf32>
+    }
+    %y = exec.view %y_bytes : memref<256xi8> as memref<64xf32>
+    exec.output "y" %y : memref<64xf32>
+  }
+}
+
+// -----
+
+// What a turn has read last is still needed by the next.
+module attributes {memopt.arena_bytes = 2048, memopt.persistent_bytes = 256} {
+  exec.entry @main {
+    %x_bytes = exec.buffer "activations" at 256 : memref<256xi8>
+    %x = exec.view %x_bytes : memref<256xi8> as memref<64xf32>
+    exec.input "x" %x : memref<64xf32>
+    %y_bytes = exec.buffer "activations" at 512 : memref<256xi8>
+    exec.loop 2 {
+      %part = exec.view %x_bytes : memref<256xi8> as memref<32xf32> {step = 32}
+      %t_bytes = exec.buffer "activations" at 768 : memref<128xi8>
+      %t = exec.view %t_bytes : memref<128xi8> as memref<32xf32>
+      // expected-error @+1 {{that was overwritten}}
+      exec.launch "cumsum" {} ins(%part) outs(%t) attributes {seconds = 0.0} : memref<32xf32>, memref<32xf32>
+      %u_bytes = exec.buffer "activations" at 256 : memref<128xi8>
+      %u = exec.view %u_bytes : memref<128xi8> as memref<32xf32>
+      // expected-note @+1 {{overwritten here}}
+      exec.launch "cumsum" {} ins(%t) outs(%u) attributes {seconds = 0.0} : memref<32xf32>, memref<32xf32>
+      %out = exec.view %y_bytes : memref<256xi8> as memref<32xf32> {step = 32}
+      exec.launch "cumsum" {} ins(%u) outs(%out) attributes {seconds = 0.0} : memref<32xf32>, memref<32xf32>
+    }
+    %y = exec.view %y_bytes : memref<256xi8> as memref<64xf32>
+    exec.output "y" %y : memref<64xf32>
+  }
+}

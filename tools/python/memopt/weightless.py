@@ -29,7 +29,7 @@ def _compute_buffers(owner: torch.nn.Module, module: torch.nn.Module, names: lis
 
 @contextmanager
 def stand_ins(model: torch.nn.Module) -> Iterator[None]:
-    """Gives each parameter one element of storage for the time being, and each buffer its values."""
+    """Meanwhile, each parameter has one element of storage, and each buffer its values."""
     owners = {
         module: owner
         for owner in model.modules()

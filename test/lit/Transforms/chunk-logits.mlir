@@ -1,0 +1,30 @@
+// RUN: memopt-opt %s --memopt-derive-entries --memopt-flatten-logits=rows=8 --memopt-differentiate-loss --memopt-chunk-logits=rows=8 | FileCheck %s
+
+// 23 rows are padded to three chunks of 8. One loop holds the logits, the loss
+// and both gradients, and sums the head's in place.
+// CHECK-LABEL: graph.entry @train
+// CHECK-NOT: x100xf32>) -> tensor<2{{.}}x100
+// CHECK: graph.loop {{.*}} {count = 3 : i64, sums = 1 : i64}
+// CHECK: graph.matmul {{.*}} -> tensor<8x100xf32>
+// CHECK: graph.cross_entropy
+// CHECK: graph.matmul {{.*}} -> tensor<8x4xf32>
+// CHECK: graph.matmul %{{.*}}, %{{.*}}, %arg{{.*}} -> tensor<4x100xf32>
+// CHECK: graph.next
+// CHECK-NOT: graph.loop
+
+// CHECK-LABEL: graph.entry @evaluate
+// CHECK-LABEL: graph.entry @predict
+// CHECK: graph.emit {{.*}} : tensor<8x100xf32>
+// CHECK: graph.stream "logits" : tensor<23x100xf32>
+graph.variable trained @hidden : tensor<23x4xf32>
+graph.variable trained @head : tensor<4x100xf32>
+graph.entry @main {
+  %labels = graph.input "labels" : tensor<23xi64>
+  %hidden = graph.read @hidden : tensor<23x4xf32>
+  %head = graph.read @head : tensor<4x100xf32>
+  %logits = graph.matmul %hidden, %head : (tensor<23x4xf32>, tensor<4x100xf32>) -> tensor<23x100xf32>
+  %losses = graph.cross_entropy %logits, %labels {ignored = -100} : (tensor<23x100xf32>, tensor<23xi64>) -> tensor<23xf32>
+  %loss = graph.reduce sum %losses : (tensor<23xf32>) -> tensor<1xf32>
+  graph.output "loss" %loss : tensor<1xf32>
+  graph.output "logits" %logits : tensor<23x100xf32>
+}
