@@ -23,21 +23,30 @@ target_include_directories(memopt_onnx SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR}
 target_link_libraries(memopt_onnx PUBLIC -l:libprotobuf-lite.a)
 memopt_library(memopt_import Import memopt_graph memopt_onnx)
 
-add_library(memopt_planning STATIC Planning/Packing.cpp
-            Planning/Rematerialize.cpp Planning/Schedule.cpp)
+file(GLOB solvers CONFIGURE_DEPENDS Planning/*.cpp)
+add_library(memopt_planning STATIC ${solvers})
 target_include_directories(memopt_planning PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(memopt_planning PRIVATE memopt_format)
 
 memopt_library(memopt_analysis Analysis memopt_exec memopt_planning)
 memopt_library(memopt_autodiff Autodiff memopt_analysis)
 memopt_library(memopt_transforms Transforms memopt_autodiff MLIRPass
                MLIRTransforms)
 
-# NVRTC compiles the kernels with each program's shapes, so they ship as text.
-file(GLOB kernels CONFIGURE_DEPENDS Codegen/kernels/*.cu)
-add_custom_command(
-  OUTPUT KernelText.cpp
-  COMMAND ${CMAKE_COMMAND} -DFOLDER=${CMAKE_CURRENT_SOURCE_DIR}/Codegen/kernels
-          -DOUTPUT=KernelText.cpp -P ${PROJECT_SOURCE_DIR}/cmake/EmbedKernels.cmake
-  DEPENDS ${kernels})
 memopt_library(memopt_codegen Codegen memopt_analysis)
-target_sources(memopt_codegen PRIVATE KernelText.cpp)
+
+# Gives a library a function that returns the text of each file of a folder.
+function(memopt_embed library folder function)
+  file(GLOB texts CONFIGURE_DEPENDS ${folder}/*)
+  add_custom_command(
+    OUTPUT ${function}.cpp
+    COMMAND ${CMAKE_COMMAND} -DFOLDER=${CMAKE_CURRENT_SOURCE_DIR}/${folder}
+            -DFUNCTION=${function} -DNAMESPACE=${ARGN}
+            -P ${PROJECT_SOURCE_DIR}/cmake/EmbedTexts.cmake
+    DEPENDS ${texts})
+  target_sources(${library} PRIVATE ${function}.cpp)
+endfunction()
+
+# NVRTC compiles the kernels with each program's shapes, so they ship as text.
+memopt_embed(memopt_codegen Codegen/kernels getKernelText memopt::codegen)
+memopt_embed(memopt_analysis Analysis/page getPageText memopt)

@@ -41,9 +41,9 @@ target_link_libraries(memopt_runtime PUBLIC memopt_toolkit
 
 if(MEMOPT_CUDA_FOUND)
   target_sources(memopt_toolkit PRIVATE cuda/Library.cpp cuda/Toolkit.cpp)
-  target_sources(memopt_runtime PRIVATE cuda/Attention.cpp cuda/CudaBackend.cpp
-                 cuda/Device.cpp cuda/GeneratedKernels.cpp cuda/Kernel.cpp
-                 cuda/Matmul.cpp)
+  target_sources(memopt_runtime PRIVATE cuda/Attention.cpp cuda/Copies.cpp cuda/CudaBackend.cpp cuda/Device.cpp
+    cuda/GeneratedKernels.cpp cuda/Kernel.cpp cuda/Matmul.cpp cuda/Probe.cpp
+    cuda/Recording.cpp)
   list(TRANSFORM MEMOPT_CUDA_INCLUDE_DIRS REPLACE "include$" "lib"
        OUTPUT_VARIABLE library_dirs)
   list(JOIN library_dirs ":" library_dirs)

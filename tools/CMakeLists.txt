@@ -6,6 +6,11 @@ add_executable(memopt-run memopt-run/Main.cpp memopt-run/Metrics.cpp
 target_link_libraries(memopt-run PRIVATE memopt_runtime CLI11::CLI11
                       nlohmann_json::nlohmann_json)
 
+add_executable(memopt-solve memopt-solve/Csv.cpp memopt-solve/Main.cpp
+               memopt-solve/Pack.cpp memopt-solve/Remat.cpp)
+target_link_libraries(memopt-solve PRIVATE memopt_planning memopt_format
+                      CLI11::CLI11 nlohmann_json::nlohmann_json)
+
 add_library(memopt_driver STATIC common/Driver.cpp)
 memopt_use_mlir(memopt_driver)
 target_include_directories(memopt_driver PUBLIC common)
@@ -21,4 +26,5 @@ memopt_tool(memopt-import)
 memopt_tool(memopt-opt MLIROptLib)
 memopt_tool(memopt-compile memopt_codegen)
 
-install(TARGETS memopt-compile memopt-import memopt-opt memopt-run)
+install(TARGETS memopt-compile memopt-import memopt-opt memopt-run
+        memopt-solve)

@@ -1,6 +1,7 @@
 #include "memopt/Analysis/MemoryReport.h"
 
 #include "format/Error.h"
+#include "memopt/Analysis/MemoryTrace.h"
 #include "memopt/Analysis/Storage.h"
 #include "memopt/Dialect/Exec/Ops.h"
 #include "memopt/Support/Module.h"
@@ -10,6 +11,7 @@
 #include "llvm/Support/JSON.h"
 
 #include "format/Names.h"
+#include "format/Program.h"
 #include "llvm/ADT/SetVector.h"
 #include <map>
 #include <set>
@@ -30,36 +32,11 @@ int64_t totalOf(const Amounts &amounts) {
 
 /// The transient bytes that are live at an entry's fullest launch.
 Amounts measurePeak(exec::EntryOp entry) {
-  SmallVector<Operation *> ops;
-  DenseMap<Operation *, Operation *> lastUser;
-  entry.walk([&](Operation *op) {
-    ops.push_back(op);
-    if (!isa<exec::LaunchOp, exec::OutputOp>(op))
-      return;
-    // A buffer from outside a loop lasts through all of it.
-    for (const Value view : op->getOperands())
-      if (const exec::BufferOp buffer = exec::storageOf(view))
-        lastUser[buffer] =
-            buffer->getBlock() == op->getBlock() ? op : op->getParentOp();
-  });
-  // By offset, so that a result takes the place of the operand it overwrites.
-  std::map<int64_t, exec::BufferOp> live;
+  const MemoryTrace trace(entry);
   Amounts peak;
-  for (Operation *op : ops) {
-    if (auto buffer = dyn_cast<exec::BufferOp>(op);
-        buffer && !buffer.getVariable())
-      live[buffer.getOffset()] = buffer;
-    if (!isa<exec::LaunchOp, exec::LoopOp>(op))
-      continue;
-    Amounts now;
-    for (auto &[offset, buffer] : live)
-      now[buffer.getCategory()] += alignSize(buffer.getSize());
-    if (totalOf(now) > totalOf(peak))
-      peak = now;
-    std::erase_if(live, [&](const auto &placed) {
-      return lastUser.lookup(placed.second) == op;
-    });
-  }
+  for (MemoryTrace::Span span : trace.spans)
+    if (span.covers(trace.peakLaunch))
+      peak[span.buffer.getCategory()] += span.bytes;
   return peak;
 }
 
@@ -87,48 +64,57 @@ void noteFrozenHead(ModuleOp planned, std::vector<std::string> &notes) {
 
 } // namespace
 
+void MemoryReport::countLaunches(exec::EntryOp train) {
+  train->walk([&](exec::LaunchOp launch) {
+    if (launch.getKernel() == StringRef(kAwait))
+      return;
+    const int64_t turns = exec::turnsOf(launch);
+    launches += turns;
+    recomputedLaunches += launch.getRecomputed() ? turns : 0;
+    stepSeconds +=
+        static_cast<double>(turns) * launch.getSeconds().convertToDouble();
+    if (notes.empty() && hasDenseMask(launch))
+      notes.push_back(
+          concat("the attention mask of '", labelOf(launch).str(),
+                 "' is more than padding and causality, so it is stored whole "
+                 "and grows with the square of length"));
+  });
+}
+
 MemoryReport::MemoryReport(ModuleOp planned)
     : budgetBytes(getInteger(planned, attributes::kBudget)),
-      arenaBytes(getInteger(planned, attributes::kArena)) {
+      arenaBytes(getInteger(planned, attributes::kArena)),
+      hostBytes(getInteger(planned, attributes::kHost)) {
   Amounts amounts;
-  int64_t allLaunches = 0;
   for (const auto [index, entry] :
        llvm::enumerate(planned.getOps<exec::EntryOp>())) {
     if (const Amounts peak = measurePeak(entry);
         totalOf(peak) > totalOf(amounts))
       amounts = peak;
-    const bool trains = index == 0;
-    entry->walk([&](exec::LaunchOp launch) {
-      const int64_t turns = exec::turnsOf(launch);
-      allLaunches += turns;
-      if (!trains)
-        return;
-      launches += turns;
-      recomputedLaunches += launch.getRecomputed() ? turns : 0;
-      stepSeconds +=
-          static_cast<double>(turns) * launch.getSeconds().convertToDouble();
-      if (notes.empty() && hasDenseMask(launch))
-        notes.push_back(
-            concat("the attention mask of '", labelOf(launch).str(),
-                   "' is more than padding and causality, so it is "
-                   "stored whole and grows with the square of length"));
-    });
+    if (index == 0)
+      countLaunches(entry);
   }
+  // Planning knows how far copies overlap with kernels.
+  if (planned->hasAttr(attributes::kStepTime))
+    stepSeconds =
+        1e-9 * static_cast<double>(getInteger(planned, attributes::kStepTime));
   for (graph::VariableOp variable : planned.getOps<graph::VariableOp>()) {
     amounts[exec::categoryOf(variable)] +=
-        alignSize(bytesOf(variable.getType()));
+        variable.getOnHost() ? 0 : alignSize(bytesOf(variable.getType()));
     if (variable.getRole() == graph::VariableRole::Frozen ||
         variable.getRole() == graph::VariableRole::Buffer)
       notTrained.push_back(variable.getSymName().str());
   }
   noteFrozenHead(planned, notes);
-  savings = listSavings(planned);
 
   const Target profile = Target::of(planned);
   target = profile.name;
-  peakBytes = profile.peakBytes(arenaBytes, allLaunches);
+  isEstimate = profile.isGpu() && !profile.isMeasured;
+  peakBytes =
+      profile.peakBytes(arenaBytes + profile.overheadOf(launches, hostBytes));
   unoptimizedBytes =
       std::max(peakBytes, getInteger(planned, attributes::kUnoptimized));
+  savings = listSavings(planned, peakBytes);
   amounts["fragmentation"] = arenaBytes - totalOf(amounts);
   amounts["runtime"] = peakBytes - arenaBytes;
   for (const StringRef row :
@@ -150,7 +136,11 @@ void MemoryReport::printTable(raw_ostream &out) const {
     out << llvm::formatv("  {0,-14}{1,12}", name, describeBytes(bytes))
         << remark << "\n";
   };
-  out << "memory at the peak, planned for " << target << "\n";
+  out << "memory at the peak, planned for " << target
+      << (isEstimate
+              ? " (an estimated profile; memopt-run --probe measures one)"
+              : "")
+      << "\n";
   for (const auto &[name, bytes] : breakdown)
     if (bytes > 0)
       printRow(name, bytes, "");
@@ -159,10 +149,17 @@ void MemoryReport::printTable(raw_ostream &out) const {
                            : "");
   printRow("unoptimized", unoptimizedBytes,
            "  without sharing or recomputation");
+  if (hostBytes > 0)
+    printRow("on the host", hostBytes, "  pinned; --host-budget caps it");
   if (!savings.empty())
-    out << "saved, against the same plan without each\n";
+    out << "saved by each lever\n";
   for (const Saving &saving : savings)
-    printRow(saving.lever, saving.bytes, "  " + saving.remark);
+    printRow(
+        saving.lever, saving.bytes,
+        "  " + saving.remark +
+            (saving.seconds > 0
+                 ? llvm::formatv(", for {0:F1} ms", 1000 * saving.seconds).str()
+                 : ""));
   out << llvm::formatv("predicted step: {0:F1} ms in {1} launches, {2} of them "
                        "recomputation\n",
                        1000 * stepSeconds, launches, recomputedLaunches);
@@ -188,12 +185,12 @@ void MemoryReport::printJson(raw_ostream &out) const {
   };
   json.object([&] {
     json.attribute("target", target);
+    json.attribute("target_estimated", isEstimate);
     json.attribute("peak_bytes", peakBytes);
     json.attribute("budget_bytes", budgetBytes);
     json.attribute("unoptimized_bytes", unoptimizedBytes);
     json.attribute("arena_bytes", arenaBytes);
-    // No pass offloads to the host.
-    json.attribute("host_bytes", 0);
+    json.attribute("host_bytes", hostBytes);
     json.attribute("step_seconds", stepSeconds);
     json.attribute("launches", launches);
     json.attribute("recomputed_launches", recomputedLaunches);
@@ -204,6 +201,10 @@ void MemoryReport::printJson(raw_ostream &out) const {
     json.attributeObject("savings", [&] {
       for (const Saving &saving : savings)
         json.attribute(saving.lever, saving.bytes);
+    });
+    json.attributeObject("costs", [&] {
+      for (const Saving &saving : savings)
+        json.attribute(saving.lever, saving.seconds);
     });
     printList("not_trained", notTrained);
     printList("notes", notes);

@@ -4,6 +4,9 @@
 #include "format/Program.h"
 #include "memopt/Analysis/Storage.h"
 #include "memopt/Dialect/Exec/Ops.h"
+#include "memopt/Support/Module.h"
+#include "llvm/ADT/StringExtras.h"
+#include <map>
 
 using namespace mlir;
 
@@ -79,16 +82,84 @@ int64_t measureFreezingSaving(const Census &census) {
          census.frozen.bytes - census.savedByQuantization();
 }
 
-/// The largest buffer of a training loop would be whole.
-int64_t measureChunkingSaving(ModuleOp planned) {
-  int64_t most = 0;
-  for (exec::EntryOp entry : planned.getOps<exec::EntryOp>())
-    if (entry.getSymName() == StringRef(entries::kTrain))
-      for (exec::LoopOp loop : entry.getOps<exec::LoopOp>())
-        for (exec::BufferOp buffer : loop.getOps<exec::BufferOp>())
-          if (buffer.getCategory() == exec::categories::kActivations)
-            most = std::max(most, (loop.getCount() - 1) * buffer.getSize());
-  return most;
+/// What the training entry does to save memory.
+struct Work {
+  explicit Work(exec::EntryOp train) {
+    train->walk([&](Operation *op) {
+      if (auto loop = dyn_cast<exec::LoopOp>(op)) {
+        int64_t &most = turns[getText(loop, attributes::kOver)];
+        most = std::max(most, loop.getCount());
+      }
+      // The largest buffer of a loop over logits would be whole.
+      auto buffer = dyn_cast<exec::BufferOp>(op);
+      if (auto loop = dyn_cast<exec::LoopOp>(op->getParentOp());
+          buffer && loop && getText(loop, attributes::kOver) == "logits" &&
+          buffer.getCategory() == exec::categories::kActivations)
+        wholeLogits =
+            std::max(wholeLogits, exec::turnsOf(buffer) * buffer.getSize());
+      auto launch = dyn_cast<exec::LaunchOp>(op);
+      if (!launch || isCopy(launch.getKernel()))
+        return;
+      const double seconds = static_cast<double>(exec::turnsOf(launch)) *
+                             launch.getSeconds().convertToDouble();
+      computing += seconds;
+      recomputing += launch.getRecomputed() ? seconds : 0;
+    });
+  }
+
+  std::string describeChunks() const {
+    std::vector<std::string> parts;
+    for (const auto &[over, noun] : {std::pair("batch", " micro-batches"),
+                                     std::pair("rows", " chunks of each MLP"),
+                                     std::pair("heads", " groups of heads"),
+                                     std::pair("logits", " chunks of logits")})
+      if (const auto found = turns.find(over); found != turns.end())
+        parts.push_back(concat(found->second, noun));
+    return llvm::join(parts, ", ");
+  }
+
+  std::map<StringRef, int64_t> turns;
+  int64_t wholeLogits = 0;
+  double computing = 0;
+  double recomputing = 0;
+};
+
+/// Each lever is credited with what it takes off the peak after those before
+/// it.
+void addLosslessSavings(ModuleOp planned, int64_t peakBytes,
+                        std::vector<Saving> &savings) {
+  const auto entries = planned.getOps<exec::EntryOp>();
+  if (entries.empty() || !planned->hasAttr(attributes::kShared))
+    return;
+  const Work work(*entries.begin());
+  const auto bytes = [&](StringRef name) { return getInteger(planned, name); };
+  const auto seconds = [&](StringRef name) {
+    return 1e-9 * static_cast<double>(getInteger(planned, name));
+  };
+  const int64_t logitTurns =
+      work.turns.contains("logits") ? work.turns.at("logits") : 1;
+  const int64_t scheduled =
+      std::max<int64_t>(bytes(attributes::kChunked) - peakBytes, 0);
+  const int64_t offloaded = std::min(bytes(attributes::kHost), scheduled);
+  const int64_t variables = bytes(attributes::kHostPersistent);
+  savings.push_back(
+      {"sharing", bytes(attributes::kUnoptimized) - bytes(attributes::kShared),
+       "values that are never live together share bytes"});
+  savings.push_back({"chunking",
+                     bytes(attributes::kShared) - bytes(attributes::kChunked) +
+                         work.wholeLogits - work.wholeLogits / logitTurns,
+                     work.describeChunks(),
+                     std::max(0.0, seconds(attributes::kChunkedTime) -
+                                       seconds(attributes::kSharedTime))});
+  savings.push_back(
+      {"offload", offloaded,
+       concat(describeBytes(variables), " of variables, ",
+              describeBytes(bytes(attributes::kHost) - variables),
+              " of activations"),
+       std::max(0.0, seconds(attributes::kStepTime) - work.computing)});
+  savings.push_back(
+      {work.recomputing > 0 ? "recomputation" : "order", scheduled - offloaded,
+       "of values that would wait for their readers", work.recomputing});
 }
 
 std::string describeCount(int64_t count) {
@@ -104,7 +175,7 @@ int64_t measureQuantizationSaving(ModuleOp planned) {
   return Census(planned).savedByQuantization();
 }
 
-std::vector<Saving> listSavings(ModuleOp planned) {
+std::vector<Saving> listSavings(ModuleOp planned, int64_t peakBytes) {
   constexpr int64_t kAdamBytes = 2 * sizeof(float);
   const Census census(planned);
   std::vector<Saving> savings = {
@@ -121,8 +192,8 @@ std::vector<Saving> listSavings(ModuleOp planned) {
        census.state.bytes > 0
            ? kAdamBytes * census.trained.values - census.state.bytes
            : 0,
-       "of optimizer state"},
-      {"chunking", measureChunkingSaving(planned), "of logits"}};
+       "of optimizer state"}};
+  addLosslessSavings(planned, peakBytes, savings);
   std::erase_if(savings,
                 [](const Saving &saving) { return saving.bytes <= 0; });
   return savings;

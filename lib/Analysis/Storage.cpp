@@ -1,4 +1,6 @@
 #include "memopt/Analysis/Storage.h"
+#include "memopt/Planning/Copies.h"
+#include "memopt/Support/Module.h"
 
 #include "format/Program.h"
 
@@ -12,21 +14,22 @@ int64_t alignSize(int64_t bytes) {
   return llvm::divideCeilSigned(bytes, kAlignment) * kAlignment;
 }
 
-int64_t countLaunches(Kernel kernel) {
-  auto loop = dyn_cast<LoopOp>(*kernel);
-  if (!loop)
-    return 1;
-  return loop.getSums() +
-         loop.getCount() * llvm::range_size(loop.getOps<Kernel>());
+planning::Node describeCopy(planning::Task task, int64_t bytes,
+                            const Target &target) {
+  // A copy waits for one stream, and another waits for it.
+  constexpr double kLaunchesPerCopy = 3;
+  const int64_t hostBytes =
+      task == planning::Task::Spill ? alignSize(bytes) : 0;
+  return {.overhead = target.overheadOf(1, hostBytes),
+          .hostBytes = hostBytes,
+          .cost = kLaunchesPerCopy * target.launchSeconds +
+                  static_cast<double>(bytes) / target.hostBandwidth,
+          .task = task};
 }
 
 double estimateSeconds(Kernel kernel, const Target &target) {
-  if (auto loop = dyn_cast<LoopOp>(*kernel)) {
-    double turn = 0;
-    for (const Kernel inner : loop.getOps<Kernel>())
-      turn += estimateSeconds(inner, target);
-    return turn * static_cast<double>(loop.getCount());
-  }
+  if (const int64_t bytes = kernel.getLinkBytes(); bytes > 0)
+    return describeCopy(planning::Task::Fetch, bytes, target).cost;
   int64_t written = 0;
   for (const Value result : kernel->getResults())
     written += bytesOf(typeOf(result));
@@ -34,6 +37,9 @@ double estimateSeconds(Kernel kernel, const Target &target) {
   for (const Value operand : kernel->getOperands())
     if (const Value root = sourceOf(operand); !root.getDefiningOp<IotaOp>())
       read += std::min(bytesOf(typeOf(operand)), bytesOf(typeOf(root)));
+  // A gather reads no more of its table than it writes.
+  if (isa<GatherOp>(kernel))
+    read = std::min(read, written);
   const bool isHalf =
       kernel->getNumOperands() > 0 &&
       typeOf(kernel->getOperand(0)).getElementTypeBitWidth() == 16;
@@ -48,21 +54,31 @@ PersistentRegion::PersistentRegion(ModuleOp module) {
     for (VariableOp variable : module.getOps<VariableOp>()) {
       if ((variable.getRole() == VariableRole::Control) != control)
         continue;
-      offsets.emplace_back(variable, size);
-      size += alignSize(bytesOf(variable.getType()));
+      int64_t &end = variable.getOnHost() ? hostSize : size;
+      offsets.emplace_back(variable, end);
+      end += alignSize(bytesOf(variable.getType()));
     }
   }
 }
 
 AssignOp findAssignment(Value value) {
-  return value.hasOneUse() ? dyn_cast<AssignOp>(*value.user_begin()) : nullptr;
+  AssignOp found;
+  for (Operation *user : value.getUsers()) {
+    if (isa<AwaitOp>(user))
+      continue;
+    if (found || !isa<AssignOp>(user))
+      return nullptr;
+    found = cast<AssignOp>(user);
+  }
+  return found;
 }
 
 namespace {
 
 class ModelBuilder {
 public:
-  explicit ModelBuilder(const Target &target) : target(target) {}
+  ModelBuilder(const Target &target, planning::Care care)
+      : target(target), care(care) {}
 
   std::optional<StorageModel> build(Block &block) {
     planning::Node inputs{.isPure = false};
@@ -80,6 +96,8 @@ public:
       if (auto kernel = dyn_cast<Kernel>(op);
           kernel && failed(addKernel(kernel)))
         return std::nullopt;
+      if (auto wait = dyn_cast<AwaitOp>(op))
+        addWait(wait);
       if (isa<OutputOp>(op))
         addInputs(&op, outputs);
     }
@@ -92,13 +110,14 @@ private:
   static bool isReady(Operation *op) {
     if (isa<AssignOp, OutputOp, NextOp>(op))
       return llvm::all_of(op->getOperands(), [](Value value) {
-        return value.hasOneUse() && value.getDefiningOp<Kernel>();
+        return (value.hasOneUse() || findAssignment(value)) &&
+               value.getDefiningOp<Kernel>();
       });
     if (isa<ViewLike>(op))
       return layoutOf(op->getResult(0)).root != op->getResult(0);
     auto kernel = dyn_cast<Kernel>(op);
     if (!kernel)
-      return isa<InputOp, ReadOp, IotaOp, StreamOp>(op);
+      return isa<InputOp, ReadOp, IotaOp, StreamOp, AwaitOp>(op);
     return llvm::all_of(op->getOpOperands(), [&](OpOperand &operand) {
       return kernel.acceptsLayout(operand.getOperandNumber(),
                                   layoutOf(operand.get()));
@@ -107,7 +126,8 @@ private:
 
   int addTensor(Value value) {
     model.values.push_back(value);
-    model.problem.sizes.push_back(alignSize(bytesOf(typeOf(value))));
+    model.problem.sizes.push_back(
+        value.getDefiningOp<SpillOp>() ? 0 : alignSize(bytesOf(typeOf(value))));
     return tensors[value] = static_cast<int>(model.values.size()) - 1;
   }
 
@@ -124,27 +144,83 @@ private:
         node.inputs.push_back(found->second);
   }
 
-  LogicalResult addKernel(Kernel kernel) {
-    planning::Node node{.workspace = alignSize(kernel.getWorkspaceBytes()),
-                        .cost = estimateSeconds(kernel, target),
-                        .isPure = !isa<LoopOp, EmitOp>(kernel),
-                        .skipsUnreadOutputs = isa<FusedOp>(kernel),
-                        .isFleeting = kernel.isFleeting()};
-    if (auto loop = dyn_cast<LoopOp>(*kernel)) {
-      const auto body = StorageModel::build(*loop.getBody(), target);
-      if (!body)
-        return failure();
-      node.workspace =
-          packCopies(findCopies(body->problem, inGivenOrder(body->problem)))
-              .size;
+  void addWait(AwaitOp wait) {
+    const int partner = copies.lookup(wait.getCopy());
+    const planning::Node &copy = model.problem.nodes[partner];
+    planning::Node node{.inputs = copy.inputs,
+                        .task = planning::Task::Wait,
+                        .partner = partner};
+    llvm::append_range(node.inputs, copy.outputs);
+    addNode(node, nullptr);
+  }
+
+  std::optional<planning::Node> describeLoop(LoopOp loop) const {
+    const auto body = StorageModel::build(*loop.getBody(), target);
+    if (!body)
+      return std::nullopt;
+    const planning::Problem &problem = body->problem;
+    const planning::Schedule order = inGivenOrder(problem);
+    const int64_t hostBytes = sumOf(&planning::Node::hostBytes, problem, order);
+    // The turns share their host memory.
+    const int64_t mapping = target.overheadOf(0, hostBytes);
+    planning::Node node{
+        .workspace = packCopies(findCopies(problem, order),
+                                getText(loop, attributes::kOver) == "batch"
+                                    ? care
+                                    : planning::Care::Quick)
+                         .size,
+        .overhead =
+            mapping + target.overheadOf(loop.getSums(), 0) +
+            loop.getCount() *
+                (sumOf(&planning::Node::overhead, problem, order) - mapping),
+        .hostBytes = hostBytes,
+        .cost = static_cast<double>(loop.getCount()) *
+                predictSeconds(problem, order),
+        .isPure = !loop.walk([](EmitOp) { return WalkResult::interrupt(); })
+                       .wasInterrupted()};
+    for (const Value sum : loop.getOutputs().take_front(loop.getSums()))
+      node.cost += target.launchSeconds +
+                   static_cast<double>(bytesOf(typeOf(sum))) / target.bandwidth;
+    return node;
+  }
+
+  std::optional<planning::Node> describe(Kernel kernel) {
+    if (auto loop = dyn_cast<LoopOp>(*kernel))
+      return describeLoop(loop);
+    if (isa<SpillOp, FetchOp>(kernel)) {
+      const Value copy = kernel->getResult(0);
+      copies[copy] = static_cast<int>(model.kernels.size());
+      // A variable's place on the host is counted with the variable.
+      planning::Node node = describeCopy(
+          isa<SpillOp>(kernel) && !findAssignment(copy) ? planning::Task::Spill
+                                                        : planning::Task::Fetch,
+          kernel.getLinkBytes(), target);
+      node.task =
+          isa<SpillOp>(kernel) ? planning::Task::Spill : planning::Task::Fetch;
+      return node;
     }
+    return planning::Node{.workspace = alignSize(kernel.getWorkspaceBytes()),
+                          .overhead = target.overheadOf(1, 0),
+                          .cost = estimateSeconds(kernel, target),
+                          .isPure = !isa<EmitOp>(kernel),
+                          .skipsUnreadOutputs = isa<FusedOp>(kernel),
+                          .isFleeting = kernel.isFleeting()};
+  }
+
+  LogicalResult addKernel(Kernel kernel) {
+    std::optional<planning::Node> described = describe(kernel);
+    if (!described)
+      return failure();
+    planning::Node &node = *described;
     addInputs(kernel, node);
     for (const Value result : kernel->getResults()) {
       if (AssignOp assignment = findAssignment(result)) {
         node.isPure = false;
         writers[assignment.getVariable()] =
             static_cast<int>(model.kernels.size());
-      } else if (llvm::none_of(result.getUsers(), llvm::IsaPred<NextOp>)) {
+      } else if (llvm::any_of(result.getUsers(), llvm::IsaPred<NextOp>)) {
+        node.isPure = false;
+      } else {
         node.outputs.push_back(addTensor(result));
       }
     }
@@ -173,25 +249,50 @@ private:
         auto read = sourceOf(operand).getDefiningOp<ReadOp>();
         const auto writer =
             read ? writers.find(read.getVariable()) : writers.end();
-        if (writer != writers.end() && (node.deadline == planning::kNone ||
-                                        writer->second < node.deadline))
-          node.deadline = writer->second;
+        if (writer != writers.end() && model.kernels[writer->second] != kernel)
+          node.deadlines.push_back(writer->second);
       }
     }
   }
 
   const Target &target;
+  planning::Care care;
   StorageModel model;
   DenseMap<Value, int> tensors;
+  /// The node of each spill and fetch.
+  DenseMap<Value, int> copies;
   /// The node that overwrites each variable.
   DenseMap<StringRef, int> writers;
 };
 
 } // namespace
 
-std::optional<StorageModel> StorageModel::build(Block &block,
-                                                const Target &target) {
-  return ModelBuilder(target).build(block);
+std::optional<StorageModel>
+StorageModel::build(Block &block, const Target &target, planning::Care care) {
+  return ModelBuilder(target, care).build(block);
+}
+
+std::optional<Footprint> Footprint::measure(ModuleOp module) {
+  const Target target = Target::of(module);
+  const PersistentRegion persistent(module);
+  Footprint footprint;
+  int64_t transient = 0;
+  int64_t overhead = target.overheadOf(0, persistent.hostSize);
+  for (auto [index, entry] : llvm::enumerate(module.getOps<EntryOp>())) {
+    const auto model = StorageModel::build(*entry.getBody(), target);
+    if (!model)
+      return std::nullopt;
+    const planning::Schedule order = inGivenOrder(model->problem);
+    transient =
+        std::max(transient, packCopies(findCopies(model->problem, order)).size);
+    if (index == 0) {
+      overhead += sumOf(&planning::Node::overhead, model->problem, order);
+      footprint.seconds = predictSeconds(model->problem, order);
+    }
+  }
+  footprint.peakBytes =
+      target.peakBytes(persistent.size + transient + overhead);
+  return footprint;
 }
 
 } // namespace memopt

@@ -71,7 +71,7 @@ void addCudaModules(Program &program, int architecture) {
       }
     }
   }
-  if (cuda::canCompile())
+  if (cuda::canCompile(architecture))
     compileModules(program);
 }
 

@@ -49,6 +49,7 @@ void writeVariable(graph::VariableOp op, int64_t offset, Variable &variable) {
   variable.offset = offset;
   variable.initial = op.getInitial().value_or(0);
   variable.transposed = op.getTransposed();
+  variable.on_host = op.getOnHost();
   if (const ArrayAttr aliases = op.getAliasesAttr())
     for (const StringRef alias : aliases.getAsValueRange<StringAttr>())
       variable.aliases.push_back(alias.str());
@@ -156,6 +157,7 @@ private:
       format::BufferT &written = append(entry.buffers);
       written.offset = buffer.getOffset();
       written.size = buffer.getSize();
+      written.on_host = buffer.getOnHost();
       if (const FlatSymbolRefAttr name = buffer.getVariableAttr())
         written.variable = variables.lookup(name.getValue());
     } else if (auto input = dyn_cast<exec::InputOp>(op)) {
@@ -246,6 +248,9 @@ Program buildProgram(ModuleOp planned) {
   program.target = target.name;
   program.arena_bytes = getInteger(planned, attributes::kArena);
   program.persistent_bytes = getInteger(planned, attributes::kPersistent);
+  program.host_bytes = getInteger(planned, attributes::kHost);
+  program.host_persistent_bytes =
+      getInteger(planned, attributes::kHostPersistent);
   program.budget_bytes = getInteger(planned, attributes::kBudget);
   program.peak_bytes = MemoryReport(planned).peakBytes;
 

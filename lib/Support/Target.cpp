@@ -1,5 +1,6 @@
 #include "memopt/Support/Target.h"
 
+#include "BuiltInTargets.h"
 #include "cuda/Toolkit.h"
 #include "format/Error.h"
 #include "format/Files.h"
@@ -30,46 +31,16 @@ void forEachField(Profile &target, const Visitor &visit) {
   visit("single_flops", target.singleFlops);
   visit("bandwidth", target.bandwidth);
   visit("launch_seconds", target.launchSeconds);
+  visit("host_bandwidth", target.hostBandwidth);
+  visit("host_bytes", target.hostBytes);
+  visit("measured", target.isMeasured);
   visit("bf16", target.hasBf16);
   visit("cudnn_attention", target.hasCudnnAttention);
 }
 
-Target makeH100() {
-  return {.name = "h100",
-          .architecture = 90,
-          .memoryBytes = 81079 * kMiB,
-          .runtimeBytes = 282 * kMiB,
-          .startupBytes = 520 * kMiB,
-          .bytesPerLaunch = 6144,
-          .halfFlops = 600e12,
-          .singleFlops = 45e12,
-          .bandwidth = 2.6e12,
-          .launchSeconds = 2e-6};
-}
-
-Target makeCpu() {
-  return {.name = "cpu",
-          .architecture = 0,
-          .runtimeBytes = 0,
-          .startupBytes = 0,
-          .bytesPerLaunch = 0,
-          .halfFlops = 80e9,
-          .singleFlops = 100e9,
-          .bandwidth = 4e9,
-          .launchSeconds = 10e-6,
-          .hasBf16 = false,
-          .hasCudnnAttention = false};
-}
-
 Target describeLocalGpu() {
   const std::optional<cuda::Gpu> gpu = cuda::findGpu();
-  if (!gpu)
-    return {};
-  Target target = StringRef(gpu->name).contains("H100") ? makeH100() : Target();
-  target.architecture = gpu->architecture;
-  target.memoryBytes = gpu->memoryBytes;
-  target.hasBf16 = target.hasCudnnAttention = gpu->architecture >= 80;
-  return target;
+  return gpu ? describeGpu(*gpu) : Target();
 }
 
 Target readProfile(const std::string &path) {
@@ -102,36 +73,38 @@ Target readProfile(const std::string &path) {
 
 } // namespace
 
-int64_t Target::peakBytes(int64_t arenaBytes, int64_t launches) const {
-  if (!isGpu())
-    return arenaBytes;
-  const auto inPages = [](int64_t bytes) {
-    return ceilDiv(bytes, kPageBytes) * kPageBytes;
-  };
-  return std::max(startupBytes, runtimeBytes + inPages(arenaBytes) +
-                                    inPages(launches * bytesPerLaunch));
+int64_t Target::overheadOf(int64_t launches, int64_t pinnedBytes) const {
+  // A page table has 8 bytes for each page of 4 KiB.
+  return launches * bytesPerLaunch + pinnedBytes / 512;
 }
 
-int64_t Target::arenaLimit(int64_t budgetBytes, int64_t launches) const {
+int64_t Target::peakBytes(int64_t plannedBytes) const {
+  if (!isGpu())
+    return plannedBytes;
+  return std::max(startupBytes,
+                  runtimeBytes +
+                      ceilDiv(plannedBytes, kPageBytes) * kPageBytes);
+}
+
+int64_t Target::plannedLimit(int64_t budgetBytes) const {
   if (!isGpu())
     return budgetBytes;
   if (budgetBytes < startupBytes)
     return -1;
-  Target running = *this;
-  running.startupBytes = 0;
-  return (budgetBytes - running.peakBytes(0, launches)) / kPageBytes *
-         kPageBytes;
+  return (budgetBytes - runtimeBytes) / kPageBytes * kPageBytes;
 }
 
 Target Target::find(const std::string &nameOrFile) {
   if (nameOrFile.empty())
     return describeLocalGpu();
-  for (const Target &builtIn : {makeCpu(), Target(), makeH100()})
+  std::string names;
+  for (const Target &builtIn : getBuiltInTargets()) {
     if (StringRef(nameOrFile).equals_insensitive(builtIn.name))
       return builtIn;
+    names += (names.empty() ? "" : ", ") + builtIn.name;
+  }
   if (!std::filesystem::exists(nameOrFile))
-    fail("the target '", nameOrFile,
-         "' is neither a file nor one of cpu, generic and h100");
+    fail("the target '", nameOrFile, "' is neither a file nor one of ", names);
   return readProfile(nameOrFile);
 }
 

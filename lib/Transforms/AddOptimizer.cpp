@@ -37,16 +37,23 @@ public:
       if (const Value value = gradient.getValue();
           sourceOf(value).getDefiningOp<ReadOp>())
         gradient.getValueMutable().assign(b.copy(value, elementOf(value)));
+    lossScale = symbols.lookup<VariableOp>(control::kLossScale);
+    updatesEarly = !clip && !lossScale;
     buildScalars(clip);
   }
 
   void run() {
-    for (GradientOp gradient : gradients) {
-      b.location = NameLoc::get(gradient.getVariableAttr().getAttr());
-      update(symbols.lookup<VariableOp>(gradient.getVariable()),
-             gradient.getValue());
-      gradient.erase();
+    if (updatesEarly) {
+      updateInGroups();
+    } else {
+      // The largest goes last, when the other gradients are gone.
+      llvm::stable_sort(gradients, [](GradientOp lhs, GradientOp rhs) {
+        return countOf(lhs.getValue()) < countOf(rhs.getValue());
+      });
+      updateAll(gradients);
     }
+    for (GradientOp gradient : gradients)
+      gradient.erase();
     eraseDeadOps(*entry.getBody());
   }
 
@@ -55,9 +62,55 @@ private:
     return b.control(name, b.getF32Type());
   }
 
-  Value buildNorm() {
+  void updateAll(ArrayRef<GradientOp> group) {
+    const Location shared = b.location;
+    for (GradientOp gradient : group) {
+      b.location = NameLoc::get(gradient.getVariableAttr().getAttr());
+      update(symbols.lookup<VariableOp>(gradient.getVariable()),
+             gradient.getValue());
+    }
+    b.location = shared;
+  }
+
+  /// Each weight has a norm of its own, which small ones such as biases share.
+  void updateInGroups() {
+    constexpr int64_t kMostGroups = 256;
+    llvm::stable_sort(gradients, [](GradientOp lhs, GradientOp rhs) {
+      return sourceOf(lhs.getValue())
+          .getDefiningOp()
+          ->isBeforeInBlock(sourceOf(rhs.getValue()).getDefiningOp());
+    });
+    int64_t total = 0;
+    for (GradientOp gradient : gradients)
+      total += countOf(gradient.getValue());
+    const Value stepApplies = applies;
+    SmallVector<Value> squares;
+    for (ArrayRef<GradientOp> left = gradients; !left.empty();) {
+      size_t size = 0;
+      for (int64_t count = 0;
+           size < left.size() && count <= total / kMostGroups; ++size)
+        count += countOf(GradientOp(left[size]).getValue());
+      squares.push_back(buildSquaredNorm(left.take_front(size)));
+      applies =
+          b.map(Function::And, {stepApplies, b.lt(squares.back(), HUGE_VAL)});
+      updateAll(left.take_front(size));
+      left = left.drop_front(size);
+    }
+    Value sum = squares.front();
+    for (const Value square : llvm::drop_begin(squares))
+      sum = b.add(sum, square);
+    applies = b.map(Function::And, {stepApplies, b.lt(sum, HUGE_VAL)});
+    recordOutcome(b.map(Function::Sqrt, {sum}));
+  }
+
+  void recordOutcome(Value norm) {
+    b.assign(realControl(control::kGradientNorm), norm);
+    b.assign(b.control(control::kSkip, b.getI1Type()), b.invert(applies));
+  }
+
+  Value buildSquaredNorm(ArrayRef<GradientOp> group) {
     const auto values =
-        llvm::map_to_vector(gradients, [](GradientOp gradient) -> Value {
+        llvm::map_to_vector(group, [](GradientOp gradient) -> Value {
           return gradient.getValue();
         });
     Value sum = b.splat(0, {}, b.getF32Type());
@@ -67,14 +120,15 @@ private:
           sum, b.make<SquaredNormOp>(
                    sum.getType(), ArrayRef(values).drop_front(first).take_front(
                                       SquaredNormOp::kMaxInputs)));
-    return b.map(Function::Sqrt, {sum});
+    return sum;
   }
 
   /// All that the updates share, computed once.
   void buildScalars(bool clip) {
-    Value norm = buildNorm();
+    Value norm = updatesEarly
+                     ? b.splat(0, {}, b.getF32Type())
+                     : b.map(Function::Sqrt, {buildSquaredNorm(gradients)});
     gain = b.splat(1, {}, b.getF32Type());
-    auto lossScale = symbols.lookup<VariableOp>(control::kLossScale);
     if (lossScale) {
       gain = b.div(1, b.read(lossScale));
       norm = b.mul(norm, gain);
@@ -91,13 +145,13 @@ private:
         applies =
             b.map(Function::And, {applies, b.ne(assignment.getValue(), 0)});
     if (lossScale)
-      adaptLossScale(lossScale, isFinite);
+      adaptLossScale(isFinite);
 
     const VariableOp counter = b.control(control::kUpdates, b.getI64Type());
     const Value count = b.add(b.read(counter), applies);
     b.assign(counter, count);
-    b.assign(realControl(control::kGradientNorm), norm);
-    b.assign(b.control(control::kSkip, b.getI1Type()), b.invert(applies));
+    if (!updatesEarly)
+      recordOutcome(norm);
 
     stepSize = b.read(realControl(control::kLearningRate));
     decay =
@@ -110,7 +164,7 @@ private:
   }
 
   /// As PyTorch's GradScaler: halve on overflow, double after a quiet stretch.
-  void adaptLossScale(VariableOp lossScale, Value isFinite) {
+  void adaptLossScale(Value isFinite) {
     const VariableOp counter = b.control(control::kFiniteSteps, b.getI64Type());
     const Value steps = b.select(isFinite, b.add(b.read(counter), 1), 0);
     const Value grows = b.eq(steps, kStepsBeforeLossScaleGrows);
@@ -153,6 +207,8 @@ private:
   bool hasEightBits;
   graph::Builder b;
   SmallVector<GradientOp> gradients;
+  VariableOp lossScale;
+  bool updatesEarly = false;
   /// Undoes the loss scale, and clips.
   Value gain;
   Value applies;

@@ -18,40 +18,18 @@ namespace {
 
 using namespace graph;
 
-/// The products that elementwise ops and views turn into `logits`.
-void findProducts(Value logits, int64_t count,
-                  llvm::SetVector<Operation *> &products) {
-  llvm::SetVector<Value> pending;
-  pending.insert(sourceOf(logits));
-  for (size_t index = 0; index < pending.size(); ++index) {
-    const Value value = pending[index];
-    auto product = value.getDefiningOp<MatmulOp>();
-    if (countOf(value) != count)
-      continue;
-    if (product && widens(product) &&
-        (products.empty() ||
-         shapeOf(product) == shapeOf(products[0]->getResult(0)))) {
-      products.insert(product);
-      if (product.hasAddend())
-        pending.insert(sourceOf(product.getBias()));
-    } else if (auto map = value.getDefiningOp<MapOp>()) {
-      for (const Value input : map.getInputs())
-        pending.insert(sourceOf(input));
-    }
-  }
-}
-
 /// Follows the rows of logits forward, through the loss and its gradient, until
 /// they give something small.
 class LogitChunker {
 public:
-  LogitChunker(EntryOp entry, Operation *reader, int64_t most) : entry(entry) {
+  LogitChunker(Operation *reader, int64_t most) : block(*reader->getBlock()) {
     const Value logits = reader->getOperand(0);
     findProducts(logits, countOf(sourceOf(logits)), products);
     if (products.empty())
       return;
     rows = shapeOf(products[0]->getResult(0))[0];
     chunking.parts = countChunks(rows, most);
+    chunking.over = "logits";
     chunking.largeCount = countOf(products[0]->getResult(0));
     if (auto output = dyn_cast<OutputOp>(reader))
       prepareStream(output);
@@ -61,15 +39,15 @@ public:
   bool run() {
     if (chunking.parts <= 1)
       return false;
-    for (Operation &op : *entry.getBody())
+    for (Operation &op : block)
       if (!streamOps.contains(&op) && !follow(&op))
         return false;
     if (streamed &&
         chunking.inner.lookup_or(sourceOf(streamed.getValue()), -1) != 0)
       return false;
     buildLoops();
-    sortTopologically(entry.getBody());
-    eraseDeadOps(*entry.getBody());
+    sortTopologically(&block);
+    eraseDeadOps(block);
     return true;
   }
 
@@ -93,7 +71,8 @@ private:
     const auto isInner = [&](Value operand) {
       return chunking.inner.contains(operand);
     };
-    if (!isProduct && llvm::none_of(op->getOperands(), isInner))
+    if (op->getNumResults() != 1 ||
+        (!isProduct && llvm::none_of(op->getOperands(), isInner)))
       return std::nullopt;
     return findLoopAxis(op, chunking.parts, [&](const LoopAxis &axis) {
       for (const auto [operand, cut] :
@@ -146,16 +125,16 @@ private:
       return;
     LoopBuilder loop(chunking, location);
     loop.addStream(sourceOf(streamed.getValue()),
-                   llvm::range_size(entry.getOps<StreamOp>()));
+                   llvm::range_size(block.getOps<StreamOp>()));
     loop.finish(streamed);
-    graph::Builder b(OpBuilder::atBlockEnd(entry.getBody()), streamed.getLoc());
+    graph::Builder b(OpBuilder::atBlockEnd(&block), streamed.getLoc());
     b.make<StreamOp>(
         streamed.getName(),
         graph::Builder::tensor(shapeOf(streamed.getValue()), b.getF32Type()));
     streamed.erase();
   }
 
-  EntryOp entry;
+  Block &block;
   llvm::SetVector<Operation *> products;
   int64_t rows = 0;
   Chunking chunking;
@@ -176,7 +155,7 @@ struct ChunkLogits : impl::ChunkLogitsBase<ChunkLogits> {
                 "a chunk needs at least one row");
       return signalPassFailure();
     }
-    for (EntryOp entry : getOperation().getOps<EntryOp>()) {
+    for (Block *block : blocksOf(getOperation())) {
       const auto isReader = [](Operation *op) {
         return isa<CrossEntropyOp>(op) ||
                (isa<OutputOp>(op) && rankOf(op->getOperand(0)) >= 2);
@@ -184,11 +163,11 @@ struct ChunkLogits : impl::ChunkLogitsBase<ChunkLogits> {
       // A loop takes in the readers that share its logits, so they are looked
       // up anew.
       for (size_t skipped = 0;;) {
-        const auto readers = llvm::filter_to_vector(
-            llvm::make_pointer_range(*entry.getBody()), isReader);
+        const auto readers =
+            llvm::filter_to_vector(llvm::make_pointer_range(*block), isReader);
         if (skipped >= readers.size())
           break;
-        skipped += LogitChunker(entry, readers[skipped], rows).run() ? 0 : 1;
+        skipped += LogitChunker(readers[skipped], rows).run() ? 0 : 1;
       }
     }
   }

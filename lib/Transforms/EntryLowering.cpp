@@ -1,5 +1,7 @@
 #include "EntryLowering.h"
 
+#include "Rewriting.h"
+#include "format/Program.h"
 #include "memopt/Dialect/Exec/Ops.h"
 #include "memopt/Dialect/Graph/Functions.h"
 #include "memopt/Support/Module.h"
@@ -14,21 +16,15 @@ namespace categories = exec::categories;
 bool feedsNorm(Value value) {
   return llvm::any_of(value.getUsers(), [](Operation *user) {
     return isa<graph::SquaredNormOp>(user) ||
-           (isa<graph::ViewLike>(user) && feedsNorm(user->getResult(0)));
+           (isa<graph::ViewLike, graph::SpillOp, graph::FetchOp>(user) &&
+            feedsNorm(user->getResult(0)));
   });
 }
 
-StringRef categoryOf(Value value) {
-  const auto operands = value.getDefiningOp()->getOperands();
-  const auto isVariable = [](Value operand) {
-    return graph::sourceOf(operand).getDefiningOp<graph::ReadOp>() != nullptr;
-  };
-  if (feedsNorm(value))
-    return categories::kGradients;
-  // Such as a weight rounded to 16 bits.
-  return !operands.empty() && llvm::all_of(operands, isVariable)
-             ? categories::kWeights
-             : categories::kActivations;
+/// The variable that a value views, also from inside a loop; else null.
+FlatSymbolRefAttr findVariable(Value value) {
+  auto read = outerSourceOf(value).getDefiningOp<graph::ReadOp>();
+  return read ? read.getVariableAttr() : nullptr;
 }
 
 class EntryLowering {
@@ -50,12 +46,7 @@ public:
     for (graph::StreamOp stream : entry.getOps<graph::StreamOp>())
       exec::StreamOp::create(b, stream.getLoc(), stream.getName(),
                              stream.getType());
-    for (const graph::Kernel kernel : entry.getOps<graph::Kernel>()) {
-      if (auto loop = dyn_cast<graph::LoopOp>(*kernel))
-        lowerLoop(loop);
-      else
-        launch(kernel);
-    }
+    lowerBlock(*entry.getBody());
     for (graph::OutputOp output : entry.getOps<graph::OutputOp>())
       exec::OutputOp::create(b, output.getLoc(), output.getName(),
                              viewOf(output.getValue(), false));
@@ -63,11 +54,36 @@ public:
   }
 
 private:
+  StringRef categoryOf(Value value) const {
+    Operation *producer = value.getDefiningOp();
+    if (feedsNorm(value))
+      return categories::kGradients;
+    // A variable of the host keeps its category while it visits the device.
+    FlatSymbolRefAttr visitor = isa<graph::FetchOp>(producer)
+                                    ? findVariable(producer->getOperand(0))
+                                    : nullptr;
+    for (Operation *user : value.getUsers())
+      if (graph::AssignOp assignment = isa<graph::SpillOp>(user)
+                                           ? findAssignment(user->getResult(0))
+                                           : nullptr)
+        visitor = assignment.getVariableAttr();
+    if (visitor)
+      return exec::categoryOf(variables.lookup(visitor.getValue()).first);
+    if (isa<graph::SpillOp, graph::FetchOp>(producer))
+      return categoryOf(producer->getOperand(0));
+    // Such as a weight rounded to 16 bits.
+    return producer->getNumOperands() > 0 &&
+                   llvm::all_of(producer->getOperands(), findVariable)
+               ? categories::kWeights
+               : categories::kActivations;
+  }
+
   Value makeBuffer(Location location, StringRef category, int64_t offset,
-                   int64_t size, FlatSymbolRefAttr variable = nullptr) {
+                   int64_t size, bool onHost = false,
+                   FlatSymbolRefAttr variable = nullptr) {
     return exec::BufferOp::create(b, location,
                                   MemRefType::get(size, b.getI8Type()),
-                                  category, offset, variable);
+                                  category, offset, variable, onHost);
   }
 
   /// Null for the index sequence.
@@ -82,11 +98,12 @@ private:
       name = assignment.getVariableAttr();
     const int64_t size = bytesOf(typeOf(root));
     if (!name)
-      return buffers[root] = makeBuffer(root.getLoc(), categoryOf(root),
-                                        places.values.lookup(root), size);
-    const auto [variable, offset] = variables.lookup(name.getValue());
+      return buffers[root] = makeBuffer(
+                 root.getLoc(), categoryOf(root), places.values.lookup(root),
+                 size, root.getDefiningOp<graph::SpillOp>() != nullptr);
+    auto [variable, offset] = variables.lookup(name.getValue());
     return buffers[root] = makeBuffer(root.getLoc(), exec::categoryOf(variable),
-                                      offset, size, name);
+                                      offset, size, variable.getOnHost(), name);
   }
 
   /// A fused kernel goes by position, so its axes are just the layout's
@@ -151,10 +168,32 @@ private:
     for (const Value sum : sums)
       clear(sum);
     auto lowered = exec::LoopOp::create(b, loop.getLoc(), loop.getCount());
+    lowered->setDiscardableAttrs(loop->getDiscardableAttrDictionary());
     const OpBuilder::InsertionGuard guard(b);
     b.setInsertionPointToEnd(&lowered.getContents().emplaceBlock());
-    for (const graph::Kernel kernel : loop.getOps<graph::Kernel>())
-      launch(kernel);
+    lowerBlock(*loop.getBody());
+  }
+
+  void lowerBlock(Block &block) {
+    for (Operation &op : block) {
+      if (auto loop = dyn_cast<graph::LoopOp>(op))
+        lowerLoop(loop);
+      else if (auto wait = dyn_cast<graph::AwaitOp>(op))
+        await(wait.getCopy().getDefiningOp());
+      else if (auto kernel = dyn_cast<graph::Kernel>(op))
+        launch(kernel);
+      if (isa<graph::SpillOp, graph::FetchOp>(op) &&
+          llvm::none_of(op.getUsers(), llvm::IsaPred<graph::AwaitOp>))
+        await(&op);
+    }
+  }
+
+  void await(Operation *copy) {
+    const Value source = viewOf(copy->getOperand(0), false);
+    const Value destination = viewOf(copy->getResult(0), false);
+    exec::LaunchOp::create(
+        b, copy->getLoc(), kAwait, ValueRange{source, destination},
+        ValueRange(), nullptr, b.getDictionaryAttr({}), APFloat(0.0), false);
   }
 
   void launch(graph::Kernel kernel) {

@@ -20,14 +20,18 @@ using RowPicker = std::function<Value(Value)>;
 
 class Flattener {
 public:
-  Flattener(graph::Builder &b, Value logits, int64_t most)
+  /// Each of `batches` equal runs of rows is padded alike.
+  Flattener(graph::Builder &b, Value logits, int64_t most, int64_t batches)
       : b(b), logits(logits), classes(shapeOf(logits).back()),
-        rows(countOf(logits) / classes), paddedRows(rows) {
+        rows(countOf(logits) / classes),
+        batches(rows % batches == 0 ? batches : 1), paddedRows(rows) {
+    const int64_t each = rows / this->batches;
     // Tensor cores want multiples of 8.
-    if (countChunks(rows, most) == 0)
-      paddedRows = static_cast<int64_t>(
-          llvm::alignTo(rows, (most % 8 == 0 ? 8 : 1) * ceilDiv(rows, most)));
-    if (rows > most)
+    if (countChunks(each, most) == 0)
+      paddedRows = this->batches *
+                   static_cast<int64_t>(llvm::alignTo(
+                       each, (most % 8 == 0 ? 8 : 1) * ceilDiv(each, most)));
+    if (each > most)
       flat = flatten(
           logits,
           [&](Value tensor) {
@@ -51,11 +55,22 @@ public:
 
 private:
   Value pad(Value tensor, Number fill) {
-    return b.pad(tensor, 0, 0, paddedRows - rows, fill);
+    if (paddedRows == rows)
+      return tensor;
+    Shape shape(shapeOf(tensor));
+    shape[0] = paddedRows;
+    const Value runs =
+        b.reshape(tensor, {batches, rows / batches, countOf(tensor) / rows});
+    return b.reshape(b.pad(runs, 1, 0, (paddedRows - rows) / batches, fill),
+                     shape);
   }
 
   Value restore(Value tensor, ArrayRef<int64_t> shape) {
-    return b.reshape(b.slice(tensor, 0, 0, rows), shape);
+    if (batches == 1)
+      return b.reshape(b.slice(tensor, 0, 0, rows), shape);
+    const Value runs = b.reshape(
+        tensor, {batches, paddedRows / batches, countOf(tensor) / paddedRows});
+    return b.reshape(b.slice(runs, 1, 0, rows / batches), shape);
   }
 
   /// Null if more than elementwise ops and views of rows follow the products,
@@ -113,6 +128,7 @@ private:
   Value logits;
   int64_t classes;
   int64_t rows;
+  int64_t batches;
   int64_t paddedRows;
   Value flat;
   bool hasProduct = false;
@@ -122,7 +138,7 @@ struct FlattenLogits : impl::FlattenLogitsBase<FlattenLogits> {
   using Base::Base;
 
   void runOnOperation() override {
-    if (rows <= 0) {
+    if (rows <= 0 || batches <= 0) {
       emitError(UnknownLoc::get(&getContext()),
                 "a chunk needs at least one row");
       return signalPassFailure();
@@ -130,11 +146,11 @@ struct FlattenLogits : impl::FlattenLogitsBase<FlattenLogits> {
     rewriteEach(getOperation(), [&](graph::Builder &b, Operation *op) -> Value {
       if (auto loss = dyn_cast<CrossEntropyOp>(op)) {
         b.location = sourceOf(loss.getLogits()).getLoc();
-        return Flattener(b, loss.getLogits(), rows).rebuildLoss(loss);
+        return Flattener(b, loss.getLogits(), rows, batches).rebuildLoss(loss);
       }
       if (isa<OutputOp>(op) && rankOf(op->getOperand(0)) >= 2)
-        op->setOperand(0,
-                       Flattener(b, op->getOperand(0), rows).rebuildLogits());
+        op->setOperand(
+            0, Flattener(b, op->getOperand(0), rows, 1).rebuildLogits());
       return nullptr;
     });
   }

@@ -2,6 +2,7 @@
 #define MEMOPT_TRANSFORMS_LOGITS_H
 
 #include "memopt/Dialect/Graph/Ops.h"
+#include "llvm/ADT/SetVector.h"
 
 namespace memopt {
 
@@ -19,6 +20,11 @@ inline int64_t countChunks(int64_t rows, int64_t most) {
 inline bool widens(graph::MatmulOp product) {
   return rankOf(product) == 2 && shapeOf(product)[1] > product.getDepth();
 }
+
+/// Adds the products of `count` elements that elementwise ops and views turn
+/// into `logits`.
+void findProducts(mlir::Value logits, int64_t count,
+                  llvm::SetVector<mlir::Operation *> &products);
 
 } // namespace memopt
 

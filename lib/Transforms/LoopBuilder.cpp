@@ -1,6 +1,8 @@
 #include "LoopBuilder.h"
 
+#include "Rewriting.h"
 #include "memopt/Dialect/Graph/Constants.h"
+#include "memopt/Support/Module.h"
 
 using namespace mlir;
 
@@ -14,11 +16,19 @@ std::optional<LoopAxis>
 findLoopAxis(Operation *op, int64_t parts,
              function_ref<bool(const LoopAxis &)> suits) {
   auto sliceable = dyn_cast<Sliceable>(op);
-  if (sliceable && op->getNumResults() == 1)
+  if (sliceable)
     for (const LoopAxis &axis : sliceable.getLoopAxes())
       if (axis.extent % parts == 0 && suits(axis))
         return axis;
   return std::nullopt;
+}
+
+bool isWeight(Value value) {
+  Operation *op = outerSourceOf(value).getDefiningOp();
+  auto map = dyn_cast_or_null<MapOp>(op);
+  return isa_and_nonnull<ReadOp, DequantizeOp>(op) ||
+         (map && map.getFunction() == Function::Copy &&
+          isWeight(map.getInputs()[0]));
 }
 
 /// Puts a sum in the place of a narrower value, without a rounded copy where
@@ -42,7 +52,8 @@ static void replaceWithWider(Value narrow, Value wide) {
 }
 
 LoopBuilder::LoopBuilder(const Chunking &chunking, Location location)
-    : chunking(chunking), b(OpBuilder(location.getContext()), location) {
+    : chunking(chunking), location(location),
+      b(OpBuilder(location.getContext()), location) {
   b.setInsertionPointToEnd(body.get());
 }
 
@@ -53,13 +64,18 @@ Value LoopBuilder::capture(Value outer) {
   return body->getArgument(llvm::find(captures, outer) - captures.begin());
 }
 
-Value LoopBuilder::cloneInParts(Operation *op, const LoopAxis &axis) {
-  SmallVector<Value> operands;
-  for (const auto [operand, cut] : llvm::zip(op->getOperands(), axis.operands))
-    operands.push_back(bringIn(operand, cut));
-  return cast<Sliceable>(op)
-      .buildSlice(b, axis, chunking.parts, operands)
-      ->getResult(0);
+Value LoopBuilder::cloneInParts(Value result, const LoopAxis &axis) {
+  Operation *op = result.getDefiningOp();
+  Operation *clone = clones.lookup({op, axis.results[0]});
+  if (!clone) {
+    SmallVector<Value> operands;
+    for (const auto [operand, cut] :
+         llvm::zip(op->getOperands(), axis.operands))
+      operands.push_back(bringIn(operand, cut));
+    clone = cast<Sliceable>(op).buildSlice(b, axis, chunking.parts, operands);
+    clones[{op, axis.results[0]}] = clone;
+  }
+  return clone->getResult(cast<OpResult>(result).getResultNumber());
 }
 
 Value LoopBuilder::bringIn(Value value, int64_t axis) {
@@ -75,54 +91,81 @@ Value LoopBuilder::buildPart(Value value, int64_t axis) {
     shape[axis] /= chunking.parts;
   if (const std::optional<Number> number = splatOf(value))
     return b.splat(*number, shape, elementOf(value));
+  if (axis == kWhole)
+    return buildWhole(value);
   const Value source = sourceOf(value);
-  if (axis == kWhole) {
-    if (layoutOf(value).root != source)
-      return capture(value);
-    return b.replayViews(value, source.getDefiningOp<IotaOp>()
-                                    ? b.iota(shapeOf(source))
-                                    : capture(source));
-  }
   Operation *op = value.getDefiningOp();
-  if (chunking.inner.contains(value))
-    return cloneInParts(op, chunking.members.at(op));
-  if (countOf(source) == chunking.largeCount && source.getDefiningOp<MapOp>())
+  if (chunking.inner.lookup_or(value, kWhole) == axis)
+    return cloneInParts(value, chunking.members.at(op));
+  if (countOf(source) >= chunking.largeCount && source.getDefiningOp<MapOp>() &&
+      !isWeight(source))
     if (const auto cut =
             findLoopAxis(op, chunking.parts, [&](const LoopAxis &each) {
               return each.results[0] == axis;
             }))
-      return cloneInParts(op, *cut);
+      return cloneInParts(value, *cut);
   return b.make<PartOp>(typeOf(value).clone(shape), bringIn(value, kWhole),
                         axis);
 }
 
+Value LoopBuilder::buildWhole(Value value) {
+  Operation *op = value.getDefiningOp();
+  // An outer loop's part is copied, but for the axes along which it repeats.
+  if (isa_and_nonnull<PartOp>(op)) {
+    graph::Builder outer(op->getNextNode());
+    return b.broadcast(capture(narrow(outer, value, findRepeatedAxes(value))),
+                       shapeOf(value));
+  }
+  const bool isView =
+      isa_and_nonnull<ViewLike>(op) && layoutOf(value).root != value;
+  const bool isRepeated = chunking.roundsWeights &&
+                          isa_and_nonnull<DequantizeOp, MapOp>(op) &&
+                          isWeight(value);
+  if (!isView && !isRepeated && !isa_and_nonnull<IotaOp>(op))
+    return capture(value);
+  const auto operands =
+      llvm::map_to_vector(op->getOperands(), [&](Value operand) {
+        return bringIn(operand, kWhole);
+      });
+  Operation *clone = b.clone(*op);
+  clone->setOperands(operands);
+  return clone->getResult(0);
+}
+
 void LoopBuilder::addResult(Value value) {
   const LoopAxis &axis = chunking.members.at(value.getDefiningOp());
-  const int64_t cut = axis.results[0];
-  const Value part = chunking.inner.contains(value)
-                         ? bringIn(value, cut)
-                         : cloneInParts(value.getDefiningOp(), axis);
+  const int64_t cut = axis.results[cast<OpResult>(value).getResultNumber()];
+  Value part = cloneInParts(value, axis);
   if (cut != kWhole) {
-    stacks.push_back({value, b.swapAxes(part, 0, cut), cut});
+    stacks.push_back({value, part, cut});
     return;
   }
   const Type type =
       typeOf(value).clone(isFloat(value) ? b.getF32Type() : elementOf(value));
-  const Value sum = body->addArgument(type, value.getLoc());
-  auto product = part.getDefiningOp<MatmulOp>();
+  if (part.getDefiningOp<MatmulOp>())
+    part.setType(type);
+  b.location = value.getLoc();
   sums.push_back(
-      {value,
-       product && rankOf(product) == 2
-           ? b.make<MatmulOp>(type, product.getLhs(), product.getRhs(), sum)
-           : b.add(sum, part),
-       cut});
+      {value, b.add(body->addArgument(type, value.getLoc()), part), cut});
+  b.location = location;
 }
 
 void LoopBuilder::addStream(Value value, int64_t port) {
   b.make<EmitOp>(b.cast(bringIn(value, 0), b.getF32Type()), port);
 }
 
-void LoopBuilder::finish(Operation *after) {
+/// The parts lie one after another, so their index goes before the cut axis.
+Value LoopBuilder::unstack(Value stack, const Result &result) {
+  Shape shape(shapeOf(result.next));
+  shape.insert(shape.begin(), chunking.parts);
+  Shape order = llvm::to_vector<4>(llvm::seq(std::ssize(shape)));
+  std::rotate(order.begin(), order.begin() + 1,
+              order.begin() + 1 + result.axis);
+  return b.reshape(b.transpose(b.reshape(stack, shape), order),
+                   shapeOf(result.original));
+}
+
+LoopOp LoopBuilder::finish(Operation *after) {
   SmallVector<Value> values;
   SmallVector<Type> types;
   for (const Result &result : llvm::concat<Result>(sums, stacks)) {
@@ -138,18 +181,24 @@ void LoopBuilder::finish(Operation *after) {
   auto loop = b.make<LoopOp>(types, captures.getArrayRef(), chunking.parts,
                              std::ssize(sums));
   loop.getContents().push_back(body.release());
+  setText(loop, attributes::kOver, chunking.over);
   for (auto [result, output] :
        llvm::zip(llvm::concat<Result>(sums, stacks), loop.getOutputs())) {
     if (result.axis == kWhole) {
-      replaceWithWider(result.original, output);
+      if (chunking.roundsSums)
+        result.original.replaceAllUsesWith(
+            b.cast(output, elementOf(result.original)));
+      else
+        replaceWithWider(result.original, output);
       continue;
     }
     const bool isInner = chunking.inner.contains(result.original);
     result.original.replaceUsesWithIf(
-        b.swapAxes(output, 0, result.axis), [&](OpOperand &use) {
+        unstack(output, result), [&](OpOperand &use) {
           return !isInner || !chunking.members.contains(use.getOwner());
         });
   }
+  return loop;
 }
 
 } // namespace memopt

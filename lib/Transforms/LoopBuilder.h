@@ -11,15 +11,24 @@ std::optional<graph::LoopAxis>
 findLoopAxis(mlir::Operation *op, int64_t parts,
              llvm::function_ref<bool(const graph::LoopAxis &)> suits);
 
+/// Whether a value is a variable, or a rounded or expanded copy of one.
+bool isWeight(mlir::Value value);
+
 /// Ops that run in parts, and how.
 struct Chunking {
   int64_t parts = 1;
-  /// Each has one result.
+
   llvm::DenseMap<mlir::Operation *, graph::LoopAxis> members;
   /// The results that stay in parts for other members, and their cut axes.
   llvm::DenseMap<mlir::Value, int64_t> inner;
-  /// Other elementwise work on this many elements is also done inside the loop.
+  /// Other elementwise work on at least this many elements is also done inside.
   int64_t largeCount = 0;
+  /// Whether each turn rounds the weights anew, so that no copy of one lasts.
+  bool roundsWeights = false;
+  /// Whether a sum goes back to its op's type, which takes less room than f32.
+  bool roundsSums = false;
+  /// What the report calls the parts.
+  llvm::StringRef over;
 };
 
 /// Builds one loop, which computes the members that its results need.
@@ -32,7 +41,7 @@ public:
   /// The loop hands this inner value, which is cut along its rows, to the host.
   void addStream(mlir::Value value, int64_t port);
   /// Inserts the loop after an op. The block then needs sorting.
-  void finish(mlir::Operation *after);
+  graph::LoopOp finish(mlir::Operation *after);
 
 private:
   struct Result {
@@ -45,13 +54,19 @@ private:
   /// This turn's part of a value, or all of it for LoopAxis::kNone.
   mlir::Value bringIn(mlir::Value value, int64_t axis);
   mlir::Value buildPart(mlir::Value value, int64_t axis);
-  mlir::Value cloneInParts(mlir::Operation *op, const graph::LoopAxis &axis);
+  mlir::Value buildWhole(mlir::Value value);
+  mlir::Value cloneInParts(mlir::Value result, const graph::LoopAxis &axis);
+  mlir::Value unstack(mlir::Value stack, const Result &result);
 
   const Chunking &chunking;
+  mlir::Location location;
   std::unique_ptr<mlir::Block> body = std::make_unique<mlir::Block>();
   graph::Builder b;
   llvm::SetVector<mlir::Value> captures;
   llvm::DenseMap<std::pair<mlir::Value, int64_t>, mlir::Value> known;
+  /// By op, and the cut axis of its first result.
+  llvm::DenseMap<std::pair<mlir::Operation *, int64_t>, mlir::Operation *>
+      clones;
   llvm::SmallVector<Result> sums;
   llvm::SmallVector<Result> stacks;
 };

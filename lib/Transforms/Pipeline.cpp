@@ -6,8 +6,7 @@ using namespace mlir;
 
 namespace memopt {
 
-void addPreparationPasses(OpPassManager &passes, const PlanOptions &options,
-                          const PlanChoices &choices) {
+void addAdaptingPasses(OpPassManager &passes, const PlanOptions &options) {
   const auto listOf = [](ArrayRef<std::string> texts) {
     return SmallVector<std::string>(texts);
   };
@@ -28,19 +27,27 @@ void addPreparationPasses(OpPassManager &passes, const PlanOptions &options,
   passes.addPass(createRaiseAttention());
   passes.addPass(createSimplifyGraph());
   passes.addPass(createDeriveEntries());
-  passes.addPass(createFlattenLogits({choices.logitRows}));
+}
+
+void addTrainingPasses(OpPassManager &passes, const PlanOptions &options,
+                       const PlanChoices &choices) {
+  passes.addPass(
+      createFlattenLogits({choices.logitRows, choices.microBatches}));
   passes.addPass(createAssignPrecisions({options.precision}));
   if (options.quantize != "none")
     passes.addPass(createQuantizeWeights(
         {options.quantize, options.doubleQuant, choices.quantizationSaving}));
   passes.addPass(createDifferentiateLoss());
   passes.addPass(createPruneGradients());
+  passes.addPass(createSplitBatch({choices.microBatches}));
   passes.addPass(createChunkLogits({choices.logitRows}));
+  passes.addPass(createChunkLayers({choices.rowParts, choices.headParts}));
   passes.addPass(createSinkDequantize());
   passes.addPass(createAddOptimizer({options.optimizer, options.clip}));
   passes.addPass(createDecomposeComposites());
   passes.addPass(createResolveLayouts());
   passes.addPass(createFuseRegions());
+  passes.addPass(createHoistUpdates());
 }
 
 } // namespace memopt

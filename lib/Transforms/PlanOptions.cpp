@@ -32,7 +32,7 @@ std::string describeOptions(const PlanOptions &options) {
   return options.clip ? text : text + " --no-clip";
 }
 
-int64_t parseSize(StringRef text) {
+int64_t parseSize(StringRef text, int64_t least) {
   const StringRef trimmed = text.trim();
   const StringRef digits =
       trimmed.take_while([](char c) { return llvm::isDigit(c) || c == '.'; });
@@ -47,7 +47,8 @@ int64_t parseSize(StringRef text) {
       scale = std::pow(1000, index + 1);
   }
   if (digits.getAsDouble(amount) ||
-      !(amount * scale >= 1 && amount * scale < 1e18))
+      !(scale > 0 && amount * scale >= static_cast<double>(least) &&
+        amount * scale < 1e18))
     fail("'", text.str(),
          "' is not a size, such as 16GiB, 16 GB, 1.5g or 800MiB");
   return static_cast<int64_t>(amount * scale);

@@ -1,175 +1,288 @@
-// Runs the pipeline under ever tighter choices, until a plan fits its budget.
+#include "PlanSearch.h"
 
-#include "memopt/Transforms/Pipeline.h"
-
-#include "format/Error.h"
+#include "Offloadable.h"
 #include "memopt/Analysis/MemoryReport.h"
-#include "memopt/Analysis/Storage.h"
 #include "memopt/Support/Module.h"
-#include "memopt/Support/Target.h"
 #include "memopt/Transforms/Passes.h"
+
+#include "mlir/IR/Verifier.h"
+#include "mlir/Pass/PassManager.h"
 
 using namespace mlir;
 
 namespace memopt {
 namespace {
 
-constexpr int64_t kMiB = int64_t{1} << 20;
-
-/// A failure that a pass has explained.
-struct PassFailed : std::exception {};
-
-/// The peak of a fused module if each value kept a place of its own.
-int64_t measureUnoptimized(ModuleOp fused) {
-  int64_t largest = 0;
-  int64_t launches = 0;
-  for (graph::EntryOp entry : fused.getOps<graph::EntryOp>()) {
-    int64_t total = 0;
-    entry.walk([&](Operation *op) {
-      auto kernel = dyn_cast<graph::Kernel>(op);
-      auto loop = op->getParentOfType<graph::LoopOp>();
-      int64_t bytes = kernel ? alignSize(kernel.getWorkspaceBytes()) : 0;
-      for (const Value result : op->getResults())
-        if ((kernel || isa<graph::InputOp>(op)) && !findAssignment(result) &&
-            llvm::none_of(result.getUsers(), llvm::IsaPred<graph::NextOp>))
-          bytes += alignSize(bytesOf(typeOf(result)));
-      total += loop ? loop.getCount() * bytes : bytes;
-      launches += kernel && !loop ? countLaunches(kernel) : 0;
-    });
-    largest = std::max(largest, total);
-  }
-  return Target::of(fused).peakBytes(PersistentRegion(fused).size + largest,
-                                     launches);
-}
-
-OwningOpRef<ModuleOp> prepare(ModuleOp imported, const PlanOptions &options,
-                              const PlanChoices &choices) {
-  OwningOpRef<ModuleOp> module = imported.clone();
-  PassManager passes(imported.getContext());
-  addPreparationPasses(passes, options, choices);
-  if (failed(passes.run(*module)))
+/// Only the plan that is kept is verified, since that takes as long as a pass.
+void runPasses(ModuleOp module, function_ref<void(PassManager &)> add) {
+  PassManager passes(module.getContext());
+  passes.enableVerifier(false);
+  add(passes);
+  if (failed(passes.run(module)))
     throw PassFailed();
-  setInteger(*module, attributes::kVersion, kModuleVersion);
-  setInteger(*module, attributes::kUnoptimized, measureUnoptimized(*module));
-  setText(*module, attributes::kOptions, describeOptions(options));
-  return module;
 }
 
-struct Plan {
-  Plan() = default;
+Footprint measure(ModuleOp module) {
+  const std::optional<Footprint> footprint = Footprint::measure(module);
+  if (!footprint)
+    throw PassFailed();
+  return *footprint;
+}
 
-  /// For a limit, or else as small as it gets.
-  Plan(ModuleOp fused, int64_t limit) : module(fused.clone()) {
-    PassManager passes(fused.getContext());
-    passes.addPass(createRematerializeValues({limit}));
-    passes.addPass(createShareBuffers());
-    passes.addPass(createVerifyPlan());
-    if (failed(passes.run(*module)))
-      throw PassFailed();
-    peakBytes = MemoryReport(*module).peakBytes;
-  }
-
-  OwningOpRef<ModuleOp> module;
-  int64_t peakBytes = INT64_MAX;
-};
-
-/// The plan with the largest chunks that meets a limit, or else the smallest.
-Plan searchChunks(ModuleOp imported, const PlanOptions &options, int64_t saving,
-                  int64_t limit) {
-  Plan smallest;
-  OwningOpRef<ModuleOp> smallestFused;
-  std::optional<int64_t> lastTurns;
-  for (const int64_t rows : {1024, 256, 64}) {
-    OwningOpRef<ModuleOp> fused = prepare(imported, options, {rows, saving});
-    int64_t turns = 0;
-    fused->walk([&](graph::LoopOp loop) { turns += loop.getCount(); });
-    if (std::exchange(lastTurns, turns) == turns)
-      continue;
-    Plan plan(*fused, limit);
-    if (limit > 0 && plan.peakBytes > limit)
-      plan = Plan(*fused, 0);
-    if (plan.peakBytes <= limit)
-      return plan;
-    if (plan.peakBytes < smallest.peakBytes) {
-      smallest = std::move(plan);
-      smallestFused = std::move(fused);
+/// The bytes of a block if each value kept a place of its own, and its
+/// launches.
+std::pair<int64_t, int64_t> measureApart(Block &block) {
+  int64_t bytes = 0;
+  int64_t launches = 0;
+  for (Operation &op : block) {
+    auto kernel = dyn_cast<graph::Kernel>(op);
+    if (auto loop = dyn_cast<graph::LoopOp>(op)) {
+      const auto [turnBytes, turnLaunches] = measureApart(*loop.getBody());
+      bytes += loop.getCount() * turnBytes;
+      launches += loop.getCount() * turnLaunches;
     }
+    bytes += kernel ? alignSize(kernel.getWorkspaceBytes()) : 0;
+    launches += kernel ? 1 : 0;
+    for (const Value result : op.getResults())
+      if ((kernel || isa<graph::InputOp>(op)) && !findAssignment(result) &&
+          llvm::none_of(result.getUsers(), llvm::IsaPred<graph::NextOp>))
+        bytes += alignSize(bytesOf(typeOf(result)));
   }
-  // Memory comes in pages, so a plan with less recomputation may do as well.
-  if (limit == 0)
-    if (Plan faster(*smallestFused, smallest.peakBytes);
-        faster.peakBytes <= smallest.peakBytes)
-      return faster;
-  return smallest;
+  return {bytes, launches};
 }
 
-/// With --quantize=auto, each round also saves what the last was short of.
-Plan search(ModuleOp imported, const PlanOptions &options, int64_t limit) {
-  for (int64_t saving = limit == 0 ? INT64_MAX : 0;;) {
-    Plan plan = searchChunks(imported, options, saving, limit);
-    const int64_t saved = measureQuantizationSaving(*plan.module);
-    if (options.quantize != "auto" || plan.peakBytes <= limit || saved < saving)
-      return plan;
-    saving = saved + plan.peakBytes - limit;
+int64_t measureUnoptimized(ModuleOp fused) {
+  const Target target = Target::of(fused);
+  int64_t largest = 0;
+  for (graph::EntryOp entry : fused.getOps<graph::EntryOp>()) {
+    const auto [bytes, launches] = measureApart(*entry.getBody());
+    largest = std::max(largest, bytes + target.overheadOf(launches, 0));
   }
+  return target.peakBytes(PersistentRegion(fused).size + largest);
 }
 
-[[noreturn]] void refuseBudget(int64_t budget, const MemoryReport &smallest,
-                               const PlanOptions &options) {
-  // Rounded up, so that the figure fits when it is typed back.
-  const int64_t peak = smallest.peakBytes;
-  const std::string exact =
-      peak < 64 * kMiB ? concat(peak) : concat(ceilDiv(peak, kMiB), "MiB");
-  std::string message = concat("does not fit in ", describeBytes(budget),
-                               "; the smallest plan needs ",
-                               describeBytes(peak), " (--budget=", exact, ")");
-  const auto addNote = [&](StringRef row, StringRef subject, StringRef remedy) {
-    if (smallest.bytesIn(row) > peak / 10)
-      message += concat("\nnote: ", subject.str(), " ",
-                        describeBytes(smallest.bytesIn(row)), remedy.str());
-  };
-  if (options.optimizer != "sgd")
-    addNote("optimizer", "optimizer state takes",
-            options.optimizer == "adamw"
-                ? "; --lora-rank or --freeze drops a weight's share, and "
-                  "--optimizer=adamw8bit needs a quarter"
-                : "; --lora-rank or --freeze drops a weight's share");
-  if (options.quantize == "none" || options.quantize == "int8")
-    addNote("weights", "weights take",
-            options.loraRank
-                ? "; --quantize=nf4 stores those of linear layers in 4 bits"
-                : "; --lora-rank with --quantize=nf4 stores those of linear "
-                  "layers in 4 bits");
-  addNote("activations", "activations take",
-          "; a smaller batch or length would lower that");
-  addNote("runtime", "the CUDA context and libraries take", " in any plan");
-  throw DoesNotFit(message);
+/// 1, then a few divisors of the batch that each at least double, then all of
+/// it.
+std::vector<int64_t> listMicroBatches(ModuleOp adapted) {
+  constexpr int64_t kMost = 256;
+  int64_t batch = 0;
+  adapted.walk([&](graph::InputOp input) {
+    batch = rankOf(input) > 0 ? std::gcd(batch, shapeOf(input)[0]) : batch;
+  });
+  std::vector<int64_t> counts = {1};
+  for (int64_t count = 2; count <= std::min(batch, kMost); ++count)
+    if (batch % count == 0 &&
+        (count >= (count > 16 ? 4 : 2) * counts.back() || count == batch))
+      counts.push_back(count);
+  return counts;
+}
+
+/// From the fastest to the smallest. Layers are chunked in the whole batch, and
+/// where it is split as far as it goes.
+std::vector<PlanChoices> listChoices(ModuleOp adapted) {
+  std::vector<PlanChoices> all;
+  const std::vector<int64_t> counts = listMicroBatches(adapted);
+  for (const int64_t count : counts) {
+    all.push_back({.microBatches = count});
+    if (count != 1 && count != counts.back())
+      continue;
+    all.push_back({.logitRows = 256, .microBatches = count});
+    all.push_back({.microBatches = count, .rowParts = 4});
+    all.push_back({.logitRows = 256,
+                   .microBatches = count,
+                   .rowParts = 8,
+                   .headParts = 4});
+    all.push_back({.logitRows = 64, .microBatches = count});
+  }
+  return all;
+}
+
+bool chunksNoLess(const PlanChoices &lhs, const PlanChoices &rhs) {
+  return lhs.logitRows <= rhs.logitRows &&
+         lhs.microBatches >= rhs.microBatches && lhs.rowParts >= rhs.rowParts &&
+         lhs.headParts >= rhs.headParts;
 }
 
 } // namespace
 
-bool isPlanned(ModuleOp module) { return module->hasAttr(attributes::kArena); }
+PlanSearch::PlanSearch(ModuleOp imported, const PlanOptions &options,
+                       int64_t quantizationSaving)
+    : options(options), adapted(imported.clone()) {
+  runPasses(*adapted, [&](PassManager &passes) {
+    passes.enableVerifier();
+    addAdaptingPasses(passes, options);
+  });
+  target = Target::of(*adapted);
+  hostBudget = options.hostBudget.empty() ? target.hostBytes
+                                          : parseSize(options.hostBudget, 0);
+  hostBudget = target.isGpu() ? hostBudget : 0;
+  for (PlanChoices choices : listChoices(*adapted)) {
+    choices.quantizationSaving = quantizationSaving;
+    ways.push_back({choices});
+  }
+}
 
-OwningOpRef<ModuleOp> plan(ModuleOp imported, const PlanOptions &options) {
-  const bool wantsSmallest =
-      StringRef(options.budget).equals_insensitive("min");
-  const int64_t budget =
-      wantsSmallest || options.budget.empty() ? 0 : parseSize(options.budget);
-  int64_t limit = budget;
-  if (options.budget.empty()) {
-    const int64_t memory = Target::find(options.target).memoryBytes;
-    limit = memory > 0 ? memory : INT64_MAX;
+const PlanSearch::Way &PlanSearch::prepare(size_t index) {
+  Way &way = ways[index];
+  if (way.fused)
+    return way;
+  way.fused = adapted->clone();
+  runPasses(*way.fused, [&](PassManager &passes) {
+    addTrainingPasses(passes, options, way.choices);
+  });
+  if (failed(verify(*way.fused)))
+    throw PassFailed();
+  way.unscheduled = measure(*way.fused);
+  way.fused->walk(
+      [&](graph::LoopOp loop) { way.turns.push_back(loop.getCount()); });
+  return way;
+}
+
+bool PlanSearch::repeatsEarlier(size_t way) {
+  const std::vector<int64_t> &turns = prepare(way).turns;
+  return std::any_of(ways.begin(), ways.begin() + static_cast<int64_t>(way),
+                     [&](const Way &earlier) {
+                       return earlier.fused && earlier.turns == turns;
+                     });
+}
+
+/// None, the frozen tables, and then the updated variables in steps. Those are
+/// fine where the variables are a large part of the plan.
+std::vector<int64_t> PlanSearch::listOffloads(const Way &way) const {
+  const Offloadable variables(*way.fused);
+  const int64_t tables = sumBytes(variables.tables);
+  const int64_t updated = sumBytes(variables.updated);
+  const int64_t steps = std::clamp<int64_t>(
+      24 * updated / (PersistentRegion(*way.fused).size + 1), 1, 12);
+  std::vector<int64_t> amounts = {0};
+  for (int64_t step = 0; step <= steps; ++step)
+    if (const int64_t bytes =
+            std::min(tables + updated * step / steps, hostBudget);
+        bytes > amounts.back())
+      amounts.push_back(bytes);
+  return amounts;
+}
+
+OwningOpRef<ModuleOp> PlanSearch::schedule(const Candidate &candidate,
+                                           int64_t limit, bool quick) const {
+  OwningOpRef<ModuleOp> module = ways[candidate.way].fused.get().clone();
+  runPasses(*module, [&](PassManager &passes) {
+    if (candidate.offloadedBytes > 0)
+      passes.addPass(createOffloadVariables({candidate.offloadedBytes}));
+    passes.addPass(createScheduleKernels({limit, hostBudget, quick}));
+  });
+  return module;
+}
+
+/// Offloads less and less, until that no longer fits or no longer pays.
+void PlanSearch::tryWay(size_t index, int64_t limit, Candidate &best) const {
+  const Way &way = ways[index];
+  const int64_t persistent = PersistentRegion(*way.fused).size;
+  const int64_t tables = sumBytes(Offloadable(*way.fused).tables);
+  std::vector<int64_t> amounts = listOffloads(way);
+  // Beyond the first amount that leaves nothing to schedule, more only costs.
+  while (amounts.size() > 1 &&
+         way.unscheduled.peakBytes - amounts[amounts.size() - 2] <=
+             limit - limit / 8)
+    amounts.pop_back();
+  if (way.unscheduled.peakBytes <= limit)
+    amounts = {0};
+  for (const int64_t bytes : llvm::reverse(amounts)) {
+    if (persistent - bytes > target.plannedLimit(limit))
+      return;
+    // What is updated crosses the link once each way, however well that hides.
+    if (static_cast<double>(bytes - tables) / target.hostBandwidth >=
+        best.footprint.seconds)
+      continue;
+    Candidate candidate{index, bytes};
+    candidate.footprint = measure(*schedule(candidate, limit, /*quick=*/true));
+    if (candidate.footprint.peakBytes > limit)
+      return;
+    // Among equals, the one that needs less of the host.
+    if (candidate.footprint.seconds <= best.footprint.seconds)
+      best = candidate;
   }
-  try {
-    Plan found = search(imported, options, limit);
-    if (!wantsSmallest && found.peakBytes > limit)
-      refuseBudget(limit, MemoryReport(*found.module), options);
-    setInteger(*found.module, attributes::kBudget,
-               wantsSmallest ? found.peakBytes : budget);
-    return std::move(found.module);
-  } catch (const PassFailed &) {
-    return nullptr;
+}
+
+PlanSearch::Candidate PlanSearch::findFastest(int64_t limit) {
+  Candidate best;
+  std::vector<PlanChoices> tooSlow;
+  for (size_t index = 0; index < ways.size(); ++index) {
+    const PlanChoices &choices = ways[index].choices;
+    if (llvm::any_of(tooSlow,
+                     [&](const PlanChoices &slow) {
+                       return chunksNoLess(choices, slow);
+                     }) ||
+        repeatsEarlier(index))
+      continue;
+    if (ways[index].unscheduled.seconds < best.footprint.seconds)
+      tryWay(index, limit, best);
+    if (ways[index].unscheduled.seconds >= best.footprint.seconds)
+      tooSlow.push_back(choices);
   }
+  return best;
+}
+
+const PlanSearch::Candidate &PlanSearch::findSmallest() {
+  if (smallest)
+    return *smallest;
+  Candidate best;
+  for (size_t index = 0;
+       index < ways.size() && best.footprint.peakBytes > target.peakBytes(0);
+       ++index) {
+    if (repeatsEarlier(index))
+      continue;
+    Candidate candidate{index, listOffloads(ways[index]).back()};
+    candidate.footprint = measure(*schedule(candidate, 0, /*quick=*/true));
+    if (candidate.footprint.peakBytes < best.footprint.peakBytes)
+      best = candidate;
+  }
+  return smallest.emplace(best);
+}
+
+OwningOpRef<ModuleOp> PlanSearch::finish(const Candidate &candidate,
+                                         int64_t limit) {
+  OwningOpRef<ModuleOp> module = schedule(candidate, limit, /*quick=*/false);
+  runPasses(*module, [](PassManager &passes) {
+    passes.enableVerifier();
+    passes.addPass(createShareBuffers());
+    passes.addPass(createVerifyPlan());
+  });
+  const auto record = [&](StringRef bytes, StringRef time,
+                          const Footprint &footprint) {
+    setInteger(*module, bytes, footprint.peakBytes);
+    setInteger(*module, time, std::llround(1e9 * footprint.seconds));
+  };
+  setInteger(*module, attributes::kVersion, kModuleVersion);
+  setText(*module, attributes::kOptions, describeOptions(options));
+  setInteger(*module, attributes::kUnoptimized,
+             measureUnoptimized(*prepare(0).fused));
+  record(attributes::kShared, attributes::kSharedTime, plainest());
+  record(attributes::kChunked, attributes::kChunkedTime,
+         ways[candidate.way].unscheduled);
+  return module;
+}
+
+OwningOpRef<ModuleOp> PlanSearch::plan(int64_t limit) {
+  const auto fits = [&](const OwningOpRef<ModuleOp> &module) {
+    return MemoryReport(*module).peakBytes <= limit;
+  };
+  if (const Candidate fastest = findFastest(limit);
+      fastest.footprint.peakBytes <= limit)
+    if (OwningOpRef<ModuleOp> module = finish(fastest, limit); fits(module))
+      return module;
+  // A thorough plan may fit where no quick one does.
+  OwningOpRef<ModuleOp> module = finish(findSmallest(), 0);
+  if (fits(module))
+    if (OwningOpRef<ModuleOp> faster = finish(findSmallest(), limit);
+        fits(faster))
+      return faster;
+  return module;
+}
+
+Footprint PlanSearch::estimate(int64_t limit) {
+  const Footprint fastest = findFastest(limit).footprint;
+  return fastest.peakBytes <= limit ? fastest : findSmallest().footprint;
 }
 
 } // namespace memopt

@@ -25,10 +25,14 @@ public:
       op->setOperand(0,
                      b.copy(value, widens ? b.getF32Type() : elementOf(value)));
     } else if (isa<NextOp>(op)) {
-      for (OpOperand &operand : op->getOpOperands())
-        if (!operand.get().hasOneUse() ||
-            !operand.get().getDefiningOp<Kernel>())
+      for (OpOperand &operand : op->getOpOperands()) {
+        if (const Value product = addInProduct(operand.get()))
+          operand.set(product);
+        else if (!operand.get().hasOneUse() ||
+                 !operand.get().getDefiningOp<Kernel>() ||
+                 operand.get().getDefiningOp<LoopOp>())
           operand.set(copy(b, operand.get()));
+      }
     } else if (isa<ViewLike>(op) &&
                layoutOf(op->getResult(0)).root == op->getResult(0)) {
       op->setOperand(0, copy(b, op->getOperand(0)));
@@ -43,6 +47,20 @@ public:
 private:
   static Value copy(graph::Builder &b, Value value) {
     return b.copy(value, elementOf(value));
+  }
+
+  /// A product adds to a loop's running sum in place. Null for other values.
+  static Value addInProduct(Value next) {
+    const ValueRange terms = matchMap(next, Function::Add);
+    auto product = terms.empty() ? nullptr : terms[1].getDefiningOp<MatmulOp>();
+    const auto sum = product ? dyn_cast<BlockArgument>(terms[0]) : nullptr;
+    if (!sum || !next.hasOneUse() || !product->hasOneUse() ||
+        product.getBias() || rankOf(product) != 2 ||
+        product.getType() != next.getType() || sum.getType() != next.getType())
+      return nullptr;
+    product.getBiasMutable().assign(sum);
+
+    return product;
   }
 
   Value readConstant(graph::Builder &b, ElementsAttr value) {

@@ -12,14 +12,26 @@ namespace memopt {
 
 using namespace graph;
 
+static void addBlocks(Block *block, SmallVector<Block *> &blocks) {
+  for (LoopOp loop : block->getOps<LoopOp>())
+    addBlocks(loop.getBody(), blocks);
+  blocks.push_back(block);
+}
+
 SmallVector<Block *> blocksOf(ModuleOp module) {
   SmallVector<Block *> blocks;
-  for (EntryOp entry : module.getOps<EntryOp>()) {
-    for (LoopOp loop : entry.getOps<LoopOp>())
-      blocks.push_back(loop.getBody());
-    blocks.push_back(entry.getBody());
-  }
+  for (EntryOp entry : module.getOps<EntryOp>())
+    addBlocks(entry.getBody(), blocks);
   return blocks;
+}
+
+Value outerSourceOf(Value value) {
+  value = sourceOf(value);
+  const auto argument = dyn_cast<BlockArgument>(value);
+  Operation *loop = argument ? argument.getOwner()->getParentOp() : nullptr;
+  return loop && argument.getArgNumber() < loop->getNumOperands()
+             ? outerSourceOf(loop->getOperand(argument.getArgNumber()))
+             : value;
 }
 
 void rewriteEach(ModuleOp module,

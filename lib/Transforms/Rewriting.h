@@ -5,7 +5,7 @@
 
 namespace memopt {
 
-/// The bodies of all entries and loops.
+/// The bodies of all entries and loops, inner ones first.
 llvm::SmallVector<mlir::Block *> blocksOf(mlir::ModuleOp module);
 
 /// Offers each op of every entry and loop, in order, to `rewrite`, with a
@@ -15,6 +15,10 @@ void rewriteEach(
     mlir::ModuleOp module,
     llvm::function_ref<mlir::Value(graph::Builder &, mlir::Operation *)>
         rewrite);
+
+/// The value under all of a value's views, also outside the loops that it
+/// enters.
+mlir::Value outerSourceOf(mlir::Value value);
 
 void mergeEqualOps(mlir::ModuleOp module);
 

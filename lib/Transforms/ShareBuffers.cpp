@@ -1,6 +1,7 @@
 #include "memopt/Transforms/Passes.h"
 
 #include "EntryLowering.h"
+#include "memopt/Planning/Copies.h"
 #include "memopt/Support/Module.h"
 
 using namespace mlir;
@@ -19,29 +20,45 @@ planning::Packing placeApart(ArrayRef<planning::Copy> copies) {
   return packing;
 }
 
-/// Places the values of a block from `base` on, and returns the bytes they
-/// take.
-std::optional<int64_t> placeBlock(Block &block, int64_t base, bool share,
-                                  const Target &target, Places &places) {
-  const std::optional<StorageModel> model = StorageModel::build(block, target);
-  if (!model)
-    return std::nullopt;
-  const std::vector<planning::Copy> copies =
-      findCopies(model->problem, inGivenOrder(model->problem));
-  const planning::Packing packing =
-      share ? packCopies(copies) : placeApart(copies);
-  for (const auto [copy, offset] : llvm::zip(copies, packing.offsets)) {
-    if (copy.tensor == planning::kNone)
-      places.workspaces[model->kernels[copy.written]] = base + offset;
-    else
-      places.values[model->values[copy.tensor]] = base + offset;
+/// Gives the values of one entry their offsets.
+struct Placer {
+  /// Places a block's values from `base` on, and returns the bytes they take.
+  std::optional<int64_t> place(Block &block, int64_t base, bool share) {
+    const std::optional<StorageModel> model =
+        StorageModel::build(block, target, planning::Care::Thorough);
+    if (!model)
+      return std::nullopt;
+    const planning::Schedule order = inGivenOrder(model->problem);
+    const std::vector<planning::Copy> copies =
+        findCopies(model->problem, order);
+    const planning::Packing packing =
+        share ? packCopies(copies, planning::Care::Thorough)
+              : placeApart(copies);
+    for (const auto [copy, offset] : llvm::zip(copies, packing.offsets)) {
+      if (copy.tensor == planning::kNone) {
+        places.workspaces[model->kernels[copy.written]] = base + offset;
+        continue;
+      }
+      // Spills come before most fetches, so they would share little.
+      const Value value = model->values[copy.tensor];
+      places.values[value] =
+          value.getDefiningOp<graph::SpillOp>()
+              ? std::exchange(hostEnd,
+                              hostEnd + alignSize(bytesOf(typeOf(value))))
+              : base + offset;
+    }
+    // A loop's workspace has room only for a body that shares.
+    for (graph::LoopOp loop : block.getOps<graph::LoopOp>())
+      place(*loop.getBody(), places.workspaces.lookup(loop), true);
+    seconds = predictSeconds(model->problem, order);
+    return packing.size;
   }
-  // A loop's workspace has room only for a body that shares.
-  for (graph::LoopOp loop : block.getOps<graph::LoopOp>())
-    placeBlock(*loop.getBody(), places.workspaces.lookup(loop), true, target,
-               places);
-  return packing.size;
-}
+
+  const Target &target;
+  int64_t hostEnd = 0;
+  Places places;
+  double seconds = 0;
+};
 
 struct ShareBuffers : impl::ShareBuffersBase<ShareBuffers> {
   using Base::Base;
@@ -58,15 +75,24 @@ struct ShareBuffers : impl::ShareBuffersBase<ShareBuffers> {
     }
 
     int64_t transient = 0;
-    for (graph::EntryOp entry :
-         llvm::to_vector(module.getOps<graph::EntryOp>())) {
-      Places places;
+    int64_t hostBytes = persistent.hostSize;
+    for (auto [index, entry] :
+         llvm::enumerate(llvm::to_vector(module.getOps<graph::EntryOp>()))) {
+      Placer placer{target, persistent.hostSize, Places()};
       const std::optional<int64_t> size =
-          placeBlock(*entry.getBody(), persistent.size, share, target, places);
+          placer.place(*entry.getBody(), persistent.size, share);
       if (!size)
         return signalPassFailure();
       transient = std::max(transient, *size);
-      lowerEntry(entry, persistent, places, target);
+      hostBytes = std::max(hostBytes, placer.hostEnd);
+      if (index == 0)
+        setInteger(module, attributes::kStepTime,
+                   std::llround(1e9 * placer.seconds));
+      lowerEntry(entry, persistent, placer.places, target);
+    }
+    if (hostBytes > 0) {
+      setInteger(module, attributes::kHostPersistent, persistent.hostSize);
+      setInteger(module, attributes::kHost, hostBytes);
     }
     setInteger(module, attributes::kPersistent, persistent.size);
     setInteger(module, attributes::kArena, persistent.size + transient);

@@ -26,8 +26,24 @@ struct Range {
   bool operator==(const Range &) const = default;
 };
 
+/// The host's arena is taken to lie far above the device's.
+constexpr int64_t kHostStart = int64_t{1} << 60;
+
+int64_t positionOf(int64_t offset, bool onHost) {
+  return offset < 0 || offset >= kHostStart
+             ? -1
+             : offset + (onHost ? kHostStart : 0);
+}
+
 Range rangeOf(BufferOp buffer) {
-  return {buffer.getOffset(), buffer.getOffset() + buffer.getSize()};
+  const int64_t begin = positionOf(buffer.getOffset(), buffer.getOnHost());
+  return {begin, begin + buffer.getSize()};
+}
+
+/// Of the innermost loop around an op.
+int64_t countTurns(Operation *op) {
+  auto loop = op->getParentOfType<exec::LoopOp>();
+  return loop ? loop.getCount() : 1;
 }
 
 bool liesWithin(int64_t offset, int64_t size, const Range &region) {
@@ -58,7 +74,7 @@ LogicalResult checkView(exec::ViewOp view) {
     return success();
   const auto [strides, offset] = view.getType().getStridesAndOffset();
   long double last = offset + static_cast<long double>(view.getStep()) *
-                                  (exec::turnsOf(view) - 1);
+                                  (countTurns(view) - 1);
   for (const auto [size, stride] :
        llvm::zip(view.getType().getShape(), strides))
     last += static_cast<long double>(size - 1) * stride;
@@ -97,11 +113,48 @@ private:
           (loop && failed(runLoop(loop))))
         return failure();
     }
+    for (exec::LaunchOp copy : copying)
+      if (copy->getBlock() == &block)
+        return copy.emitOpError("starts a copy that nothing awaits");
     return success();
+  }
+
+  /// Only a copy crosses between the arenas, and a gather that reads its table.
+  static LogicalResult checkSides(exec::LaunchOp launch) {
+    const StringRef kernel = launch.getKernel();
+    for (const auto [position, view] : llvm::enumerate(launch.getOperands())) {
+      const bool mustBe = (kernel == StringRef(kFetch) && position == 0) ||
+                          (kernel == StringRef(kSpill) && position == 1);
+      const bool mayBe =
+          kernel == StringRef(kAwait) || (kernel == "gather" && position == 0);
+      BufferOp buffer = storageOf(view);
+      if (!mayBe && (buffer && buffer.getOnHost()) != mustBe)
+        return launch.emitOpError("has an operand in the wrong arena");
+    }
+    if ((isCopy(kernel) || kernel == StringRef(kAwait)) &&
+        (launch.getNumOperands() != 2 ||
+         !llvm::all_of(launch.getOperands(), storageOf)))
+      return launch.emitOpError("needs a source and a destination");
+    return success();
+  }
+
+  /// A copy may run at any time until its await, which then finds whether
+  /// either end was overwritten.
+  LogicalResult await(exec::LaunchOp wait) {
+    auto *const copy = llvm::find_if(copying, [&](exec::LaunchOp started) {
+      return llvm::equal(llvm::map_range(started.getOperands(), storageOf),
+                         llvm::map_range(wait.getOperands(), storageOf));
+    });
+    if (copy == copying.end())
+      return wait.emitOpError("awaits a copy that is not running");
+    copying.erase(copy);
+    return success(succeeded(read(wait, wait.getOperand(0))) &&
+                   succeeded(read(wait, wait.getOperand(1))));
   }
 
   /// The second turn shows what the first has overwritten.
   LogicalResult runLoop(exec::LoopOp loop) {
+    auto outerFilling = std::exchange(filling, decltype(filling)());
     for (int64_t turn = 0; turn < std::min<int64_t>(loop.getCount(), 2);
          ++turn) {
       for (const BufferOp buffer : loop.getOps<BufferOp>())
@@ -110,7 +163,7 @@ private:
         return failure();
     }
     written.insert_range(filling.keys());
-    filling.clear();
+    filling = std::move(outerFilling);
     return success();
   }
 
@@ -123,7 +176,8 @@ private:
     if (readsIt && fillsBuffer(view))
       return success();
     const auto [known, isFirst] = filling.try_emplace(buffer, launch);
-    if (!fillsBuffer(view, exec::turnsOf(launch)) || known->second != launch ||
+    if (buffer->getBlock() != launch->getParentOp()->getBlock() ||
+        !fillsBuffer(view, countTurns(launch)) || known->second != launch ||
         written.contains(buffer))
       return launch.emitOpError(
           "must update an outer buffer in place, or alone "
@@ -137,6 +191,9 @@ private:
     BufferOp buffer = storageOf(view);
     if (!buffer)
       return success();
+    for (exec::LaunchOp copy : copying)
+      if (storageOf(copy.getOperand(1)) == buffer)
+        return reader->emitOpError("reads a copy before its await");
     Operation *spoiler = spoilers.lookup(buffer);
     if (buffer.getVariable() && !produced.contains(buffer))
       spoiler = updaters.lookup(buffer.getVariableAttr());
@@ -194,6 +251,10 @@ private:
   }
 
   LogicalResult runLaunch(exec::LaunchOp launch) {
+    if (failed(checkSides(launch)))
+      return failure();
+    if (launch.getKernel() == StringRef(kAwait))
+      return await(launch);
     const ValueRange results =
         launch.getOperands().drop_front(launch.getInputs().size());
     for (const auto [position, input] : llvm::enumerate(launch.getInputs())) {
@@ -211,6 +272,8 @@ private:
     for (const Value result : results)
       if (spoilers.contains(storageOf(result)))
         return launch.emitOpError("has results or a workspace that overlap");
+    if (isCopy(launch.getKernel()))
+      copying.push_back(launch);
     return success();
   }
 
@@ -219,18 +282,32 @@ private:
   DenseSet<Operation *> written;
   /// The outer buffers that the current loop fills, with their writers.
   DenseMap<Operation *, Operation *> filling;
+  SmallVector<exec::LaunchOp> copying;
   /// By their ends; they never overlap.
   std::map<int64_t, BufferOp> intact;
   DenseMap<Operation *, Operation *> spoilers;
   DenseMap<Attribute, Operation *> updaters;
 };
 
+struct Arena {
+  Arena(ModuleOp module, int64_t start, StringRef persistentSize,
+        StringRef size)
+      : persistent{start, start + std::min(getInteger(module, persistentSize),
+                                           kHostStart)},
+        transient{persistent.end,
+                  start + std::min(getInteger(module, size), kHostStart)} {}
+
+  Range persistent;
+  Range transient;
+};
+
 class PlanVerifier {
 public:
   explicit PlanVerifier(ModuleOp module)
       : module(module),
-        persistent{0, getInteger(module, attributes::kPersistent)},
-        transient{persistent.end, getInteger(module, attributes::kArena)} {}
+        device(module, 0, attributes::kPersistent, attributes::kArena),
+        host(module, kHostStart, attributes::kHostPersistent,
+             attributes::kHost) {}
 
   LogicalResult run() {
     if (!module.getOps<graph::EntryOp>().empty())
@@ -256,11 +333,15 @@ private:
     for (graph::VariableOp variable : module.getOps<graph::VariableOp>()) {
       const auto found = offsets.find(variable.getSymName());
       const int64_t size = bytesOf(variable.getType());
-      if (found == offsets.end() ||
-          !liesWithin(found->second, size, persistent))
+      const int64_t begin =
+          found == offsets.end()
+              ? -1
+              : positionOf(found->second, variable.getOnHost());
+      if (!liesWithin(begin, size,
+                      (variable.getOnHost() ? host : device).persistent))
         return variable.emitOpError(
             "needs an aligned place in the persistent region");
-      const Range range{found->second, found->second + size};
+      const Range range{begin, begin + size};
       if (const auto next = byEnd.upper_bound(range.begin);
           next != byEnd.end() && next->second.overlaps(range))
         return variable.emitOpError("overlaps another variable");
@@ -279,15 +360,16 @@ private:
     if (variable && variables.lookup(*variable) != rangeOf(buffer))
       return buffer.emitOpError("is not where its variable is");
     if (!variable &&
-        !liesWithin(buffer.getOffset(), buffer.getSize(), transient))
+        !liesWithin(rangeOf(buffer).begin, buffer.getSize(),
+                    (buffer.getOnHost() ? host : device).transient))
       return buffer.emitOpError(
           "needs an aligned place in the transient region");
     return success();
   }
 
   ModuleOp module;
-  Range persistent;
-  Range transient;
+  Arena device;
+  Arena host;
   DenseMap<StringRef, Range> variables;
 };
 

@@ -158,3 +158,11 @@ memopt_status memopt_merge_adapter(const char *program,
     memopt::mergeAdapter(loaded, source, folder);
   });
 }
+
+memopt_status memopt_probe(const char **profile) {
+  return guard({static_cast<void *>(profile)}, [&] {
+    thread_local std::string text;
+    text = memopt::probeGpu();
+    *profile = text.c_str();
+  });
+}

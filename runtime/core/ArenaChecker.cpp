@@ -3,6 +3,7 @@
 #include "format/Error.h"
 
 #include <algorithm>
+#include <map>
 
 namespace memopt {
 namespace {
@@ -51,8 +52,11 @@ class ArenaChecker {
 public:
   ArenaChecker(Backend &backend, const Program &program, const Entry &entry)
       : backend(backend), program(program), entry(entry), steps(stepsOf(entry)),
-        lastUses(findLastUses(entry, steps)),
-        arena(backend.addressOf(entry, 0) - entry.buffers[0]->offset) {}
+        lastUses(findLastUses(entry, steps)) {
+    for (int32_t index = 0; index < std::ssize(entry.buffers); ++index)
+      (entry.buffers[index]->on_host ? host : device) =
+          backend.addressOf(entry, index) - entry.buffers[index]->offset;
+  }
 
   void run(const StepRunner &runStep) {
     std::vector<Range> inputs;
@@ -60,21 +64,74 @@ public:
     for (const auto &port : entry.inputs)
       inputs.push_back(rangeOf(*port->view));
     poison({program.persistent_bytes, program.arena_bytes}, inputs);
+    if (host)
+      poison({hostStart() + program.host_persistent_bytes,
+              hostStart() + program.host_bytes},
+             {});
     for (int64_t position = 0; position < std::ssize(steps); ++position) {
-      runGuarded(position, runStep);
+      const std::string &kernel = steps[position].launch->kernel;
+      if (isCopy(kernel))
+        startCopy(position);
+      else if (kernel == kAwait)
+        endCopy(position, runStep);
+      else
+        runGuarded(position, runStep);
       poisonDying(position);
     }
   }
 
 private:
+  /// Ranges count the host's arena after the device's.
+  int64_t hostStart() const { return program.arena_bytes + kGuardBytes; }
+
+  Address addressAt(int64_t position) const {
+    return position < hostStart() ? device + position
+                                  : host + (position - hostStart());
+  }
+
   Range rangeOf(const View &view) const {
     const auto &buffer = *entry.buffers[view.buffer];
-    return {buffer.offset, buffer.offset + buffer.size};
+    const int64_t begin = buffer.offset + (buffer.on_host ? hostStart() : 0);
+    return {begin, begin + buffer.size};
+  }
+
+  std::vector<std::byte> readAll(const View &view) {
+    std::vector<std::byte> bytes(entry.buffers[view.buffer]->size);
+    backend.read(addressAt(rangeOf(view).begin), bytes);
+    return bytes;
+  }
+
+  [[noreturn]] void failAt(int64_t position, std::string_view fault) const {
+    const Launch &launch = *steps[position].launch;
+    fail("check failed: launch ", position, " of ", entry.name, " (",
+         launch.kernel, " ", launch.label, ") ", fault);
+  }
+
+  /// A copy may run at any time until its await. So its destination is spoiled
+  /// at the earliest point, and filled at the latest.
+  void startCopy(int64_t position) {
+    const Launch &launch = *steps[position].launch;
+    poison(rangeOf(*launch.outputs[0]), {});
+    running[launch.outputs[0]->buffer] = {position, readAll(*launch.inputs[0])};
+  }
+
+  void endCopy(int64_t position, const StepRunner &runStep) {
+    const auto &views = steps[position].launch->inputs;
+    const auto copy = running.extract(views[1]->buffer);
+    if (!copy)
+      failAt(position, "awaits no copy");
+    const auto &[start, source] = copy.mapped();
+    if (readAll(*views[0]) != source)
+      failAt(start, "lost its source before it ended");
+    if (readAll(*views[1]) != std::vector(source.size(), kPoison))
+      failAt(start, "shared its destination before it ended");
+    runStep(steps[start]);
+    runStep(steps[position]);
   }
 
   void poison(Range range, const std::vector<Range> &spared) {
     for (const Range &part : subtract(range, spared))
-      backend.fill(arena + part.begin, part.end - part.begin, kPoison);
+      backend.fill(addressAt(part.begin), part.end - part.begin, kPoison);
   }
 
   std::vector<std::byte> readGuards(const std::vector<Range> &written) {
@@ -86,7 +143,7 @@ private:
       for (const Range &guard : subtract(around, written)) {
         const size_t start = bytes.size();
         bytes.resize(start + guard.end - guard.begin);
-        backend.read(arena + guard.begin, std::span(bytes).subspan(start));
+        backend.read(addressAt(guard.begin), std::span(bytes).subspan(start));
       }
     }
     return bytes;
@@ -101,8 +158,7 @@ private:
     const std::vector<std::byte> before = readGuards(written);
     runStep(steps[position]);
     if (readGuards(written) != before)
-      fail("check failed: launch ", position, " of ", entry.name, " (",
-           launch.kernel, " ", launch.label, ") wrote outside its results");
+      failAt(position, "wrote outside its results");
   }
 
   void poisonDying(int64_t position) {
@@ -123,7 +179,10 @@ private:
   const Entry &entry;
   std::vector<Step> steps;
   std::vector<int64_t> lastUses;
-  Address arena;
+  Address device = nullptr;
+  Address host = nullptr;
+  /// By their destinations: where copies started, and what their sources held.
+  std::map<int32_t, std::pair<int64_t, std::vector<std::byte>>> running;
 };
 
 } // namespace

@@ -8,7 +8,8 @@ namespace memopt {
 
 /// Runs an entry so that a wrong plan or kernel shows. Every transient slice
 /// holds NaN while it is dead, and a launch that changes the bytes next to its
-/// results is an error. The back end must keep the entry in one arena.
+/// results is an error, as is one that touches a running copy. The back end
+/// must keep the entry in one arena.
 void runChecked(Backend &backend, const Program &program, const Entry &entry,
                 const std::function<void(const Step &)> &runStep);
 

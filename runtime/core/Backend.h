@@ -55,6 +55,9 @@ std::unique_ptr<Backend> createCpuBackend(const Program &program);
 std::unique_ptr<Backend> createCudaBackend(const Program &program,
                                            bool separateBuffers);
 
+/// Measures the first visible GPU, and gives its target profile as JSON.
+std::string probeGpu();
+
 } // namespace memopt
 
 #endif

@@ -10,17 +10,26 @@ namespace {
 
 using Kernel = void (*)(const cpu::Call &);
 
+/// Here a copy ends at once.
+void runCopy(const cpu::Call &call) {
+  std::memcpy(call.outputs[0].data, call.inputs[0].data,
+              bytesOf(*call.inputs[0].view));
+}
+
 Kernel findKernel(const std::string &name) {
   static const std::map<std::string, Kernel> kernels = {
       {"attention", cpu::runAttention},
       {"attention_grad", cpu::runAttention},
+      {"await", [](const cpu::Call &) {}},
       {"concat", cpu::runConcat},
       {"cumsum", cpu::runCumulativeSum},
       {"dequantize", cpu::runDequantize},
+      {"fetch", runCopy},
       {"fused", cpu::runFused},
       {"gather", cpu::runGather},
       {"matmul", cpu::runMatmul},
       {"scatter_add", cpu::runScatterAdd},
+      {"spill", runCopy},
       {"squared_norm", cpu::runSquaredNorm},
   };
   const auto found = kernels.find(name);
@@ -32,7 +41,9 @@ Kernel findKernel(const std::string &name) {
 class CpuBackend final : public Backend {
 public:
   explicit CpuBackend(const Program &program)
-      : size(std::max<int64_t>(program.arena_bytes, 1)) {
+      : arenaBytes(std::max<int64_t>(program.arena_bytes, 1)),
+        hostStart(checkedSum(arenaBytes, kAlignment) / kAlignment * kAlignment),
+        size(checkedSum(hostStart, program.host_bytes)) {
     for (const auto &entry : program.entries)
       for (const Launch *launch : launchesOf(*entry))
         if (launch->kernel != kEmit)
@@ -50,13 +61,14 @@ public:
   std::string name() const override {
     return concat("cpu (", threads.size(), " threads)");
   }
-  MemoryUse memoryUse() override { return {size, false}; }
+  MemoryUse memoryUse() override { return {arenaBytes, false}; }
 
   Address addressOf(const Variable &variable) override {
-    return arena + variable.offset;
+    return arena + (variable.on_host ? hostStart : 0) + variable.offset;
   }
-  Address addressOf(const Entry &entry, int32_t buffer) override {
-    return arena + entry.buffers[buffer]->offset;
+  Address addressOf(const Entry &entry, int32_t index) override {
+    const format::BufferT &buffer = *entry.buffers[index];
+    return arena + (buffer.on_host ? hostStart : 0) + buffer.offset;
   }
 
   void write(Address to, std::span<const std::byte> data) override {
@@ -90,6 +102,9 @@ public:
   }
 
 private:
+  int64_t arenaBytes;
+  /// The host's arena follows the device's.
+  int64_t hostStart;
   int64_t size;
   Address arena = nullptr;
   cpu::ThreadPool threads;

@@ -12,12 +12,14 @@ namespace memopt {
 
 std::optional<cuda::Gpu> cuda::findGpu() { return std::nullopt; }
 
-bool cuda::canCompile() { return false; }
+bool cuda::canCompile(int /*architecture*/) { return false; }
 
 std::vector<uint8_t> cuda::compileToCubin(const std::string & /*source*/,
                                           int /*architecture*/) {
   failWithoutCuda();
 }
+
+std::string probeGpu() { failWithoutCuda(); }
 
 std::unique_ptr<Backend> createCudaBackend(const Program & /*program*/,
                                            bool /*separateBuffers*/) {

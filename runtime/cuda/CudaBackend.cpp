@@ -1,10 +1,12 @@
 #include "cuda/Kernel.h"
+#include "cuda/Recording.h"
 
 #include "format/Error.h"
 
 #include <algorithm>
 #include <bit>
 #include <map>
+#include <optional>
 
 namespace memopt::cuda {
 namespace {
@@ -23,15 +25,23 @@ public:
       for (const Launch *launch : launchesOf(*entry))
         if (launch->kernel != kEmit)
           kernels[launch] = providerOf(*launch).prepare(*launch);
+    if (program.host_bytes > 0)
+      hostArena = device.allocatePinned(program.host_bytes);
     if (separateBuffers) {
       allocateSeparately();
       return;
     }
     checkRoomFor(ceilDiv(program.arena_bytes, kPageBytes) * kPageBytes);
     arena = device.allocate(program.arena_bytes);
-    for (const auto &entry : program.entries)
-      if (!isStreamed(*entry))
-        replays[entry.get()] = capture(*entry);
+    // Only training is worth a graph's memory.
+    for (const auto &entry : program.entries) {
+      const auto enqueueAll = [&] { enqueue(*entry); };
+      if (entry->name == entries::kTrain)
+        training.emplace(device, enqueueAll).upload();
+      else
+        Recording(device,
+                  enqueueAll); // NOLINT(bugprone-unused-raii): loads kernels
+    }
     device.synchronize();
     checkRoomFor(0);
   }
@@ -42,12 +52,16 @@ public:
   MemoryUse memoryUse() override { return active().memoryUse(); }
 
   Address addressOf(const Variable &variable) override {
+    if (variable.on_host)
+      return hostArena + variable.offset;
     return separateBuffers ? separate.at(&variable) : arena + variable.offset;
   }
   Address addressOf(const Entry &entry, int32_t index) override {
     const format::BufferT &buffer = *entry.buffers[index];
     if (buffer.variable >= 0)
       return addressOf(*program.variables[buffer.variable]);
+    if (buffer.on_host)
+      return hostArena + buffer.offset;
     return separateBuffers ? separate.at(&buffer) : arena + buffer.offset;
   }
 
@@ -58,17 +72,18 @@ public:
     active().read(from, data);
   }
   void fill(Address to, int64_t size, std::byte value) override {
-    MEMOPT_DRIVER(cuMemsetD8Async, toDevicePointer(to),
-                  static_cast<unsigned char>(value), size, active().stream());
+    active().fill(to, size, value);
   }
 
   void run(const Entry &entry) override {
-    if (const auto found = replays.find(&entry); found != replays.end()) {
-      MEMOPT_DRIVER(cuGraphLaunch, found->second, active().stream());
-      return;
-    }
-    for (const Step &step : stepsOf(entry))
-      runStep(entry, step);
+    device.activate();
+    if (separateBuffers)
+      for (const Step &step : stepsOf(entry))
+        runStep(entry, step);
+    else if (training && entry.name == entries::kTrain)
+      training->replay();
+    else
+      enqueue(entry);
   }
 
   void runStep(const Entry &entry, const Step &step) override {
@@ -93,7 +108,10 @@ private:
     static const std::map<std::string, Factory> factories = {
         {"attention", createAttentionKernels},
         {"attention_grad", createAttentionKernels},
+        {"await", createCopyKernels},
+        {"fetch", createCopyKernels},
         {"matmul", createMatmulKernels},
+        {"spill", createCopyKernels},
     };
     if (!launch.dispatches.empty())
       return *generated;
@@ -110,22 +128,25 @@ private:
   void checkRoomFor(int64_t bytes) {
     const MemoryUse use = device.memoryUse();
     const int64_t needed = use.bytes + bytes;
+    const int64_t available = use.bytes + device.freeBytes();
     if (bytes > device.freeBytes())
-      throw DoesNotFit(
-          concat("the program needs ", describeBytes(needed), " and ",
-                 device.gpu().name, " has ",
-                 describeBytes(use.bytes + device.freeBytes()),
-                 " for it; compile it with a --budget no larger than that"));
+      throw DoesNotFit(concat("the program needs ", describeBytes(needed),
+                              " and ", device.gpu().name, " has ",
+                              describeBytes(available), " free for it",
+                              "\nnote: end the card's other processes, or run "
+                              "memopt-compile again with --budget=",
+                              (available - kPageBytes) >> 20, "MiB"));
     // An estimate also counts what other processes took meanwhile.
+    const int64_t highest = std::max(needed, device.startupBytes());
     if (!use.estimated && program.budget_bytes > 0 &&
-        needed > program.budget_bytes)
+        highest > program.budget_bytes)
       throw DoesNotFit(concat(
           "on ", device.gpu().name, " the program needs ",
-          describeBytes(needed), ", above its budget of ",
-          describeBytes(program.budget_bytes), ": the target '", program.target,
-          "' allows ", describeBytes(needed - program.peak_bytes),
-          " too little for the runtime; compile it with a --target file whose "
-          "runtime_bytes is that much larger"));
+          describeBytes(highest), ", above its budget of ",
+          describeBytes(program.budget_bytes), "; the target '", program.target,
+          "' planned ", describeBytes(program.peak_bytes),
+          "\nnote: measure this card with `memopt-run --probe > card.json`, "
+          "and run memopt-compile again with --target=card.json"));
   }
 
   /// The driver packs small allocations at multiples of 512 bytes, where an
@@ -138,10 +159,11 @@ private:
 
   void allocateSeparately() {
     for (const auto &variable : program.variables)
-      separate[variable.get()] = allocateWithGap(bytesOf(*variable));
+      if (!variable->on_host)
+        separate[variable.get()] = allocateWithGap(bytesOf(*variable));
     for (const auto &entry : program.entries)
       for (const auto &buffer : entry->buffers) {
-        if (buffer->variable >= 0)
+        if (buffer->variable >= 0 || buffer->on_host)
           continue;
         separate[buffer.get()] = allocateWithGap(buffer->size);
         fill(separate[buffer.get()], buffer->size, std::byte{0xFF});
@@ -158,22 +180,10 @@ private:
     kernels.at(step.launch)(addresses);
   }
 
-  CUgraphExec capture(const Entry &entry) {
-    CUgraph graph = nullptr;
-    MEMOPT_DRIVER(cuStreamBeginCapture, device.stream(),
-                  CU_STREAM_CAPTURE_MODE_RELAXED);
+  void enqueue(const Entry &entry) {
     for (const Step &step : stepsOf(entry))
-      enqueue(entry, step);
-    MEMOPT_DRIVER(cuStreamEndCapture, device.stream(), &graph);
-    Cleanups captured;
-    captured.add(MEMOPT_FUNCTION(Driver, cuGraphDestroy), graph);
-
-    CUgraphExec executable = nullptr;
-    MEMOPT_DRIVER(cuGraphInstantiateWithFlags, &executable, graph, 0);
-    graphs.add(MEMOPT_FUNCTION(Driver, cuGraphExecDestroy), executable);
-    // Otherwise the first replay would take the graph's memory.
-    MEMOPT_DRIVER(cuGraphUpload, executable, device.stream());
-    return executable;
+      if (step.launch->kernel != kEmit)
+        enqueue(entry, step);
   }
 
   const Program &program;
@@ -184,9 +194,9 @@ private:
                         std::unique_ptr<KernelProvider>>>
       libraries;
   std::map<const Launch *, Kernel> kernels;
-  std::map<const Entry *, CUgraphExec> replays;
-  Cleanups graphs;
+  std::optional<Recording> training;
   Address arena = nullptr;
+  Address hostArena = nullptr;
   /// By variable or by buffer.
   std::map<const void *, Address> separate;
 };

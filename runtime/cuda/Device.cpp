@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <fstream>
 #include <nvml.h>
 #include <unistd.h>
 
@@ -16,7 +17,7 @@ Device::Device() {
   open(Library::Driver);
   const std::optional<Gpu> found = findGpu();
   if (!found)
-    fail("no CUDA GPU is visible; use --device=cpu");
+    fail("no CUDA GPU is visible; a program also runs with --device=cpu");
   description = *found;
 
   CUdevice device = 0;
@@ -27,6 +28,7 @@ Device::Device() {
   MEMOPT_DRIVER(cuDevicePrimaryCtxRetain, &context, device);
   cleanups.add(MEMOPT_FUNCTION(Driver, cuDevicePrimaryCtxRelease), device);
   activate();
+  startup = memoryUse().bytes;
   // The driver reserves stack for every thread that the chip can hold, 264 MiB
   // on an H100. It grows the reserve again for a kernel that needs it.
   MEMOPT_DRIVER(cuCtxSetLimit, CU_LIMIT_STACK_SIZE, 0);
@@ -67,6 +69,52 @@ Address Device::allocate(int64_t size) {
   cleanups.add(MEMOPT_FUNCTION(Driver, cuMemFree), pointer);
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's pointers are ints
   return reinterpret_cast<Address>(pointer);
+}
+
+/// What Linux could give without swapping; unbounded if it does not say.
+static int64_t findAvailableHostBytes() {
+  std::ifstream lines("/proc/meminfo");
+  for (std::string word; lines >> word;)
+    if (int64_t kibibytes = 0; word == "MemAvailable:" && lines >> kibibytes)
+      return 1024 * kibibytes;
+  return INT64_MAX;
+}
+
+Address Device::allocatePinned(int64_t size) {
+  // Pinning more than there is would bring the kernel's out-of-memory killer.
+  const int64_t available = findAvailableHostBytes();
+  void *memory = nullptr;
+  if (size > available ||
+      MEMOPT_FUNCTION(Driver, cuMemHostAlloc)(
+          &memory, size, CU_MEMHOSTALLOC_DEVICEMAP) != CUDA_SUCCESS)
+    throw DoesNotFit(
+        concat("the program needs ", describeBytes(size),
+               " of pinned host memory, and this host ",
+               size > available ? "has " + describeBytes(available) + " free"
+                                : "would not pin that much",
+               "\nnote: compile it with --host-budget=",
+               std::min(available - available / 8, size - size / 4) >> 20,
+               "MiB, or less"));
+  cleanups.add(MEMOPT_FUNCTION(Driver, cuMemFreeHost), memory);
+  pinnedArena = {static_cast<std::byte *>(memory), static_cast<size_t>(size)};
+  return pinnedArena.data();
+}
+
+bool Device::waitIfPinned(Address address) const {
+  const bool isPinned =
+      toDevicePointer(address) - toDevicePointer(pinnedArena.data()) <
+      pinnedArena.size();
+  if (isPinned)
+    synchronize();
+  return isPinned;
+}
+
+void Device::fill(Address to, int64_t size, std::byte value) {
+  if (waitIfPinned(to))
+    std::fill_n(to, size, value);
+  else
+    MEMOPT_DRIVER(cuMemsetD8Async, toDevicePointer(to),
+                  static_cast<unsigned char>(value), size, queue);
 }
 
 int64_t Device::freeBytes() const {
@@ -112,6 +160,10 @@ std::span<std::byte> Device::takeStaging(size_t wanted) {
 }
 
 void Device::write(Address to, std::span<const std::byte> data) {
+  if (waitIfPinned(to)) {
+    std::ranges::copy(data, to);
+    return;
+  }
   for (size_t done = 0; done < data.size();) {
     const std::span piece = takeStaging(data.size() - done);
     std::memcpy(piece.data(), data.data() + done, piece.size());
@@ -122,6 +174,10 @@ void Device::write(Address to, std::span<const std::byte> data) {
 }
 
 void Device::read(Address from, std::span<std::byte> data) {
+  if (waitIfPinned(from)) {
+    std::copy_n(from, data.size(), data.begin());
+    return;
+  }
   for (size_t done = 0; done < data.size();) {
     const std::span piece = takeStaging(data.size() - done);
     MEMOPT_DRIVER(cuMemcpyDtoHAsync, piece.data(), toDevicePointer(from + done),

@@ -37,7 +37,7 @@ inline CUdeviceptr toDevicePointer(Address address) {
   return reinterpret_cast<CUdeviceptr>(address);
 }
 
-/// A context on the first visible GPU, with one stream.
+/// A context on the first visible GPU, with one stream for kernels.
 class Device {
 public:
   Device();
@@ -51,16 +51,24 @@ public:
 
   /// The memory lives as long as the device.
   Address allocate(int64_t size);
+  /// Kernels can read pinned memory at the same address. There is one such
+  /// range.
+  Address allocatePinned(int64_t size);
   int64_t freeBytes() const;
   MemoryUse memoryUse() const;
+  /// The figure of the new context, before its stack was trimmed.
+  int64_t startupBytes() const { return startup; }
 
   void write(Address to, std::span<const std::byte> data);
   void read(Address from, std::span<std::byte> data);
+  void fill(Address to, int64_t size, std::byte value);
 
 private:
   void openMonitor(CUdevice device);
   int64_t cardUsedBytes() const;
   std::span<std::byte> takeStaging(size_t wanted);
+  /// Whether an address is the host's, which is then safe to touch.
+  bool waitIfPinned(Address address) const;
 
   Gpu description;
   Cleanups cleanups;
@@ -68,6 +76,8 @@ private:
   CUstream queue = nullptr;
   nvmlDevice_st *monitor = nullptr;
   int64_t usedBeforeStart = 0;
+  int64_t startup = 0;
+  std::span<std::byte> pinnedArena;
   /// Pinned host memory, handed out in order so that copies need not wait.
   std::span<std::byte> staging;
   size_t stagingUsed = 0;

@@ -21,6 +21,7 @@ std::unique_ptr<KernelProvider> createGeneratedKernels(Device &device,
                                                        const Program &program);
 std::unique_ptr<KernelProvider> createMatmulKernels(Device &device);
 std::unique_ptr<KernelProvider> createAttentionKernels(Device &device);
+std::unique_ptr<KernelProvider> createCopyKernels(Device &device);
 
 inline int64_t workspaceBytesOf(const Launch &launch) {
   return launch.workspace ? bytesOf(*launch.workspace) : 0;

@@ -3,6 +3,7 @@
 #include "cuda/Library.h"
 #include "format/Error.h"
 
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <nvrtc.h>
@@ -41,7 +42,15 @@ std::optional<Gpu> findGpu() {
              static_cast<int64_t>(memory)};
 }
 
-bool canCompile() { return tryToOpen(Library::Nvrtc) != nullptr; }
+bool canCompile(int architecture) {
+  if (!tryToOpen(Library::Nvrtc))
+    return false;
+  int count = 0;
+  MEMOPT_NVRTC(nvrtcGetNumSupportedArchs, &count);
+  std::vector<int> known(count);
+  MEMOPT_NVRTC(nvrtcGetSupportedArchs, known.data());
+  return std::ranges::count(known, architecture) > 0;
+}
 
 std::vector<uint8_t> compileToCubin(const std::string &source,
                                     int architecture) {

@@ -20,8 +20,8 @@ struct Gpu {
 /// The first visible GPU. This makes no context, so it takes no device memory.
 std::optional<Gpu> findGpu();
 
-/// Whether NVRTC can be loaded. It needs no GPU.
-bool canCompile();
+/// Whether NVRTC can be loaded, and knows such a card. It needs no GPU.
+bool canCompile(int architecture);
 
 std::vector<uint8_t> compileToCubin(const std::string &source,
                                     int architecture);

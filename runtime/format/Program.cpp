@@ -18,7 +18,8 @@ void verifyVariable(const Variable &variable, const Program &program) {
   require(variable.role <= Role::MAX, "a variable has an unknown role");
   require(variable.offset >= 0 && variable.offset % kAlignment == 0 &&
               checkedSum(variable.offset, bytesOf(variable)) <=
-                  program.persistent_bytes,
+                  (variable.on_host ? program.host_persistent_bytes
+                                    : program.persistent_bytes),
           "a variable lies outside the persistent region");
   require(variable.role != Role::Constant ||
               std::ssize(variable.data) == bytesOf(variable),
@@ -35,13 +36,17 @@ void verifyBuffer(const format::BufferT &buffer, const Program &program) {
             "a buffer names a variable that does not exist");
     const Variable &variable = *program.variables[buffer.variable];
     require(buffer.offset == variable.offset &&
+                buffer.on_host == variable.on_host &&
                 buffer.size == bytesOf(variable),
             "a buffer does not match its variable");
     return;
   }
-  require(buffer.size >= 0 && buffer.offset >= program.persistent_bytes &&
+  require(buffer.size >= 0 &&
+              buffer.offset >= (buffer.on_host ? program.host_persistent_bytes
+                                               : program.persistent_bytes) &&
               buffer.offset % kAlignment == 0 &&
-              checkedSum(buffer.offset, buffer.size) <= program.arena_bytes,
+              checkedSum(buffer.offset, buffer.size) <=
+                  (buffer.on_host ? program.host_bytes : program.arena_bytes),
           "a buffer lies outside the transient region");
 }
 
@@ -79,19 +84,34 @@ void verifyEmit(const Launch &launch, const Entry &entry) {
           "a part does not belong to a streamed output");
 }
 
+void verifyCopy(const Launch &launch, const Entry &entry) {
+  const std::vector<const View *> views = viewsOf(launch);
+  require(views.size() == 2 &&
+              launch.outputs.size() == (launch.kernel == kAwait ? 0 : 1) &&
+              isDense(*views[0]) && bytesOf(*views[0]) == bytesOf(*views[1]),
+          "a copy needs a dense source and a destination of its size");
+  const bool fromHost = entry.buffers[views[0]->buffer]->on_host;
+  require(fromHost != entry.buffers[views[1]->buffer]->on_host &&
+              launch.kernel != (fromHost ? kSpill : kFetch),
+          "a copy goes the wrong way");
+}
+
 void verifyLaunch(const Launch &launch, const Entry &entry,
                   const Program &program, int64_t turns) {
   if (launch.kernel == kEmit)
     verifyEmit(launch, entry);
   for (const auto &input : launch.inputs) {
     verifyView(*input, entry, turns);
-    require(input->buffer != kSequence || launch.body,
+    require(input->buffer != kSequence ||
+                (launch.body && launch.kernel == "fused"),
             "a kernel that is not fused reads the index sequence");
   }
   for (const auto &output : launch.outputs)
     verifyStored(*output, entry, turns);
   if (launch.workspace)
     verifyStored(*launch.workspace, entry, turns);
+  if (isCopy(launch.kernel) || launch.kernel == kAwait)
+    verifyCopy(launch, entry);
   for (const auto &dispatch : launch.dispatches)
     require(dispatch->module_index >= 0 &&
                 dispatch->module_index < std::ssize(program.modules),
@@ -155,7 +175,9 @@ void addSteps(const Instructions &instructions, int64_t turn, bool unrolls,
 
 void verifyProgram(const Program &program) {
   require(program.persistent_bytes >= 0 &&
-              program.persistent_bytes <= program.arena_bytes,
+              program.persistent_bytes <= program.arena_bytes &&
+              program.host_persistent_bytes >= 0 &&
+              program.host_persistent_bytes <= program.host_bytes,
           "the persistent region is larger than the arena");
   for (const auto &variable : program.variables)
     verifyVariable(*variable, program);

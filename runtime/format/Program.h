@@ -35,6 +35,16 @@ constexpr float kHiddenBias = -1e30F;
 /// position is its attribute `port`. No back end runs it.
 constexpr std::string_view kEmit = "emit";
 
+/// These launches start a copy of their input, to the host or to the device. It
+/// has ended after the `await` whose inputs are its source and its destination.
+constexpr std::string_view kSpill = "spill";
+constexpr std::string_view kFetch = "fetch";
+constexpr std::string_view kAwait = "await";
+
+inline bool isCopy(std::string_view kernel) {
+  return kernel == kSpill || kernel == kFetch;
+}
+
 namespace entries {
 constexpr std::string_view kTrain = "train";
 constexpr std::string_view kEvaluate = "evaluate";

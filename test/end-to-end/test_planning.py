@@ -92,7 +92,7 @@ def test_the_module_parses_back_after_every_pass(tmp_path):
         *("flatten-logits", "assign-precisions", "quantize-weights", "differentiate-loss"),
         *("prune-gradients", "chunk-logits", "sink-dequantize", "add-optimizer"),
         *("decompose-composites", "resolve-layouts", "fuse-regions"),
-        *("rematerialize-values=budget=2147483648", "share-buffers", "verify-plan"),
+        *("schedule-kernels=budget=2147483648", "share-buffers", "verify-plan"),
     ):
         call("opt", model, f"--memopt-{name}", "-o", tmp_path / "next.mlir")
         (tmp_path / "next.mlir").replace(model)

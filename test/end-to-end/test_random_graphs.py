@@ -61,7 +61,7 @@ def test_gradients_agree_with_and_without_recomputation(seed, device, tmp_path):
 
     results = []
     # By passes, since on a GPU any budget that holds a context has room for all of this.
-    for middle in ([], ["--memopt-rematerialize-values"]):
+    for middle in ([], ["--memopt-schedule-kernels"]):
         passes = ("--memopt-prepare-step", *middle, "--memopt-share-buffers")
         call("opt", model, *options, *passes, "-o", plan)
         assert (compile_model(plan, program)["recomputed_launches"] > 0) == bool(middle)

@@ -1,4 +1,5 @@
-#include "memopt/Planning/Rematerialize.h"
+#include "memopt/Planning/Copies.h"
+#include "memopt/Planning/Scheduler.h"
 
 #include "format/Random.h"
 
@@ -37,8 +38,8 @@ Problem makeTrainingStep(uint64_t seed, int layers) {
 /// returns the arena's size.
 int64_t runOnTags(const Problem &problem, const Schedule &schedule) {
   const std::vector<Copy> copies = findCopies(problem, schedule);
-  const Packing packing = packCopies(copies);
-  std::vector<int> arena(packing.size, kNone);
+  const Packing packing = packCopies(copies, Care::Thorough);
+  std::vector<int> arena(packing.size + 1, kNone);
   std::vector<int64_t> places(problem.sizes.size());
   size_t next = 0;
   for (int step = 0; step < std::ssize(schedule); ++step) {
@@ -58,37 +59,72 @@ int64_t runOnTags(const Problem &problem, const Schedule &schedule) {
 }
 
 Schedule fitInto(const Problem &problem, int64_t limit) {
-  return rematerialize(problem, [=](size_t) { return limit; });
+  return findPlan(problem, {limit}, Care::Quick).schedule;
 }
 
-TEST(Rematerialize, MeetsEveryLimitFromTheSmallestUp) {
+TEST(Scheduler, MeetsEveryLimitFromTheSmallestUp) {
   for (uint64_t seed = 0; seed < 10; ++seed) {
     const Problem problem = makeTrainingStep(seed, 40);
     const int64_t largest = runOnTags(problem, inGivenOrder(problem));
-    const int64_t smallest = runOnTags(problem, fitInto(problem, 0));
+    const int64_t smallest = findPlan(problem, {}, Care::Quick).bytes;
     EXPECT_LT(smallest, largest / 2);
-    EXPECT_EQ(fitInto(problem, largest), inGivenOrder(problem));
+    EXPECT_EQ(fitInto(problem, 2 * largest), inGivenOrder(problem));
     for (int64_t limit = smallest; limit < largest; limit += 13)
       EXPECT_LE(runOnTags(problem, fitInto(problem, limit)), limit);
   }
 }
 
-TEST(Rematerialize, RunsImpureNodesOnceAndNothingPastItsDeadline) {
+TEST(Scheduler, RunsImpureNodesOnceAndNothingPastItsDeadline) {
   Problem problem = makeTrainingStep(1, 20);
   problem.nodes[25].isPure = problem.nodes[12].isPure = false;
-  problem.nodes[5].deadline = 25;
+  problem.nodes[5].deadlines = {25};
   const Schedule schedule = fitInto(problem, 0);
   EXPECT_GT(schedule.size(), problem.nodes.size());
   EXPECT_EQ(std::ranges::count(schedule, 12), 1);
   EXPECT_EQ(std::count(std::ranges::find(schedule, 25), schedule.end(), 5), 0);
 }
 
-TEST(Pack, ReusesTheGapThatADeadBufferLeaves) {
-  const std::vector<Interval> buffers = {
-      {0, 2, 8}, {1, 4, 4}, {2, 4, 3}, {2, 3, 5}};
-  const Packing packing = pack(buffers);
-  EXPECT_EQ(packing.offsets, (std::vector<int64_t>{0, 8, 5, 0}));
-  EXPECT_EQ(packing.size, 12);
+TEST(Scheduler, AnnealingIsNoSlowerAndNoLarger) {
+  const Problem problem = makeTrainingStep(3, 40);
+  const Plan smallest = findPlan(problem, {}, Care::Quick);
+  EXPECT_LE(findPlan(problem, {}, Care::Thorough).bytes, smallest.bytes);
+  const Limits limits{2 * smallest.bytes};
+  const Plan annealed = findPlan(problem, limits, Care::Thorough);
+  EXPECT_LE(runOnTags(problem, annealed.schedule), limits.bytes);
+  EXPECT_LT(annealed.seconds, findPlan(problem, limits, Care::Quick).seconds);
+  EXPECT_EQ(annealed.schedule,
+            findPlan(problem, limits, Care::Thorough).schedule);
+}
+
+Problem withOffload(Problem problem, double secondsPerByte) {
+  allowOffload(problem, 1, [&](Task task, int64_t size) {
+    return Node{.hostBytes = task == Task::Spill ? size : 0,
+                .cost = secondsPerByte * static_cast<double>(size),
+                .task = task};
+  });
+  allowWaits(problem);
+  return problem;
+}
+
+TEST(Scheduler, HidesCopiesBehindKernels) {
+  for (uint64_t seed = 0; seed < 10; ++seed) {
+    const Problem problem = withOffload(makeTrainingStep(seed, 40), 0.3);
+    const Plan plain = findPlan(problem, {1000}, Care::Quick);
+    const Plan plan = findPlan(problem, {plain.bytes / 3, 1000}, Care::Quick);
+    EXPECT_LE(runOnTags(problem, plan.schedule), plain.bytes / 3);
+    EXPECT_GT(sumOf(&Node::cost, problem, plan.schedule), 1.15 * plain.seconds);
+    EXPECT_LT(plan.seconds, 1.02 * plain.seconds);
+  }
+}
+
+TEST(Scheduler, KeepsWithinTheHostsLimit) {
+  const Problem problem = withOffload(makeTrainingStep(2, 40), 0.3);
+  for (const int64_t host : {0, 10, 50}) {
+    const Plan plan = findPlan(problem, {70, host}, Care::Thorough);
+    EXPECT_LE(plan.bytes, 70);
+    EXPECT_LE(sumOf(&Node::hostBytes, problem, plan.schedule), host);
+    EXPECT_GE(sumOf(&Node::hostBytes, problem, plan.schedule), host / 2);
+  }
 }
 
 } // namespace

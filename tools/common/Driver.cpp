@@ -3,6 +3,7 @@
 #include "format/Error.h"
 #include "format/Files.h"
 #include "memopt/Analysis/MemoryReport.h"
+#include "memopt/Analysis/ReportPage.h"
 #include "memopt/Support/Module.h"
 #include "memopt/Transforms/Passes.h"
 
@@ -77,14 +78,14 @@ PlanFlags::PlanFlags()
     : budget("budget",
              cl::desc("The most that nvidia-smi may show: a size, or min"),
              cl::value_desc("size"), cl::cat(getCategory())),
-      report("report", cl::desc("Write the memory report to a .json file"),
+      report("report",
+             cl::desc("Write the memory report to a .json or .html file"),
              cl::value_desc("file"), cl::cat(getCategory())),
-      target(
-          "target",
-          cl::desc(
-              "cpu, generic, h100 or a profile (default: this machine's GPU, "
-              "else generic)"),
-          cl::cat(getCategory())),
+      target("target",
+             cl::desc("cpu, generic, h100, a100, rtx3090, rtx4090, t4, v100, "
+                      "or a profile from memopt-run --probe (default: this "
+                      "machine's GPU, else generic)"),
+             cl::cat(getCategory())),
       precision("precision",
                 cl::desc("bf16, fp16 or fp32 (default: the target's best)"),
                 cl::cat(getCategory())),
@@ -121,7 +122,11 @@ PlanFlags::PlanFlags()
                cl::init("none"), cl::cat(getCategory())),
       noDoubleQuant("no-double-quant",
                     cl::desc("Keep the scales of nf4 in f32"),
-                    cl::cat(getCategory())) {}
+                    cl::cat(getCategory())),
+      hostBudget("host-budget",
+                 cl::desc("The most host memory to offload to; 0 for none "
+                          "(default: the target's)"),
+                 cl::value_desc("size"), cl::cat(getCategory())) {}
 
 PlanOptions PlanFlags::get() const {
   return {.budget = budget,
@@ -139,23 +144,33 @@ PlanOptions PlanFlags::get() const {
           .loraDropout = loraDropout,
           .loraTargets = {loraTargets.begin(), loraTargets.end()},
           .quantize = quantize,
-          .doubleQuant = !noDoubleQuant};
+          .doubleQuant = !noDoubleQuant,
+          .hostBudget = hostBudget};
 }
 
 bool PlanFlags::isAnyGiven() const {
   return isGiven(budget, target, precision, optimizer, loss, noClip, train,
-                 freeze, loraRank, quantize, noDoubleQuant);
+                 freeze, loraRank, quantize, noDoubleQuant, hostBudget);
 }
 
 OwningOpRef<ModuleOp> PlanFlags::plan(OwningOpRef<ModuleOp> model) const {
-  if (!report.empty() && !StringRef(report).ends_with(".json"))
-    fail("--report writes a .json file, not '", report.getValue(), "'");
+  const bool wantsPage = StringRef(report).ends_with_insensitive(".html");
+  if (!report.empty() && !wantsPage &&
+      !StringRef(report).ends_with_insensitive(".json"))
+    fail("--report writes a .json or .html file, not '", report.getValue(),
+         "'");
   if (budget.getNumOccurrences() > 0 && budget.empty())
     fail("--budget needs a size, such as 16GiB, or min");
+  if (isGiven(hostBudget) && hostBudget.empty())
+    fail("--host-budget needs a size, such as 8GiB, or 0");
   if (isGiven(loraAlpha, loraDropout, loraTargets) && !isGiven(loraRank))
     fail("the other LoRA options need --lora-rank");
+  std::vector<Footprint> sweep;
   if (!isPlanned(*model)) {
-    model = memopt::plan(*model, get());
+    OwningOpRef<ModuleOp> planned = memopt::plan(*model, get());
+    if (planned && wantsPage)
+      sweep = sweepBudgets(*model, get(), measureQuantizationSaving(*planned));
+    model = std::move(planned);
   } else if (isAnyGiven()) {
     fail("this module is planned already; leave out the planning options, or "
          "start from the imported model");
@@ -170,7 +185,12 @@ OwningOpRef<ModuleOp> PlanFlags::plan(OwningOpRef<ModuleOp> model) const {
   const MemoryReport figures(*model);
   figures.printTable(llvm::errs());
   if (!report.empty())
-    writeText(report, [&](raw_ostream &out) { figures.printJson(out); });
+    writeText(report, [&](raw_ostream &out) {
+      if (wantsPage)
+        printReportPage(*model, sweep, out);
+      else
+        figures.printJson(out);
+    });
   return model;
 }
 

@@ -50,6 +50,7 @@ private:
   llvm::cl::list<std::string> loraTargets;
   llvm::cl::opt<std::string> quantize;
   llvm::cl::opt<bool> noDoubleQuant;
+  llvm::cl::opt<std::string> hostBudget;
 };
 
 void parseCommandLine(int argc, char **argv, const char *overview);

@@ -23,9 +23,10 @@ int main(int argc, char **argv) {
   registerMemoptPasses();
   const mlir::PassPipelineRegistration<> preparation(
       "memopt-prepare-step",
-      "Run the passes up to memopt-fuse-regions, under the planning options",
+      "Run the passes up to memopt-hoist-updates, under the planning options",
       [&](mlir::OpPassManager &passes) {
-        addPreparationPasses(passes, planFlags.get());
+        addAdaptingPasses(passes, planFlags.get());
+        addTrainingPasses(passes, planFlags.get());
       });
   mlir::DialectRegistry registry = tools::makeRegistry();
   mlir::MlirOptMainConfig::registerCLOptions(registry);

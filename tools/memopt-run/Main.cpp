@@ -201,6 +201,12 @@ void checkOutputFolder(const Options &options) {
 }
 
 void runProgram(const Options &options) {
+  if (options.probe) {
+    const char *profile = nullptr;
+    check(memopt_probe(&profile));
+    std::cout << profile << "\n";
+    return;
+  }
   checkOutputFolder(options);
   if (options.merge) {
     const memopt_options settings = settingsOf(options);

@@ -38,13 +38,13 @@ std::variant<Options, int> parseOptions(int argc, char **argv) {
   CLI::App app("Trains a program that memopt-compile made.", "memopt-run");
   app.set_version_flag("--version", "memopt " MEMOPT_VERSION);
   app.option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
-  app.add_option("program", options.program, "The .mopt file")->required();
+  auto *program = app.add_option("program", options.program, "The .mopt file");
   auto *data =
       app.add_option("--data", options.data,
                      "Safetensors with one tensor per input; axis 0 is rows");
   app.add_option("--eval-data", options.evalData,
                  "Rows to evaluate after each epoch and at the end");
-  app.add_option("--out", options.out, "The output folder")->required();
+  auto *out = app.add_option("--out", options.out, "The output folder");
   app.add_option("--weights", options.weights,
                  "A safetensors file, index or folder, or 'random' (default: "
                  "the imported model's)");
@@ -90,10 +90,15 @@ std::variant<Options, int> parseOptions(int argc, char **argv) {
       ->excludes(data, resume, "--predict");
   app.add_flag("--check", options.check,
                "Run slowly, in a way that exposes memory faults");
+  app.add_flag("--probe", options.probe,
+               "Only measure this GPU, and print its target profile")
+      ->excludes(program, data, out);
   try {
     app.parse(argc, argv);
-    if (!options.merge && options.data.empty())
-      throw CLI::RequiredError("--data");
+    for (const CLI::Option *needed : {program, out, data})
+      if (!options.probe && needed->empty() &&
+          !(options.merge && needed == data))
+        throw CLI::RequiredError(needed->get_name());
   } catch (const CLI::Success &request) {
     return app.exit(request);
   } catch (const CLI::ParseError &error) {

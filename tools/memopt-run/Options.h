@@ -34,6 +34,7 @@ struct Options {
   bool predict = false;
   bool merge = false;
   bool check = false;
+  bool probe = false;
 };
 
 /// The options, or the exit status once help or an error has been printed.

@@ -2,6 +2,7 @@
 #define MEMOPT_ANALYSIS_MEMORYREPORT_H
 
 #include "memopt/Analysis/Savings.h"
+#include "memopt/Dialect/Exec/Ops.h"
 #include "mlir/IR/BuiltinOps.h"
 
 namespace memopt {
@@ -16,10 +17,13 @@ struct MemoryReport {
   int64_t bytesIn(llvm::StringRef row) const;
 
   std::string target;
+  /// Whether the target is a GPU whose profile was not measured.
+  bool isEstimate = false;
   int64_t peakBytes = 0;
   int64_t budgetBytes = 0;
   int64_t unoptimizedBytes = 0;
   int64_t arenaBytes = 0;
+  int64_t hostBytes = 0;
   /// These three are of the first entry, which trains.
   double stepSeconds = 0;
   int64_t launches = 0;
@@ -29,6 +33,9 @@ struct MemoryReport {
   std::vector<Saving> savings;
   std::vector<std::string> notTrained;
   std::vector<std::string> notes;
+
+private:
+  void countLaunches(exec::EntryOp train);
 };
 
 } // namespace memopt

@@ -9,12 +9,13 @@ namespace memopt {
 /// A size, rounded up to the alignment of buffers.
 int64_t alignSize(int64_t bytes);
 
-/// The predicted time of a launch: its arithmetic or its memory traffic,
-/// whichever is slower.
+/// The predicted time of a launch that is no loop: its arithmetic or its memory
+/// traffic, whichever is slower.
 double estimateSeconds(graph::Kernel kernel, const Target &target);
 
-/// 1, or for a loop all that it runs.
-int64_t countLaunches(graph::Kernel kernel);
+/// What a spill or a fetch of that size costs, as a node without tensors.
+planning::Node describeCopy(planning::Task task, int64_t bytes,
+                            const Target &target);
 
 struct PersistentRegion {
   explicit PersistentRegion(mlir::ModuleOp module);
@@ -22,21 +23,34 @@ struct PersistentRegion {
   /// The control block comes first.
   std::vector<std::pair<graph::VariableOp, int64_t>> offsets;
   int64_t size = 0;
+  int64_t hostSize = 0;
 };
 
 /// A fused entry or loop body as the planner sees it. The first node writes the
 /// inputs, the last reads the outputs, and each of the others is a kernel. A
 /// loop's workspace holds the values of its body.
 struct StorageModel {
-  /// Fails, with a diagnostic, if the entry has ops that cannot run.
-  static std::optional<StorageModel> build(mlir::Block &block,
-                                           const Target &target);
+  /// Fails, with a diagnostic, if the entry has ops that cannot run. `care` is
+  /// for packing a loop over micro-batches.
+  static std::optional<StorageModel>
+  build(mlir::Block &block, const Target &target,
+        planning::Care care = planning::Care::Quick);
 
   planning::Problem problem;
-  /// By node; null for the first and the last.
+  /// By node; null for the first, the last and each wait.
   std::vector<graph::Kernel> kernels;
-  /// By tensor: the values that lie in the transient region.
+  /// By tensor: the values that lie in a transient region.
   std::vector<mlir::Value> values;
+};
+
+/// What a fused module takes if its kernels run in the order that they stand
+/// in.
+struct Footprint {
+  static std::optional<Footprint> measure(mlir::ModuleOp module);
+
+  int64_t peakBytes = 0;
+  /// Of the first entry, which trains.
+  double seconds = 0;
 };
 
 /// The assignment that a value is computed straight into, or null.

@@ -8,7 +8,7 @@ namespace memopt {
 /// The version of the dialects' text. A module without one has version 1.
 constexpr int64_t kModuleVersion = 1;
 
-/// Attributes of the module, except the last.
+/// Attributes of the module, except the last two.
 namespace attributes {
 constexpr llvm::StringLiteral kVersion = "memopt.version";
 constexpr llvm::StringLiteral kTarget = "memopt.target";
@@ -22,8 +22,18 @@ constexpr llvm::StringLiteral kPrefix = "memopt.prefix";
 constexpr llvm::StringLiteral kBudget = "memopt.budget_bytes";
 constexpr llvm::StringLiteral kArena = "memopt.arena_bytes";
 constexpr llvm::StringLiteral kPersistent = "memopt.persistent_bytes";
-/// The peak without sharing or recomputation.
+constexpr llvm::StringLiteral kHost = "memopt.host_bytes";
+constexpr llvm::StringLiteral kHostPersistent = "memopt.host_persistent_bytes";
+/// The peak and the time as planning adds its levers: with none, with buffers
+/// shared, with chunks too, and in the end.
 constexpr llvm::StringLiteral kUnoptimized = "memopt.unoptimized_bytes";
+constexpr llvm::StringLiteral kShared = "memopt.shared_bytes";
+constexpr llvm::StringLiteral kSharedTime = "memopt.shared_nanoseconds";
+constexpr llvm::StringLiteral kChunked = "memopt.chunked_bytes";
+constexpr llvm::StringLiteral kChunkedTime = "memopt.chunked_nanoseconds";
+constexpr llvm::StringLiteral kStepTime = "memopt.step_nanoseconds";
+/// On a loop: what it runs over.
+constexpr llvm::StringLiteral kOver = "memopt.over";
 /// Marks a kernel that repeats an earlier one.
 constexpr llvm::StringLiteral kRecomputed = "memopt.recomputed";
 } // namespace attributes

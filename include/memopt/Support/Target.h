@@ -26,16 +26,24 @@ struct Target {
   double singleFlops = 15e12;
   double bandwidth = 700e9;
   double launchSeconds = 3e-6;
+  /// Of a copy to or from pinned host memory.
+  double hostBandwidth = 10e9;
+  /// The most that planning offloads unless it is told another figure.
+  int64_t hostBytes = int64_t{8} << 30;
+  /// Whether the figures were measured on such a card.
+  bool isMeasured = false;
   bool hasBf16 = true;
   bool hasCudnnAttention = true;
 
   bool isGpu() const { return architecture > 0; }
 
-  /// The driver's highest figure for a process with this arena.
-  int64_t peakBytes(int64_t arenaBytes, int64_t launches) const;
-
-  /// The largest arena whose peakBytes stays within a budget; may be negative.
-  int64_t arenaLimit(int64_t budgetBytes, int64_t launches) const;
+  /// What the driver holds for a CUDA graph, and to map pinned host memory.
+  int64_t overheadOf(int64_t launches, int64_t pinnedBytes) const;
+  /// The driver's highest figure for a process whose arena and overhead take
+  /// this much.
+  int64_t peakBytes(int64_t plannedBytes) const;
+  /// The most that they may take within a budget; may be negative.
+  int64_t plannedLimit(int64_t budgetBytes) const;
 
   /// A built-in profile or a JSON file; for "", this machine's GPU if it has
   /// one. Throws Error.

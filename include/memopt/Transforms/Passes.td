@@ -93,7 +93,9 @@ def FlattenLogits : ModulePass<"flatten-logits"> {
     reads a product that widens more than `rows` rows, views of the result move
     to the product's input, which is padded if no chunk size divides it.
   }];
-  let options = [Option<"rows", "rows", "int64_t", "1024", "The most per chunk">];
+  let options = [Option<"rows", "rows", "int64_t", "1024", "The most per chunk">,
+                 Option<"batches", "batches", "int64_t", "1",
+                        "Pad each of this many micro-batches alike">];
 }
 
 def AssignPrecisions : ModulePass<"assign-precisions"> {
@@ -142,6 +144,18 @@ def PruneGradients : ModulePass<"prune-gradients"> {
   }];
 }
 
+def SplitBatch : ModulePass<"split-batch"> {
+  let summary = "Run forward and backward in a loop over micro-batches";
+  let description = [{
+    Needs the gradients, and no optimizer yet. What no parameter feeds, such as
+    the count of labels, comes before the loop, so the loss keeps its
+    normalisation. Gradients are summed in f32. Training in which one row of the
+    batch depends on another, as through BatchNorm, is left alone.
+  }];
+  let options = [Option<"count", "count", "int64_t", "1",
+                        "Micro-batches; must divide the batch">];
+}
+
 def ChunkLogits : ModulePass<"chunk-logits"> {
   let summary = "Compute logits, their loss and its gradient in a loop over rows";
   let description = [{
@@ -151,6 +165,19 @@ def ChunkLogits : ModulePass<"chunk-logits"> {
     needs whole are left alone.
   }];
   let options = [Option<"rows", "rows", "int64_t", "1024", "The most per chunk">];
+}
+
+def ChunkLayers : ModulePass<"chunk-layers"> {
+  let summary = "Run MLPs by rows, and attention by groups of heads, in loops";
+  let description = [{
+    Needs the gradients if there are any. The wide values of an MLP, and queries,
+    keys and values, then never exist whole: the gradient is a second loop that
+    computes them again. A layer gets the most parts that divide it, up to the
+    number given.
+  }];
+  let options = [
+    Option<"rowParts", "rows", "int64_t", "1", "Parts of an MLP's rows">,
+    Option<"headParts", "heads", "int64_t", "1", "Groups of heads">];
 }
 
 def SinkDequantize : ModulePass<"sink-dequantize"> {
@@ -163,6 +190,9 @@ def AddOptimizer : ModulePass<"add-optimizer"> {
   let description = [{
     Replaces each `graph.gradient`. A step that has no label, or whose loss or
     gradients are not finite, changes neither parameters nor their state.
+    Without clipping, and unless the loss is scaled, no update depends on the
+    gradients of other layers. A gradient that is not finite under a finite loss
+    then stops only its own layer's update.
   }];
   let options = [
     Option<"optimizer", "optimizer", "std::string", [{"adamw"}], "adamw, adamw8bit or sgd">,
@@ -193,14 +223,32 @@ def FuseRegions : ModulePass<"fuse-regions"> {
   }];
 }
 
-def RematerializeValues : ModulePass<"rematerialize-values"> {
-  let summary = "Recompute values until the plan fits a budget";
+def HoistUpdates : ModulePass<"hoist-updates"> {
+  let summary = "Update each variable as early as its operands and readers allow";
+  let description = "Needs fused entries.";
+}
+
+def OffloadVariables : ModulePass<"offload-variables"> {
+  let summary = "Keep embedding tables and optimizer state on the host";
+  let description = [{
+    Needs fused entries. Takes frozen tables first, since only the rows that are
+    looked up cross to the device. An update fetches what it reads, and spills
+    what it writes.
+  }];
+  let options = [Option<"bytes", "bytes", "int64_t", "0", "The most to move">];
+}
+
+def ScheduleKernels : ModulePass<"schedule-kernels"> {
+  let summary = "Reorder, recompute and offload until the plan fits a budget";
   let description = [{
     Needs fused entries. If no plan fits, as with a budget of 0, it leaves the
     smallest found. No pass that merges equal ops may follow.
   }];
-  let options = [Option<"budget", "budget", "int64_t", "0",
-                        "Bytes for the whole process">];
+  let options = [
+    Option<"budget", "budget", "int64_t", "0", "Bytes for the whole process">,
+    Option<"hostBudget", "host-budget", "int64_t", "0",
+           "Bytes on the host, with the variables there">,
+    Option<"quick", "quick", "bool", "false", "Search greedily, and no further">];
 }
 
 def ShareBuffers : ModulePass<"share-buffers"> {

@@ -1,6 +1,7 @@
 #ifndef MEMOPT_TRANSFORMS_PIPELINE_H
 #define MEMOPT_TRANSFORMS_PIPELINE_H
 
+#include "memopt/Analysis/Storage.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/PassManager.h"
 
@@ -23,12 +24,18 @@ struct PlanOptions {
   std::vector<std::string> loraTargets;
   std::string quantize = "none";
   bool doubleQuant = true;
+  /// As typed: a size or 0. Empty takes the target's figure.
+  std::string hostBudget;
 };
 
 /// What planning varies until a plan fits.
 struct PlanChoices {
   /// The most rows of logits that exist at once.
   int64_t logitRows = 1024;
+  int64_t microBatches = 1;
+  /// The most parts of an MLP's rows, and groups of heads.
+  int64_t rowParts = 1;
+  int64_t headParts = 1;
   /// What --quantize=auto must save.
   int64_t quantizationSaving = 0;
 };
@@ -38,12 +45,14 @@ std::string describeOptions(const PlanOptions &options);
 
 /// Reads "16GiB", "16 GB", "1.5g" or a number of bytes. A lone letter is a
 /// power of 1024. Throws Error.
-int64_t parseSize(llvm::StringRef text);
+int64_t parseSize(llvm::StringRef text, int64_t least = 1);
 
-/// The passes that make an imported model a fused training step.
-void addPreparationPasses(mlir::OpPassManager &passes,
-                          const PlanOptions &options,
-                          const PlanChoices &choices = {});
+/// The passes that apply the options, which no choice changes.
+void addAdaptingPasses(mlir::OpPassManager &passes, const PlanOptions &options);
+
+/// The passes that then make a fused training step.
+void addTrainingPasses(mlir::OpPassManager &passes, const PlanOptions &options,
+                       const PlanChoices &choices = {});
 
 bool isPlanned(mlir::ModuleOp module);
 
@@ -51,6 +60,12 @@ bool isPlanned(mlir::ModuleOp module);
 /// does. Returns null after a pass has reported an error.
 mlir::OwningOpRef<mlir::ModuleOp> plan(mlir::ModuleOp imported,
                                        const PlanOptions &options);
+
+/// Quick plans of an imported model, from the smallest budget to one at which
+/// nothing more is gained.
+std::vector<Footprint> sweepBudgets(mlir::ModuleOp imported,
+                                    const PlanOptions &options,
+                                    int64_t quantizationSaving);
 
 } // namespace memopt
 

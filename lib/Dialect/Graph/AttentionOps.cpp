@@ -77,7 +77,7 @@ bool acceptsAttentionLayout(Op op, unsigned operand, const Layout &layout) {
     if ((*strides)[axis] % 8 != 0 ||
         (!isBias && !layout.axes[axis].empty() && !layout.variesAlong(axis)))
       return false;
-  return !op.getCudnn() || layout.offset % 8 == 0;
+  return !op.getCudnn() || (layout.offset % 8 == 0 && layout.step % 8 == 0);
 }
 
 /// Both ops must choose alike, since the two kernels draw different masks.

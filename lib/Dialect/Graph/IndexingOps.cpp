@@ -60,6 +60,10 @@ SmallVector<LoopAxis> GatherOp::getLoopAxes() {
                              });
 }
 
+int64_t GatherOp::getLinkBytes() {
+  return getFromHost() ? bytesOf(getType()) : 0;
+}
+
 std::optional<Numbers> GatherOp::evaluate(ArrayRef<const Numbers *> operands) {
   const ArrayRef<int64_t> shape = shapeOf(getTable());
   const int64_t entries = shape[getAxis()];

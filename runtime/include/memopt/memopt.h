@@ -153,6 +153,11 @@ MEMOPT_API memopt_status memopt_merge_adapter(const char *program,
                                               const memopt_options *options,
                                               const char *folder);
 
+/* Measures the first visible GPU, for a few seconds, and gives its target
+ * profile as JSON. Call it before any session is open. The text is valid until
+ * this thread's next such call. */
+MEMOPT_API memopt_status memopt_probe(const char **profile);
+
 /* NOLINTEND(readability-identifier-naming, performance-enum-size) */
 
 #ifdef __cplusplus

@@ -29,7 +29,7 @@ inline BufferOp storageOf(mlir::Value view) {
 /// How often an op runs each time that its entry does.
 inline int64_t turnsOf(mlir::Operation *op) {
   auto loop = op->getParentOfType<LoopOp>();
-  return loop ? loop.getCount() : 1;
+  return loop ? loop.getCount() * turnsOf(loop) : 1;
 }
 
 } // namespace memopt::exec

@@ -40,9 +40,11 @@ def BufferOp : Exec_Op<"buffer"> {
   let description = [{
     `category` is a row of the memory table. A buffer of a `variable` holds its
     value at the start of the entry, or its new one if a launch writes it.
+    The offset of one that is `on_host` counts in the host's arena.
   }];
   let arguments = (ins StrAttr:$category, Exec_Int:$offset,
-                       OptionalAttr<FlatSymbolRefAttr>:$variable);
+                       OptionalAttr<FlatSymbolRefAttr>:$variable,
+                       UnitAttr:$on_host);
   let results = (outs MemRefRankOf<[I8], [1]>:$result);
   let assemblyFormat = [{
     $category `at` $offset (`of` $variable^)? attr-dict `:` type($result)
@@ -54,7 +56,7 @@ def BufferOp : Exec_Op<"buffer"> {
 
 def ViewOp : Exec_Op<"view"> {
   let summary = "A strided tensor in a buffer; without one, in 0, 1, 2, ...";
-  let description = "Each turn of the enclosing loop adds `step` to the offset.";
+  let description = "Each turn of the innermost loop adds `step` to the offset.";
   let arguments = (ins Optional<MemRefRankOf<[I8], [1]>>:$buffer,
                        DefaultValuedOptionalAttr<Exec_Int, "0">:$step);
   let results = (outs AnyStaticShapeMemRef:$result);
@@ -91,7 +93,8 @@ def StreamOp : Exec_Op<"stream", [HasParent<"EntryOp">]> {
 }
 
 def LoopOp : Exec_Op<"loop",
-    [NoTerminator, SingleBlock, NoRegionArguments, HasParent<"EntryOp">]> {
+    [NoTerminator, SingleBlock, NoRegionArguments,
+    ParentOneOf<["EntryOp", "LoopOp"]>]> {
   let summary = "Runs its launches `count` times";
   let arguments = (ins ConfinedAttr<Exec_Int, [IntPositive]>:$count);
   let regions = (region SizedRegion<1>:$contents);

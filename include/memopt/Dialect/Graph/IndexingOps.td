@@ -1,12 +1,15 @@
 def GatherOp : Graph_TensorOp<"gather", [Rule<Differentiable>, Rule<Sliceable>,
-    Rule<Evaluable>, Kernel, AllElementTypesMatch<["table", "result"]>]> {
+    Rule<Evaluable>, Rule<Kernel, ["getLinkBytes"]>,
+    AllElementTypesMatch<["table", "result"]>]> {
   let summary = "Takes entries of a table along one axis";
   let description = [{
     The indices' axes replace `axis`. A negative index counts from the end, and
     one out of range gives NaN. The entry at `padding_index` gets no gradient.
+    With `from_host`, the table is read where it lies, in host memory.
   }];
   let arguments = (ins Graph_Tensor:$table, Graph_Tensor:$indices,
-      Graph_Int:$axis, DefaultValuedAttr<Graph_Int, "-1">:$padding_index);
+      Graph_Int:$axis, DefaultValuedAttr<Graph_Int, "-1">:$padding_index,
+                       UnitAttr:$from_host);
 }
 
 def ScatterAddOp : Graph_TensorOp<"scatter_add", [Rule<Sliceable>, Kernel]> {

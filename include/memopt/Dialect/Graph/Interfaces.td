@@ -96,6 +96,8 @@ def Kernel : Graph_Interface<"Kernel"> {
       [{}], [{ return; }]>,
     InterfaceMethod<"Scratch memory for the launch, once it is specialized.",
       "int64_t", "getWorkspaceBytes", (ins), [{}], [{ return 0; }]>,
+    InterfaceMethod<"The bytes that cross to or from the host.",
+      "int64_t", "getLinkBytes", (ins), [{}], [{ return 0; }]>,
     InterfaceMethod<"Arithmetic beyond what memory traffic hides.",
       "double", "getFlops", (ins), [{}], [{ return 0; }]>
   ];

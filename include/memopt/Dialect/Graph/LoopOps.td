@@ -2,7 +2,7 @@
 
 def LoopOp : Graph_Op<"loop",
     [RecursiveMemoryEffects, IsolatedFromAbove, SingleBlock,
-     HasParent<"EntryOp">, Rule<Kernel, ["acceptsLayout"]>]> {
+     ParentOneOf<["EntryOp", "LoopOp"]>, Rule<Kernel, ["acceptsLayout"]>]> {
   let summary = "Runs its body `count` times";
   let description = [{
     The body's arguments are the operands, and then the running values of the

@@ -23,6 +23,8 @@ def VariableOp : Graph_Op<"variable", [Symbol, HasParent<"::mlir::ModuleOp">]> {
     a linear layer: an inner one, the one that scores the vocabulary, or a task
     head, whose bias is marked too. It is [outputs, inputs] unless `transposed`.
     A quantized weight is the bytes that encode a `matrix` of [outputs, inputs].
+
+    Only gathers, fetches and spills may touch a variable that is `on_host`.
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, VariableRole:$role,
                        TypeAttrOf<Graph_Tensor>:$type,
@@ -35,7 +37,8 @@ def VariableOp : Graph_Op<"variable", [Symbol, HasParent<"::mlir::ModuleOp">]> {
                        OptionalAttr<StrArrayAttr>:$aliases,
                        OptionalAttr<Layer>:$layer, UnitAttr:$transposed,
                        OptionalAttr<Encoding>:$encoding,
-                       OptionalAttr<DenseI64ArrayAttr>:$matrix);
+                       OptionalAttr<DenseI64ArrayAttr>:$matrix,
+                       UnitAttr:$on_host);
   let builders = [OpBuilder<(ins "::llvm::StringRef":$name,
                                  "VariableRole":$role, "::mlir::Type":$type)>];
   let extraClassDeclaration = [{

@@ -1,6 +1,6 @@
 // RUN: memopt-opt %s --memopt-set-target=target=cpu -o %t
-// RUN: memopt-opt %t --memopt-rematerialize-values=budget=1000000 | FileCheck %s --check-prefix=ROOMY
-// RUN: memopt-opt %t --memopt-rematerialize-values=budget=40000 --memopt-share-buffers --memopt-verify-plan | FileCheck %s --check-prefix=TIGHT
+// RUN: memopt-opt %t --memopt-schedule-kernels=budget=1000000 | FileCheck %s --check-prefix=ROOMY
+// RUN: memopt-opt %t --memopt-schedule-kernels=budget=40000 --memopt-share-buffers --memopt-verify-plan | FileCheck %s --check-prefix=TIGHT
 
 // A square takes 16 KiB. Three are live at once, unless %a is dropped after its
 // first use and made again from the small input.

@@ -1,0 +1,11 @@
+# Writes FUNCTION.cpp, whose FUNCTION in NAMESPACE gives the text of each file of
+# FOLDER by its name without the extension.
+file(GLOB files ${FOLDER}/*)
+set(source "#include <string_view>\nnamespace ${NAMESPACE} {\n")
+string(APPEND source "std::string_view ${FUNCTION}(std::string_view name) {\n")
+foreach(file ${files})
+  cmake_path(GET file STEM name)
+  file(READ ${file} text)
+  string(APPEND source "if (name == \"${name}\") return R\"text(${text})text\";\n")
+endforeach()
+file(WRITE ${FUNCTION}.cpp "${source}return {};\n}\n}\n")

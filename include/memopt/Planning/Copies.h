@@ -1,0 +1,31 @@
+#ifndef MEMOPT_PLANNING_COPIES_H
+#define MEMOPT_PLANNING_COPIES_H
+
+#include "memopt/Planning/Schedule.h"
+
+#include <functional>
+
+namespace memopt::planning {
+
+// Copies between the device and the host, which run beside the kernels: one at
+// a time in each direction, in the order of their starts.
+
+/// Adds an optional spill and fetch for each tensor of at least `smallest`
+/// bytes. `describe` gives such a node's task and costs.
+void allowOffload(Problem &problem, int64_t smallest,
+                  const std::function<Node(Task, int64_t size)> &describe);
+
+/// Adds an optional wait for each copy. The problem must have none yet.
+void allowWaits(Problem &problem);
+
+/// Starts fetches earlier and ends spills later, as far as hiding them needs
+/// and the limit on live bytes allows. The schedule must have no waits.
+Schedule overlapCopies(const Problem &problem, const Schedule &schedule,
+                       int64_t liveLimit);
+
+/// The time of a schedule, with its stalls.
+double predictSeconds(const Problem &problem, const Schedule &schedule);
+
+} // namespace memopt::planning
+
+#endif

@@ -1,0 +1,193 @@
+#include "memopt/Planning/Copies.h"
+
+#include <algorithm>
+#include <array>
+#include <deque>
+
+namespace memopt::planning {
+namespace {
+
+/// Copies get more time than they should need, since the kernels' times are
+/// estimates.
+constexpr double kMargin = 1.3;
+constexpr size_t kMostInFlight = 32;
+
+bool intersect(std::span<const int> some, std::span<const int> others) {
+  return std::ranges::find_first_of(some, others) != some.end();
+}
+
+/// Lets each copy of one direction span the steps that follow it. Seen
+/// backwards in time, a fetch is a spill, so one walk serves both.
+class Stretcher {
+public:
+  Stretcher(const Problem &problem, const Schedule &schedule, Task task,
+            int64_t liveLimit)
+      : problem(problem), schedule(schedule), task(task), liveLimit(liveLimit),
+        copies(findCopies(problem, schedule)),
+        live(measureLiveBytes(copies, schedule.size())),
+        needsUntil(schedule.size()) {
+    std::vector<int> ends;
+    for (const Copy &copy : copies) {
+      ends.push_back(copy.lastStep);
+      if (copy.overwrites != kNone)
+        --ends[copy.overwrites];
+    }
+    std::vector<int> latest(problem.sizes.size());
+    size_t next = 0;
+    for (int step = 0; step < std::ssize(schedule); ++step) {
+      if (const Node &node = nodeAt(step);
+          node.task == Task::Spill && !node.inputs.empty())
+        needsUntil[step] = ends[latest[node.inputs[0]]];
+      for (; next < copies.size() && copies[next].written == step; ++next)
+        if (copies[next].tensor != kNone)
+          latest[copies[next].tensor] = static_cast<int>(next);
+    }
+  }
+
+  Schedule run() {
+    const auto count = static_cast<int>(schedule.size());
+    for (int position = 0; position < count; ++position) {
+      const int step = isSpill() ? position : count - 1 - position;
+      while (!flying.empty() && (position + 1 == count || mustLandBefore(step)))
+        land();
+      take(step);
+    }
+    if (!isSpill())
+      std::ranges::reverse(result);
+    return result;
+  }
+
+private:
+  struct Flight {
+    int step;
+    int64_t size;
+    double arrival;
+  };
+
+  bool isSpill() const { return task == Task::Spill; }
+  const Node &nodeAt(int step) const { return problem.nodes[schedule[step]]; }
+
+  bool mustLandBefore(int step) const {
+    const Node &node = nodeAt(step);
+    int64_t bytes = live[step];
+    for (const Flight &flight : flying) {
+      const Node &copy = nodeAt(flight.step);
+      if (intersect(node.outputs, copy.inputs) ||
+          intersect(node.inputs, copy.outputs) ||
+          intersect(node.outputs, copy.outputs) ||
+          (!isSpill() && intersect(node.inputs, copy.inputs)))
+        return true;
+      // A source that later steps read takes no more room for being copied.
+      bytes += isSpill() && step <= needsUntil[flight.step] ? 0 : flight.size;
+    }
+    return flying.front().arrival <= clock || flying.size() >= kMostInFlight ||
+           (bytes > liveLimit && bytes > live[step]);
+  }
+
+  void land() {
+    const int step = flying.front().step;
+    result.push_back(isSpill() ? nodeAt(step).partner : schedule[step]);
+    clock = std::max(clock, flying.front().arrival);
+    flying.pop_front();
+  }
+
+  void take(int step) {
+    const Node &node = nodeAt(step);
+    if (node.task != task) {
+      result.push_back(schedule[step]);
+      clock += node.isCopy() ? 0 : node.cost;
+      return;
+    }
+    result.push_back(isSpill() ? schedule[step] : node.partner);
+    int64_t size = 0;
+    for (const int tensor : isSpill() ? node.inputs : node.outputs)
+      size += problem.sizes[tensor];
+    const double start =
+        flying.empty() ? clock : std::max(clock, flying.back().arrival);
+    flying.push_back({step, size, start + kMargin * node.cost});
+  }
+
+  const Problem &problem;
+  const Schedule &schedule;
+  Task task;
+  int64_t liveLimit;
+  std::vector<Copy> copies;
+  std::vector<int64_t> live;
+  /// By the step of a spill: the last step at which its source is live anyway.
+  std::vector<int> needsUntil;
+  std::deque<Flight> flying;
+  double clock = 0;
+  Schedule result;
+};
+
+} // namespace
+
+void allowOffload(Problem &problem, int64_t smallest,
+                  const std::function<Node(Task, int64_t)> &describe) {
+  for (const int producer : inGivenOrder(problem)) {
+    if (problem.nodes[producer].isFleeting || problem.nodes[producer].isCopy())
+      continue;
+    for (const int tensor : std::vector(problem.nodes[producer].outputs)) {
+      const int64_t size = problem.sizes[tensor];
+      if (size < smallest)
+        continue;
+      const auto onHost = static_cast<int>(problem.sizes.size());
+      problem.sizes.push_back(0);
+      for (const Task task : {Task::Spill, Task::Fetch}) {
+        Node &node = problem.nodes.emplace_back(describe(task, size));
+        node.inputs = {task == Task::Spill ? tensor : onHost};
+        node.outputs = {task == Task::Spill ? onHost : tensor};
+        node.isOptional = true;
+      }
+    }
+  }
+}
+
+void allowWaits(Problem &problem) {
+  const auto count = static_cast<int>(problem.nodes.size());
+  for (int index = 0; index < count; ++index) {
+    Node &copy = problem.nodes[index];
+    if (!copy.isCopy())
+      continue;
+    copy.partner = static_cast<int>(problem.nodes.size());
+    Node wait{.inputs = copy.inputs,
+              .task = Task::Wait,
+              .partner = index,
+              .isOptional = true};
+    wait.inputs.insert(wait.inputs.end(), copy.outputs.begin(),
+                       copy.outputs.end());
+    problem.nodes.push_back(std::move(wait));
+  }
+}
+
+Schedule overlapCopies(const Problem &problem, const Schedule &schedule,
+                       int64_t liveLimit) {
+  const Schedule withSpills =
+      Stretcher(problem, schedule, Task::Spill, liveLimit).run();
+  return Stretcher(problem, withSpills, Task::Fetch, liveLimit).run();
+}
+
+double predictSeconds(const Problem &problem, const Schedule &schedule) {
+  std::vector<bool> isAwaited(problem.nodes.size());
+  for (const int index : schedule)
+    if (problem.nodes[index].task == Task::Wait)
+      isAwaited[problem.nodes[index].partner] = true;
+  std::vector<double> arrivals(problem.nodes.size());
+  std::array<double, 2> busyUntil{};
+  double clock = 0;
+  for (const int index : schedule) {
+    const Node &node = problem.nodes[index];
+    if (node.task == Task::Wait) {
+      clock = std::max(clock, arrivals[node.partner]);
+    } else if (node.isCopy()) {
+      double &link = busyUntil[node.task == Task::Spill ? 0 : 1];
+      arrivals[index] = link = std::max(link, clock) + node.cost;
+      clock = isAwaited[index] ? clock : link;
+    } else {
+      clock += node.cost;
+    }
+  }
+  return clock;
+}
+
+} // namespace memopt::planning

@@ -1,0 +1,175 @@
+#include "Evictions.h"
+
+#include <algorithm>
+
+namespace memopt::planning {
+
+Evictor::Evictor(const Problem &problem, Timeline &timeline, int64_t hostLimit)
+    : problem(problem), timeline(timeline), hostLimit(hostLimit),
+      producers(problem.sizes.size(), kNone), spills(producers),
+      fetches(producers) {
+  for (int index = 0; index < std::ssize(problem.nodes); ++index) {
+    const Node &node = problem.nodes[index];
+    if (node.isOptional && node.task == Task::Spill)
+      spills[node.inputs[0]] = index;
+    for (const int tensor : node.outputs)
+      (node.isOptional && node.task == Task::Fetch ? fetches
+                                                   : producers)[tensor] = index;
+  }
+}
+
+int Evictor::findReader(int tensor, int slot) const {
+  const std::span uses = timeline.usesOf(tensor);
+  const size_t next = timeline.findUse(tensor, slot);
+  return next < uses.size() && !uses[next].writes && uses[next].slot > slot
+             ? uses[next].slot
+             : kNone;
+}
+
+/// The position of the write whose copy is the latest before a slot.
+int Evictor::findWrite(int tensor, int slot) const {
+  int use = timeline.findUse(tensor, slot) - 1;
+  while (!timeline.usesOf(tensor)[use].writes)
+    --use;
+  return use;
+}
+
+bool Evictor::isSpilledBefore(int tensor, int slot) const {
+  return spills[tensor] != kNone && !timeline.runsOf(spills[tensor]).empty() &&
+         timeline.runsOf(spills[tensor])[0] < slot;
+}
+
+void Evictor::listOffload(int tensor, int slot, int reader,
+                          std::vector<Eviction> &evictions) {
+  if (spills[tensor] == kNone)
+    return;
+  const Node &spill = problem.nodes[spills[tensor]];
+  const bool isNew = timeline.runsOf(spills[tensor]).empty();
+  if (isNew ? timeline.hostBytes() + spill.hostBytes > hostLimit
+            : !isSpilledBefore(tensor, slot))
+    return;
+  chain = {fetches[tensor]};
+  const double copying =
+      problem.nodes[fetches[tensor]].cost + (isNew ? spill.cost : 0);
+  // Among equals, the longest wait hides its copies best.
+  const double nearness = 1 - 0.01 * (reader - slot) / timeline.slots();
+  evictions.push_back(
+      {tensor, Eviction::kOffload,
+       nearness * (timeline.seconds(copying) - timeline.seconds()),
+       problem.sizes[tensor]});
+}
+
+/// Adds a node to the chain, if it may run again before the reader.
+bool Evictor::join(int index, int slot, int reader, Eviction &eviction) {
+  const Node &node = problem.nodes[index];
+  if (!node.isPure || !timeline.meetsDeadlines(index, reader) ||
+      std::ssize(chain) + 1 >= Timeline::kReserve)
+    return false;
+  chain.push_back(index);
+  eviction.gain -= node.overhead;
+  bool stillRuns = false;
+  for (const int tensor : node.outputs) {
+    if (std::erase(kept, tensor) > 0 || findReader(tensor, slot) >= reader)
+      eviction.gain += problem.sizes[tensor];
+    // A step whose only readers come after the eviction just moves.
+    const std::span uses = timeline.usesOf(tensor);
+    const size_t last = timeline.findUse(tensor, reader) - 1;
+    stillRuns = stillRuns || !uses[last].writes;
+  }
+  if (node.isCopy())
+    eviction.cost += timeline.seconds(node.cost) - timeline.seconds();
+  else if (stillRuns)
+    eviction.cost += node.cost;
+
+  for (const int tensor : node.inputs) {
+    const auto makes = [&](int other) {
+      return other == producers[tensor] || other == fetches[tensor];
+    };
+    const std::span uses = timeline.usesOf(tensor);
+    const size_t next = timeline.findUse(tensor, slot);
+    const bool isDead =
+        next == uses.size() || (uses[next].writes && uses[next].slot >= reader);
+    if (!isDead || problem.sizes[tensor] == 0 ||
+        std::ranges::count(kept, tensor) > 0 ||
+        std::ranges::any_of(chain, makes))
+      continue;
+    kept.push_back(tensor);
+    eviction.gain -= problem.sizes[tensor];
+    if (problem.nodes[producers[tensor]].isFleeting &&
+        !join(producers[tensor], slot, reader, eviction))
+      return false;
+  }
+  return true;
+}
+
+void Evictor::list(int tensor, int slot, int deepest,
+                   std::vector<Eviction> &evictions) {
+  const int reader = findReader(tensor, slot);
+  if (reader == kNone || problem.sizes[tensor] == 0)
+    return;
+  listOffload(tensor, slot, reader, evictions);
+  if (deepest == Eviction::kOffload)
+    return;
+  chain.clear();
+  kept.clear();
+  Eviction eviction{.tensor = tensor};
+  for (std::vector<int> level = {tensor}; eviction.depth < deepest;
+       level = kept) {
+    const size_t before = chain.size();
+    for (const int wanted : level) {
+      const bool isOperand = wanted != tensor;
+      if (!isOperand || std::ranges::count(kept, wanted) > 0)
+        join(isOperand && isSpilledBefore(wanted, reader) ? fetches[wanted]
+                                                          : producers[wanted],
+             slot, reader, eviction);
+    }
+    if (chain.size() == before)
+      return;
+    ++eviction.depth;
+    if (eviction.gain > 0)
+      evictions.push_back(eviction);
+  }
+}
+
+std::optional<int64_t> Evictor::apply(const Eviction &eviction, int slot) {
+  const int tensor = eviction.tensor;
+  std::vector<Eviction> current;
+  list(tensor, slot, eviction.depth, current);
+  if (current.empty() || current.back().depth != eviction.depth)
+    return std::nullopt;
+
+  // The reader is the one use of its rank, wherever making room moves it.
+  const int readerUse = timeline.findUse(tensor, slot);
+  const auto findReaderSlot = [&] {
+    return timeline.usesOf(tensor)[readerUse].slot;
+  };
+  int spillSlot = kNone;
+  if (eviction.depth == Eviction::kOffload &&
+      timeline.runsOf(spills[tensor]).empty()) {
+    spillSlot = timeline.usesOf(tensor)[findWrite(tensor, slot)].slot + 1;
+    if (timeline.nodeAt(spillSlot) != kNone &&
+        timeline.makeRoom(spillSlot, 1) == kNone)
+      return std::nullopt;
+  }
+  const auto count = static_cast<int>(chain.size());
+  const int reader = timeline.makeRoom(findReaderSlot(), count);
+  if (reader == kNone || reader - count <= spillSlot)
+    return std::nullopt;
+  if (spillSlot != kNone)
+    timeline.insert(spills[tensor], spillSlot);
+
+  std::ranges::sort(chain, {}, [&](int index) {
+    const Node &node = problem.nodes[index];
+    return std::pair(node.isOptional ? producers[node.outputs[0]] : index,
+                     index);
+  });
+  for (int position = 0; position < count; ++position)
+    timeline.insert(chain[position], reader - count + position);
+  timeline.sweep();
+  int64_t highest = 0;
+  for (int at = reader - count; at < reader; ++at)
+    highest = std::max(highest, timeline.liveAt(at));
+  return highest;
+}
+
+} // namespace memopt::planning

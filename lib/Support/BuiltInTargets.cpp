@@ -1,0 +1,123 @@
+#include "BuiltInTargets.h"
+
+#include "llvm/ADT/StringExtras.h"
+
+#include <unistd.h>
+
+namespace memopt {
+namespace {
+
+constexpr int64_t kMiB = int64_t{1} << 20;
+constexpr int64_t kGiB = int64_t{1} << 30;
+
+/// A card's data sheet. Rates are dense peaks, with sums in f32.
+struct DataSheet {
+  const char *name;
+  int64_t architecture;
+  int64_t memoryMiB;
+  int64_t residentThreads;
+  double halfFlops;
+  double singleFlops;
+  double bandwidth;
+  int pcieGeneration;
+  /// What machines with this card can usually spare.
+  int64_t hostGiB;
+};
+
+/// A new context reserves 1 KiB of stack for each thread that the chip can
+/// hold.
+int64_t startupBytesOf(int64_t runtimeBytes, int64_t residentThreads) {
+  return runtimeBytes + 1024 * residentThreads;
+}
+
+/// Takes the shares of the peaks that an H100 reaches. The runtime's size is a
+/// cautious guess, since a figure that is too low stops the run.
+Target estimate(const DataSheet &sheet) {
+  constexpr int64_t kRuntimeBytes = 352 * kMiB;
+  const bool isAmpereOrLater = sheet.architecture >= 80;
+  return {.name = sheet.name,
+          .architecture = sheet.architecture,
+          .memoryBytes = sheet.memoryMiB * kMiB,
+          .runtimeBytes = kRuntimeBytes,
+          .startupBytes = startupBytesOf(kRuntimeBytes, sheet.residentThreads),
+          .bytesPerLaunch = 8192,
+          .halfFlops = 0.65 * sheet.halfFlops,
+          .singleFlops = 0.7 * sheet.singleFlops,
+          .bandwidth = 0.8 * sheet.bandwidth,
+          .hostBandwidth = sheet.pcieGeneration == 3 ? 11e9 : 22e9,
+          .hostBytes = sheet.hostGiB * kGiB,
+          .hasBf16 = isAmpereOrLater,
+          .hasCudnnAttention = isAmpereOrLater};
+}
+
+Target makeH100() {
+  return {.name = "h100",
+          .architecture = 90,
+          .memoryBytes = 81079 * kMiB,
+          .runtimeBytes = 284 * kMiB,
+          .startupBytes = 520 * kMiB,
+          .bytesPerLaunch = 6144,
+          .halfFlops = 600e12,
+          .singleFlops = 45e12,
+          .bandwidth = 2.6e12,
+          .launchSeconds = 2e-6,
+          .hostBandwidth = 41e9,
+          .hostBytes = 64 * kGiB,
+          .isMeasured = true};
+}
+
+Target makeCpu() {
+  return {.name = "cpu",
+          .architecture = 0,
+          .runtimeBytes = 0,
+          .startupBytes = 0,
+          .bytesPerLaunch = 0,
+          .halfFlops = 80e9,
+          .singleFlops = 100e9,
+          .bandwidth = 4e9,
+          .launchSeconds = 10e-6,
+          .hostBytes = 0,
+          .hasBf16 = false,
+          .hasCudnnAttention = false};
+}
+
+} // namespace
+
+std::span<const Target> getBuiltInTargets() {
+  static const std::array targets = {
+      makeCpu(),
+      Target(),
+      makeH100(),
+      estimate({"a100", 80, 40326, 221184, 312e12, 19.5e12, 1555e9, 4, 32}),
+      estimate({"rtx3090", 86, 24154, 125952, 71e12, 35.6e12, 936e9, 4, 16}),
+      estimate({"rtx4090", 89, 24110, 196608, 165e12, 82.6e12, 1008e9, 4, 16}),
+      estimate({"t4", 75, 14912, 40960, 65e12, 8.1e12, 320e9, 3, 6}),
+      estimate({"v100", 70, 16140, 163840, 125e12, 15.7e12, 900e9, 3, 16})};
+  return targets;
+}
+
+Target describeGpu(const cuda::Gpu &gpu) {
+  // "NVIDIA GeForce RTX 4090" has the word rtx4090, and "RTX A1000" no a100.
+  std::string spelled = llvm::StringRef(gpu.name).lower();
+  if (const size_t at = spelled.find("rtx "); at != std::string::npos)
+    spelled.erase(at + 3, 1);
+  llvm::SmallVector<llvm::StringRef> words;
+  llvm::SplitString(spelled, words, " -");
+  Target target;
+  for (const Target &builtIn : getBuiltInTargets())
+    if (llvm::is_contained(words, builtIn.name))
+      target = builtIn;
+  target.architecture = gpu.architecture;
+  target.memoryBytes = gpu.memoryBytes;
+  target.hasBf16 = target.hasCudnnAttention = gpu.architecture >= 80;
+  if (!target.isMeasured)
+    target.startupBytes = std::max(
+        target.startupBytes,
+        startupBytesOf(target.runtimeBytes, int64_t{gpu.multiprocessors} *
+                                                gpu.threadsPerMultiprocessor));
+  target.hostBytes = std::min(target.hostBytes, sysconf(_SC_PHYS_PAGES) *
+                                                    sysconf(_SC_PAGESIZE) / 2);
+  return target;
+}
+
+} // namespace memopt

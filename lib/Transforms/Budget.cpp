@@ -1,0 +1,162 @@
+// Plans for the budget that the options give, or says what would fit.
+
+#include "PlanSearch.h"
+
+#include "format/Error.h"
+#include "memopt/Analysis/MemoryReport.h"
+#include "memopt/Support/Module.h"
+
+using namespace mlir;
+
+namespace memopt {
+namespace {
+
+constexpr int64_t kMiB = int64_t{1} << 20;
+constexpr int64_t kAllThereIs = INT64_MAX;
+
+/// With --quantize=auto, each round also saves what the last was short of.
+OwningOpRef<ModuleOp> planWithin(ModuleOp imported, const PlanOptions &options,
+                                 int64_t limit) {
+  for (int64_t saving = 0;;) {
+    OwningOpRef<ModuleOp> module =
+        PlanSearch(imported, options, saving).plan(limit);
+    const int64_t peak = MemoryReport(*module).peakBytes;
+    const int64_t saved = measureQuantizationSaving(*module);
+    if (options.quantize != "auto" || peak <= limit || saved < saving)
+      return module;
+    saving = saved + peak - limit;
+  }
+}
+
+/// The smallest plan sets the size, and a faster one may be no larger.
+OwningOpRef<ModuleOp> planSmallest(ModuleOp imported,
+                                   const PlanOptions &options) {
+  PlanSearch search(imported, options, kAllThereIs);
+  return search.plan(MemoryReport(*search.plan(0)).peakBytes);
+}
+
+/// The smallest budget under other options; nothing where they do not apply.
+std::optional<int64_t> findSmallest(ModuleOp imported,
+                                    const PlanOptions &options) {
+  const ScopedDiagnosticHandler quiet(imported.getContext(),
+                                      [](Diagnostic &) {});
+  try {
+    return PlanSearch(imported, options, kAllThereIs).estimate(0).peakBytes;
+  } catch (const PassFailed &) {
+    return std::nullopt;
+  }
+}
+
+/// Rounded up, so that the figure fits when it is typed back.
+std::string describeBudget(int64_t peak) {
+  return concat(describeBytes(peak), " (--budget=",
+                peak < 64 * kMiB ? concat(peak)
+                                 : concat(ceilDiv(peak, kMiB), "MiB"),
+                ")");
+}
+
+std::string listAlternatives(ModuleOp imported, const MemoryReport &smallest,
+                             const PlanOptions &options) {
+  std::string notes;
+  const auto tryOptions = [&](StringRef flags, const PlanOptions &changed) {
+    if (const std::optional<int64_t> peak = findSmallest(imported, changed);
+        peak && *peak < smallest.peakBytes - smallest.peakBytes / 100)
+      notes += concat("\nnote: ", flags.str(), " would need ",
+                      describeBudget(*peak));
+  };
+  const auto with = [&]<typename T>(PlanOptions changed, T PlanOptions::*field,
+                                    const std::type_identity_t<T> &value) {
+    changed.*field = value;
+    return changed;
+  };
+  const Target target = Target::find(options.target);
+  if (!options.hostBudget.empty() && target.isGpu())
+    tryOptions("leaving out --host-budget",
+               with(options, &PlanOptions::hostBudget, ""));
+  if (options.optimizer == "adamw" &&
+      smallest.bytesIn("optimizer") > smallest.peakBytes / 100)
+    tryOptions("--optimizer=adamw8bit",
+               with(options, &PlanOptions::optimizer, "adamw8bit"));
+  if (options.clip && smallest.bytesIn("gradients") > smallest.peakBytes / 50)
+    tryOptions("--no-clip", with(options, &PlanOptions::clip, false));
+  if (options.quantize == "none" || options.quantize == "int8")
+    tryOptions("--quantize=nf4", with(options, &PlanOptions::quantize, "nf4"));
+  if (!options.loraRank) {
+    const PlanOptions adapted = with(options, &PlanOptions::loraRank, 16);
+    tryOptions("--lora-rank=16", adapted);
+    tryOptions("--lora-rank=16 --quantize=nf4",
+               with(adapted, &PlanOptions::quantize, "nf4"));
+  }
+  return notes;
+}
+
+[[noreturn]] void refuseBudget(ModuleOp imported, int64_t budget,
+                               const MemoryReport &smallest,
+                               const PlanOptions &options) {
+  std::string message = concat(
+      "does not fit in ", describeBytes(budget), "; the smallest plan needs ",
+      describeBudget(smallest.peakBytes), "\nnote: it has");
+  for (const auto &[row, bytes] : smallest.breakdown)
+    if (bytes > smallest.peakBytes / 20)
+      message += concat(message.ends_with("has") ? " " : ", ", row.str(), " ",
+                        describeBytes(bytes));
+  const Target target = Target::find(options.target);
+  if (smallest.peakBytes == target.peakBytes(0))
+    message += "\nnote: that is what starting CUDA takes, in any plan";
+  else
+    message += listAlternatives(imported, smallest, options);
+  if (smallest.bytesIn("activations") > smallest.peakBytes / 4)
+    message += "\nnote: shorter or smaller inputs would lower the activations";
+  throw DoesNotFit(message);
+}
+
+} // namespace
+
+bool isPlanned(ModuleOp module) { return module->hasAttr(attributes::kArena); }
+
+OwningOpRef<ModuleOp> plan(ModuleOp imported, const PlanOptions &options) {
+  const bool wantsSmallest =
+      StringRef(options.budget).equals_insensitive("min");
+  const int64_t budget =
+      wantsSmallest || options.budget.empty() ? 0 : parseSize(options.budget);
+  int64_t limit = budget;
+  if (options.budget.empty()) {
+    const int64_t memory = Target::find(options.target).memoryBytes;
+    limit = memory > 0 ? memory : kAllThereIs / 2;
+  }
+  try {
+    OwningOpRef<ModuleOp> module = wantsSmallest
+                                       ? planSmallest(imported, options)
+                                       : planWithin(imported, options, limit);
+    const MemoryReport report(*module);
+    if (!wantsSmallest && report.peakBytes > limit)
+      refuseBudget(imported, limit, report, options);
+    setInteger(*module, attributes::kBudget,
+               wantsSmallest ? report.peakBytes : budget);
+    return module;
+  } catch (const PassFailed &) {
+    return nullptr;
+  }
+}
+
+std::vector<Footprint> sweepBudgets(ModuleOp imported,
+                                    const PlanOptions &options,
+                                    int64_t quantizationSaving) {
+  constexpr int kSteps = 7;
+  PlanSearch search(imported, options, quantizationSaving);
+  const auto least = static_cast<double>(search.estimate(0).peakBytes);
+  const auto most = static_cast<double>(search.plainest().peakBytes);
+  std::vector<Footprint> points;
+  // Time falls fastest just above the smallest budget, so the steps grow.
+  for (int step = 0; step <= kSteps; ++step) {
+    const int64_t budget = std::llround(
+        least * std::pow(most / least,
+                         std::pow(static_cast<double>(step) / kSteps, 1.5)));
+    if (const Footprint point = search.estimate(budget);
+        points.empty() || point.peakBytes > points.back().peakBytes)
+      points.push_back(point);
+  }
+  return points;
+}
+
+} // namespace memopt

@@ -1,0 +1,180 @@
+// Measures a target profile, by running what programs run.
+
+#include "cuda/Kernel.h"
+#include "cuda/Recording.h"
+
+#include "format/Error.h"
+#include "format/Random.h"
+
+#include <chrono>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <unistd.h>
+
+namespace memopt::cuda {
+namespace {
+
+constexpr int64_t kMiB = int64_t{1} << 20;
+/// Holds any one operand.
+constexpr int64_t kSliceBytes = 32 * kMiB;
+constexpr int64_t kSlices = 10;
+/// For a model's generated code, and the libraries' kernels for its shapes.
+constexpr int64_t kCodeBytes = 8 * kMiB;
+
+using Shape = std::vector<int64_t>;
+
+std::unique_ptr<View> makeView(DType dtype, const Shape &shape) {
+  Shape strides(shape.size(), 1);
+  for (size_t axis = shape.size() - 1; axis > 0; --axis)
+    strides[axis - 1] = strides[axis] * shape[axis];
+  return std::make_unique<View>(
+      View{.dtype = dtype, .shape = shape, .strides = strides});
+}
+
+Launch makeProduct(DType dtype, int64_t size) {
+  Launch launch;
+  launch.kernel = "matmul";
+  for (auto *views : {&launch.inputs, &launch.inputs, &launch.outputs})
+    views->push_back(makeView(dtype, {size, size}));
+  launch.workspace = makeView(DType::U8, {kSliceBytes});
+  return launch;
+}
+
+Launch makeAttentionGradient() {
+  const Shape tensor = {2, 512, 8, 64};
+  Launch launch;
+  launch.kernel = "attention_grad";
+  for (int input = 0; input < 6; ++input)
+    launch.inputs.push_back(input == 4 ? makeView(DType::F32, {2, 8, 512})
+                                       : makeView(DType::BF16, tensor));
+  for (int output = 0; output < 3; ++output)
+    launch.outputs.push_back(makeView(DType::BF16, tensor));
+  launch.workspace = makeView(DType::U8, {kSliceBytes});
+  launch.attributes.emplace_back(
+      new format::AttributeT{.name = "scale", .real = 1});
+  return launch;
+}
+
+/// Three digits are more than a measurement repeats.
+double roundRate(double value) {
+  return std::stod(concat(std::setprecision(3), value));
+}
+
+class Probe {
+public:
+  Probe()
+      : products(createMatmulKernels(device)),
+        memory(device.allocate(kSlices * kSliceBytes)) {
+    // A card multiplies zeros faster than data, since it then draws less power.
+    std::vector<uint16_t> noise(kSliceBytes / 2);
+    for (size_t index = 0; index < noise.size(); ++index)
+      noise[index] =
+          static_cast<uint16_t>((mixBits(index) & 0x83FFU) | 0x3C00U);
+    for (int64_t slice = 0; slice < kSlices; ++slice)
+      device.write(slices.emplace_back(memory + slice * kSliceBytes),
+                   std::as_bytes(std::span(noise)));
+  }
+
+  nlohmann::ordered_json run() {
+    const Gpu &gpu = device.gpu();
+    const bool isAmpereOrLater = gpu.architecture >= 80;
+    const double halfFlops =
+        measureFlops(isAmpereOrLater ? DType::BF16 : DType::F16, 4096);
+    const double singleFlops = measureFlops(DType::F32, 2048);
+    const double hostBandwidth = measureLink();
+    const auto attention =
+        isAmpereOrLater ? createAttentionKernels(device) : nullptr;
+    if (attention)
+      time(*attention, makeAttentionGradient(), 1);
+    const int64_t runtimeBytes =
+        device.memoryUse().bytes - kSlices * kSliceBytes + kCodeBytes;
+    constexpr int kLaunches = 8192;
+    const double launchSeconds =
+        time(*products, makeProduct(DType::F16, 16), kLaunches);
+    return {{"name", gpu.name},
+            {"architecture", gpu.architecture},
+            {"memory_bytes", gpu.memoryBytes},
+            {"runtime_bytes", runtimeBytes},
+            {"startup_bytes", std::max(device.startupBytes(), runtimeBytes)},
+            {"bytes_per_launch",
+             ceilDiv(graphBytes + 2 * kMiB, int64_t{kLaunches} * 1024) * 1024},
+            {"half_flops", roundRate(halfFlops)},
+            {"single_flops", roundRate(singleFlops)},
+            {"bandwidth", roundRate(measureBandwidth())},
+            {"launch_seconds", roundRate(launchSeconds)},
+            {"host_bandwidth", roundRate(hostBandwidth)},
+            {"host_bytes", sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2},
+            {"measured", !device.memoryUse().estimated},
+            {"bf16", isAmpereOrLater},
+            {"cudnn_attention", isAmpereOrLater}};
+  }
+
+private:
+  /// The seconds of one of `count` runs, once the card has had time to warm up.
+  double time(int count, const std::function<void()> &enqueue) {
+    Recording recording(device, [&] {
+      for (int index = 0; index < count; ++index)
+        enqueue();
+    });
+    const int64_t before = device.memoryUse().bytes;
+    recording.upload();
+    device.synchronize();
+    graphBytes = device.memoryUse().bytes - before;
+    using Clock = std::chrono::steady_clock;
+    std::chrono::duration<double> last{};
+    for (const auto end = Clock::now() + std::chrono::milliseconds(300);
+         Clock::now() < end;) {
+      const auto start = Clock::now();
+      recording.replay();
+      device.synchronize();
+      last = Clock::now() - start;
+    }
+    return last.count() / count;
+  }
+
+  double time(KernelProvider &provider, const Launch &launch, int count) {
+    const Kernel kernel = provider.prepare(launch);
+    return time(count, [&] {
+      kernel(std::span(slices).first(viewsOf(launch).size()));
+    });
+  }
+
+  double measureFlops(DType dtype, int64_t size) {
+    return 2 * std::pow(size, 3) /
+           time(*products, makeProduct(dtype, size), 32);
+  }
+
+  /// Each byte is read and written. Half of the memory is more than any cache.
+  double measureBandwidth() {
+    constexpr int64_t kHalf = kSlices * kSliceBytes / 2;
+    return 2.0 * kHalf / time(16, [&] {
+             MEMOPT_DRIVER(cuMemcpyAsync, toDevicePointer(memory),
+                           toDevicePointer(memory + kHalf), kHalf,
+                           device.stream());
+           });
+  }
+
+  double measureLink() {
+    Address pinned = device.allocatePinned(kSliceBytes);
+    return 2.0 * kSliceBytes / time(4, [&] {
+             for (const auto &[to, from] :
+                  {std::pair(pinned, slices[0]), std::pair(slices[1], pinned)})
+               MEMOPT_DRIVER(cuMemcpyAsync, toDevicePointer(to),
+                             toDevicePointer(from), kSliceBytes,
+                             device.stream());
+           });
+  }
+
+  Device device;
+  std::unique_ptr<KernelProvider> products;
+  Address memory;
+  std::vector<Address> slices;
+  /// Of the graph that was last timed.
+  int64_t graphBytes = 0;
+};
+
+} // namespace
+
+} // namespace memopt::cuda
+
+std::string memopt::probeGpu() { return cuda::Probe().run().dump(2); }
