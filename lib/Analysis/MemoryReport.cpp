@@ -110,11 +110,13 @@ MemoryReport::MemoryReport(ModuleOp planned)
   const Target profile = Target::of(planned);
   target = profile.name;
   isEstimate = profile.isGpu() && !profile.isMeasured;
+  runningBytes = profile.runningBytes(arenaBytes +
+                                      profile.overheadOf(launches, hostBytes));
   peakBytes =
-      profile.peakBytes(arenaBytes + profile.overheadOf(launches, hostBytes));
+      std::max(runningBytes, profile.isGpu() ? profile.startupBytes : 0);
   unoptimizedBytes =
       std::max(peakBytes, getInteger(planned, attributes::kUnoptimized));
-  savings = listSavings(planned, peakBytes);
+  savings = listSavings(planned, runningBytes);
   amounts["fragmentation"] = arenaBytes - totalOf(amounts);
   amounts["runtime"] = peakBytes - arenaBytes;
   for (const StringRef row :
@@ -147,6 +149,9 @@ void MemoryReport::printTable(raw_ostream &out) const {
   printRow("peak", peakBytes,
            budgetBytes > 0 ? "  of a budget of " + describeBytes(budgetBytes)
                            : "");
+  if (runningBytes < peakBytes)
+    printRow("running", runningBytes,
+             "  after the moment in which CUDA starts");
   printRow("unoptimized", unoptimizedBytes,
            "  without sharing or recomputation");
   if (hostBytes > 0)
@@ -187,6 +192,7 @@ void MemoryReport::printJson(raw_ostream &out) const {
     json.attribute("target", target);
     json.attribute("target_estimated", isEstimate);
     json.attribute("peak_bytes", peakBytes);
+    json.attribute("running_bytes", runningBytes);
     json.attribute("budget_bytes", budgetBytes);
     json.attribute("unoptimized_bytes", unoptimizedBytes);
     json.attribute("arena_bytes", arenaBytes);

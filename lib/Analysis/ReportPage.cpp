@@ -74,8 +74,7 @@ std::string describe(ModuleOp planned, ArrayRef<Footprint> sweep) {
       }));
   data["sweep"] = json::Array(
       llvm::map_range(sweep, [](const Footprint &point) -> json::Value {
-        return json::Object{{"bytes", point.peakBytes},
-                            {"seconds", point.seconds}};
+        return json::Object{{"bytes", point.bytes}, {"seconds", point.seconds}};
       }));
   text.clear();
   stream << parsed;

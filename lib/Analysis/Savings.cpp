@@ -126,7 +126,7 @@ struct Work {
 
 /// Each lever is credited with what it takes off the peak after those before
 /// it.
-void addLosslessSavings(ModuleOp planned, int64_t peakBytes,
+void addLosslessSavings(ModuleOp planned, int64_t runningBytes,
                         std::vector<Saving> &savings) {
   const auto entries = planned.getOps<exec::EntryOp>();
   if (entries.empty() || !planned->hasAttr(attributes::kShared))
@@ -139,7 +139,7 @@ void addLosslessSavings(ModuleOp planned, int64_t peakBytes,
   const int64_t logitTurns =
       work.turns.contains("logits") ? work.turns.at("logits") : 1;
   const int64_t scheduled =
-      std::max<int64_t>(bytes(attributes::kChunked) - peakBytes, 0);
+      std::max<int64_t>(bytes(attributes::kChunked) - runningBytes, 0);
   const int64_t offloaded = std::min(bytes(attributes::kHost), scheduled);
   const int64_t variables = bytes(attributes::kHostPersistent);
   savings.push_back(
@@ -175,7 +175,7 @@ int64_t measureQuantizationSaving(ModuleOp planned) {
   return Census(planned).savedByQuantization();
 }
 
-std::vector<Saving> listSavings(ModuleOp planned, int64_t peakBytes) {
+std::vector<Saving> listSavings(ModuleOp planned, int64_t runningBytes) {
   constexpr int64_t kAdamBytes = 2 * sizeof(float);
   const Census census(planned);
   std::vector<Saving> savings = {
@@ -193,7 +193,7 @@ std::vector<Saving> listSavings(ModuleOp planned, int64_t peakBytes) {
            ? kAdamBytes * census.trained.values - census.state.bytes
            : 0,
        "of optimizer state"}};
-  addLosslessSavings(planned, peakBytes, savings);
+  addLosslessSavings(planned, runningBytes, savings);
   std::erase_if(savings,
                 [](const Saving &saving) { return saving.bytes <= 0; });
   return savings;

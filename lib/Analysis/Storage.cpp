@@ -17,7 +17,7 @@ int64_t alignSize(int64_t bytes) {
 planning::Node describeCopy(planning::Task task, int64_t bytes,
                             const Target &target) {
   // A copy waits for one stream, and another waits for it.
-  constexpr double kLaunchesPerCopy = 3;
+  constexpr double kLaunchesPerCopy = 2;
   const int64_t hostBytes =
       task == planning::Task::Spill ? alignSize(bytes) : 0;
   return {.overhead = target.overheadOf(1, hostBytes),
@@ -290,8 +290,7 @@ std::optional<Footprint> Footprint::measure(ModuleOp module) {
       footprint.seconds = predictSeconds(model->problem, order);
     }
   }
-  footprint.peakBytes =
-      target.peakBytes(persistent.size + transient + overhead);
+  footprint.bytes = target.runningBytes(persistent.size + transient + overhead);
   return footprint;
 }
 

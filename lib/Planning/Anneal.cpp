@@ -6,18 +6,14 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
 namespace memopt::planning {
 namespace {
 
-double P(const char *n, double d) {
-  const char *v = getenv(n);
-  return v ? atof(v) : d;
-}
-const double kPressure = P("MU", 1), kArea = P("AREA", 0.02),
-             kCooling = P("COOL", 0.003), kEv = P("EV", 3), kAdd = P("ADD", 15),
-             kRem = P("REM", 10);
+/// The weight of the mean of live bytes, beside the excess of their peak.
+constexpr double kMeanWeight = 0.02;
+/// The last temperature, as a share of the first.
+constexpr double kCooling = 0.003;
 
 class Annealer {
 public:
@@ -57,7 +53,7 @@ private:
     const auto excess = static_cast<double>(
         std::max<int64_t>(timeline.peak() - limits.bytes, 0));
     return timeline.seconds() / unitSeconds +
-           pressure * (excess + kArea * timeline.meanLive()) / unitBytes;
+           pressure * (excess + kMeanWeight * timeline.meanLive()) / unitBytes;
   }
 
   int draw(size_t count) {
@@ -66,7 +62,7 @@ private:
 
   void runStage(int64_t moves, double temperature) {
     double current = energy();
-    bool isBest = false;
+    int64_t nextCopy = 0;
     for (int64_t move = 0; move < moves; ++move) {
       if (!propose()) {
         timeline.undo();
@@ -85,13 +81,12 @@ private:
       current = next;
       timeline.keep();
       // Copying a schedule costs as much as many moves.
-      isBest = score() < Score(bestScore.first, bestScore.second * (1 - 1e-9));
-      if (isBest && (move >= nextCopy)) {
+      if (move >= nextCopy &&
+          score() < Score(bestScore.first, bestScore.second * (1 - 1e-9))) {
         record();
         nextCopy = move + timeline.steps() / 16;
       }
     }
-    nextCopy = 0;
     if (score() < bestScore)
       record();
   }
@@ -115,11 +110,12 @@ private:
     const int slot = drawStep();
     if (slot == kNone)
       return false;
-    if (kind < kEv)
+    // In percent. Most moves only reorder, which costs no time.
+    if (kind < 3)
       return evict(slot);
-    if (kind < kEv + kAdd)
+    if (kind < 18)
       return repeatOperand(slot);
-    return kind < kEv + kAdd + kRem ? remove() : shift(slot);
+    return kind < 28 ? remove() : shift(slot);
   }
 
   /// Moves a step to a slot between its operands and its readers.
@@ -208,7 +204,7 @@ private:
     return false;
   }
 
-  /// Frees an operand of a step for a while, at the peak if it waits there.
+  /// Frees an operand of a step at the peak, if it waits there.
   bool evict(int slot) {
     constexpr int kDeepest = 6;
     const std::vector<int> &inputs =
@@ -230,12 +226,11 @@ private:
   double unitSeconds;
   double unitBytes;
   /// The weight of memory against time, which adapts to stay near the limit.
-  double pressure = kPressure;
+  double pressure = 1;
   uint64_t draws = 0;
   std::vector<Eviction> evictions;
   Schedule best;
   Score bestScore;
-  int64_t nextCopy = 0;
 };
 
 } // namespace

@@ -36,7 +36,7 @@ void Descent::startRound() {
   }
 }
 
-void Descent::listCandidates(int slot) {
+void Descent::listCandidates(int slot, double highestPrice) {
   std::vector<int> tensors;
   for (size_t range = (waiting.size() + slot) / 2; range > 0; range /= 2)
     tensors.insert(tensors.end(), waiting[range].begin(), waiting[range].end());
@@ -45,7 +45,7 @@ void Descent::listCandidates(int slot) {
   candidates.clear();
   listedSlot = slot;
   for (const int tensor : tensors)
-    evictor.list(tensor, slot, INT_MAX, candidates);
+    evictor.list(tensor, slot, INT_MAX, candidates, highestPrice);
   // In a deep model, every tensor is a small share of the peak.
   int64_t largest = 0;
   for (const Eviction &eviction : candidates)
@@ -53,7 +53,7 @@ void Descent::listCandidates(int slot) {
   const int64_t smallest =
       std::min(timeline.peak() / kSmallestGain, largest / 16);
   std::erase_if(candidates, [&](const Eviction &eviction) {
-    return eviction.gain <= smallest;
+    return eviction.gain <= smallest || eviction.price() > highestPrice;
   });
   std::ranges::sort(candidates, std::greater(), [](const Eviction &eviction) {
     return std::tuple(eviction.price(), -eviction.gain, eviction.tensor,
@@ -78,6 +78,7 @@ bool Descent::tryEviction(const Eviction &eviction) {
       timeline.liveAt(timeline.peakSlot()) <= peak &&
       (moved == runs.end() || timeline.liveAt(*moved) < peak)) {
     timeline.keep();
+    lastPrice = eviction.price();
     return true;
   }
   timeline.undo();
@@ -95,19 +96,29 @@ bool Descent::tryCandidates() {
   return false;
 }
 
-bool Descent::advance() {
-  if (timeline.steps() >= mostSteps)
-    return false;
-  if (roundEnd > 0 && timeline.peak() > roundEnd) {
-    if (timeline.peakSlot() == listedSlot && tryCandidates())
-      return true;
-    listCandidates(timeline.peakSlot());
+/// Deep evictions are dear and slow to list, so the price that is looked at
+/// rises only when nothing cheaper works.
+bool Descent::tryPeak() {
+  const double typical =
+      timeline.seconds() / static_cast<double>(timeline.peak() + 1);
+  const double start = std::max(2 * lastPrice, typical / 64);
+  for (const double factor : {1.0, 4.0, 16.0, 256.0, HUGE_VAL}) {
+    listCandidates(timeline.peakSlot(), start > 0 ? factor * start : HUGE_VAL);
     if (tryCandidates())
       return true;
   }
+  return false;
+}
+
+bool Descent::advance() {
+  if (timeline.steps() >= mostSteps)
+    return false;
+  const bool isInRound = roundEnd > 0 && timeline.peak() > roundEnd;
+  if (isInRound &&
+      ((timeline.peakSlot() == listedSlot && tryCandidates()) || tryPeak()))
+    return true;
   startRound();
-  listCandidates(timeline.peakSlot());
-  return tryCandidates();
+  return tryPeak();
 }
 
 } // namespace memopt::planning

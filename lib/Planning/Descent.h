@@ -20,7 +20,8 @@ public:
 
 private:
   void startRound();
-  void listCandidates(int slot);
+  void listCandidates(int slot, double highestPrice);
+  bool tryPeak();
   bool tryCandidates();
   bool tryEviction(const Eviction &eviction);
 
@@ -33,6 +34,7 @@ private:
   /// prices hold. That keeps the whole descent near linear in time.
   int64_t roundEnd = 0;
   int listedSlot = kNone;
+  double lastPrice = 0;
   /// The cheapest last.
   std::vector<Eviction> candidates;
   /// Tensors by the smallest aligned range of slots that holds one of their

@@ -7,7 +7,7 @@ namespace memopt::planning {
 Evictor::Evictor(const Problem &problem, Timeline &timeline, int64_t hostLimit)
     : problem(problem), timeline(timeline), hostLimit(hostLimit),
       producers(problem.sizes.size(), kNone), spills(producers),
-      fetches(producers) {
+      fetches(producers), madeIn(producers.size()), keptIn(producers.size()) {
   for (int index = 0; index < std::ssize(problem.nodes); ++index) {
     const Node &node = problem.nodes[index];
     if (node.isOptional && node.task == Task::Spill)
@@ -69,7 +69,10 @@ bool Evictor::join(int index, int slot, int reader, Eviction &eviction) {
   eviction.gain -= node.overhead;
   bool stillRuns = false;
   for (const int tensor : node.outputs) {
-    if (std::erase(kept, tensor) > 0 || findReader(tensor, slot) >= reader)
+    const bool wasKept = std::exchange(keptIn[tensor], 0) == listing;
+    keptBytes -= wasKept ? problem.sizes[tensor] : 0;
+    if (std::exchange(madeIn[tensor], listing) != listing &&
+        (wasKept || findReader(tensor, slot) >= reader))
       eviction.gain += problem.sizes[tensor];
     // A step whose only readers come after the eviction just moves.
     const std::span uses = timeline.usesOf(tensor);
@@ -82,18 +85,18 @@ bool Evictor::join(int index, int slot, int reader, Eviction &eviction) {
     eviction.cost += node.cost;
 
   for (const int tensor : node.inputs) {
-    const auto makes = [&](int other) {
-      return other == producers[tensor] || other == fetches[tensor];
-    };
+    if (problem.sizes[tensor] == 0 || keptIn[tensor] == listing ||
+        madeIn[tensor] == listing)
+      continue;
     const std::span uses = timeline.usesOf(tensor);
     const size_t next = timeline.findUse(tensor, slot);
     const bool isDead =
         next == uses.size() || (uses[next].writes && uses[next].slot >= reader);
-    if (!isDead || problem.sizes[tensor] == 0 ||
-        std::ranges::count(kept, tensor) > 0 ||
-        std::ranges::any_of(chain, makes))
+    if (!isDead)
       continue;
-    kept.push_back(tensor);
+    frontier.push_back(tensor);
+    keptIn[tensor] = listing;
+    keptBytes += problem.sizes[tensor];
     eviction.gain -= problem.sizes[tensor];
     if (problem.nodes[producers[tensor]].isFleeting &&
         !join(producers[tensor], slot, reader, eviction))
@@ -103,7 +106,7 @@ bool Evictor::join(int index, int slot, int reader, Eviction &eviction) {
 }
 
 void Evictor::list(int tensor, int slot, int deepest,
-                   std::vector<Eviction> &evictions) {
+                   std::vector<Eviction> &evictions, double highestPrice) {
   const int reader = findReader(tensor, slot);
   if (reader == kNone || problem.sizes[tensor] == 0)
     return;
@@ -111,19 +114,25 @@ void Evictor::list(int tensor, int slot, int deepest,
   if (deepest == Eviction::kOffload)
     return;
   chain.clear();
-  kept.clear();
+  frontier = {tensor};
+  keptBytes = 0;
+  ++listing;
   Eviction eviction{.tensor = tensor};
-  for (std::vector<int> level = {tensor}; eviction.depth < deepest;
-       level = kept) {
+  for (std::vector<int> level; eviction.depth < deepest;) {
+    std::swap(level, frontier);
+    frontier.clear();
     const size_t before = chain.size();
     for (const int wanted : level) {
       const bool isOperand = wanted != tensor;
-      if (!isOperand || std::ranges::count(kept, wanted) > 0)
+      if (!isOperand || keptIn[wanted] == listing)
         join(isOperand && isSpilledBefore(wanted, reader) ? fetches[wanted]
                                                           : producers[wanted],
              slot, reader, eviction);
     }
-    if (chain.size() == before)
+    if (chain.size() == before ||
+        eviction.cost / static_cast<double>(
+                            std::max<int64_t>(eviction.gain + keptBytes, 1)) >
+            highestPrice)
       return;
     ++eviction.depth;
     if (eviction.gain > 0)

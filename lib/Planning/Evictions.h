@@ -3,6 +3,7 @@
 
 #include "Timeline.h"
 
+#include <cmath>
 #include <optional>
 
 namespace memopt::planning {
@@ -31,9 +32,11 @@ public:
   /// The slot that next reads a tensor which waits unused at `slot`, or kNone.
   int findReader(int tensor, int slot) const;
 
-  /// Appends the evictions of a tensor that gain something, up to a depth.
-  void list(int tensor, int slot, int deepest,
-            std::vector<Eviction> &evictions);
+  /// Appends the evictions of a tensor that gain something, up to a depth,
+  /// and until they would cost more than a price even if nothing had to be
+  /// kept.
+  void list(int tensor, int slot, int deepest, std::vector<Eviction> &evictions,
+            double highestPrice = HUGE_VAL);
 
   /// Inserts the steps of an eviction, which the timeline can then undo or
   /// keep. Returns the most bytes live among them; nothing if it cannot be
@@ -58,10 +61,16 @@ private:
   std::vector<int> spills;
   std::vector<int> fetches;
 
-  /// The nodes of the eviction last listed, and the dead tensors that they
-  /// read.
+  /// The nodes of the eviction last listed, the dead tensors that its last
+  /// level
+  /// reads, and the bytes of all that it keeps.
   std::vector<int> chain;
-  std::vector<int> kept;
+  std::vector<int> frontier;
+  int64_t keptBytes = 0;
+  /// By tensor: the last listing in which the chain made it, or kept it.
+  std::vector<int64_t> madeIn;
+  std::vector<int64_t> keptIn;
+  int64_t listing = 0;
 };
 
 } // namespace memopt::planning

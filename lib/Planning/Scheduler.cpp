@@ -99,13 +99,12 @@ private:
         const Schedule schedule = state.schedule();
         if (consider(schedule)) {
           // A lower peak costs more work, but leaves room to hide copies.
-          if (!hasCopies(schedule) || deeperTries-- == 0 ||
-              state.seconds() > 1.1 * best.seconds)
+          if (!hasCopies(schedule) || deeperTries-- == 0)
             break;
           nextTry = peak - peak / 16;
         }
       }
-      if (isLast)
+      if (isLast || (fits(best) && state.seconds() > 1.1 * best.seconds))
         break;
     }
     for (auto &[peak, schedule] : marks)

@@ -57,10 +57,10 @@ Target makeH100() {
           .runtimeBytes = 284 * kMiB,
           .startupBytes = 520 * kMiB,
           .bytesPerLaunch = 6144,
-          .halfFlops = 600e12,
+          .halfFlops = 640e12,
           .singleFlops = 45e12,
           .bandwidth = 2.6e12,
-          .launchSeconds = 2e-6,
+          .launchSeconds = 4e-6,
           .hostBandwidth = 41e9,
           .hostBytes = 64 * kGiB,
           .isMeasured = true};

@@ -78,20 +78,14 @@ int64_t Target::overheadOf(int64_t launches, int64_t pinnedBytes) const {
   return launches * bytesPerLaunch + pinnedBytes / 512;
 }
 
-int64_t Target::peakBytes(int64_t plannedBytes) const {
-  if (!isGpu())
-    return plannedBytes;
-  return std::max(startupBytes,
-                  runtimeBytes +
-                      ceilDiv(plannedBytes, kPageBytes) * kPageBytes);
+int64_t Target::runningBytes(int64_t plannedBytes) const {
+  return isGpu() ? runtimeBytes + ceilDiv(plannedBytes, kPageBytes) * kPageBytes
+                 : plannedBytes;
 }
 
-int64_t Target::plannedLimit(int64_t budgetBytes) const {
-  if (!isGpu())
-    return budgetBytes;
-  if (budgetBytes < startupBytes)
-    return -1;
-  return (budgetBytes - runtimeBytes) / kPageBytes * kPageBytes;
+int64_t Target::plannedLimit(int64_t runningBytes) const {
+  return isGpu() ? (runningBytes - runtimeBytes) / kPageBytes * kPageBytes
+                 : runningBytes;
 }
 
 Target Target::find(const std::string &nameOrFile) {

@@ -20,7 +20,7 @@ OwningOpRef<ModuleOp> planWithin(ModuleOp imported, const PlanOptions &options,
   for (int64_t saving = 0;;) {
     OwningOpRef<ModuleOp> module =
         PlanSearch(imported, options, saving).plan(limit);
-    const int64_t peak = MemoryReport(*module).peakBytes;
+    const int64_t peak = MemoryReport(*module).runningBytes;
     const int64_t saved = measureQuantizationSaving(*module);
     if (options.quantize != "auto" || peak <= limit || saved < saving)
       return module;
@@ -32,7 +32,7 @@ OwningOpRef<ModuleOp> planWithin(ModuleOp imported, const PlanOptions &options,
 OwningOpRef<ModuleOp> planSmallest(ModuleOp imported,
                                    const PlanOptions &options) {
   PlanSearch search(imported, options, kAllThereIs);
-  return search.plan(MemoryReport(*search.plan(0)).peakBytes);
+  return search.plan(MemoryReport(*search.plan(0)).runningBytes);
 }
 
 /// The smallest budget under other options; nothing where they do not apply.
@@ -41,7 +41,9 @@ std::optional<int64_t> findSmallest(ModuleOp imported,
   const ScopedDiagnosticHandler quiet(imported.getContext(),
                                       [](Diagnostic &) {});
   try {
-    return PlanSearch(imported, options, kAllThereIs).estimate(0).peakBytes;
+    return std::max(
+        PlanSearch(imported, options, kAllThereIs).estimate(0).bytes,
+        Target::find(options.target).startupBytes);
   } catch (const PassFailed &) {
     return std::nullopt;
   }
@@ -100,8 +102,7 @@ std::string listAlternatives(ModuleOp imported, const MemoryReport &smallest,
     if (bytes > smallest.peakBytes / 20)
       message += concat(message.ends_with("has") ? " " : ", ", row.str(), " ",
                         describeBytes(bytes));
-  const Target target = Target::find(options.target);
-  if (smallest.peakBytes == target.peakBytes(0))
+  if (smallest.peakBytes > smallest.runningBytes)
     message += "\nnote: that is what starting CUDA takes, in any plan";
   else
     message += listAlternatives(imported, smallest, options);
@@ -144,8 +145,8 @@ std::vector<Footprint> sweepBudgets(ModuleOp imported,
                                     int64_t quantizationSaving) {
   constexpr int kSteps = 7;
   PlanSearch search(imported, options, quantizationSaving);
-  const auto least = static_cast<double>(search.estimate(0).peakBytes);
-  const auto most = static_cast<double>(search.plainest().peakBytes);
+  const auto least = static_cast<double>(search.estimate(0).bytes);
+  const auto most = static_cast<double>(search.plainest().bytes);
   std::vector<Footprint> points;
   // Time falls fastest just above the smallest budget, so the steps grow.
   for (int step = 0; step <= kSteps; ++step) {
@@ -153,7 +154,7 @@ std::vector<Footprint> sweepBudgets(ModuleOp imported,
         least * std::pow(most / least,
                          std::pow(static_cast<double>(step) / kSteps, 1.5)));
     if (const Footprint point = search.estimate(budget);
-        points.empty() || point.peakBytes > points.back().peakBytes)
+        points.empty() || point.bytes > points.back().bytes)
       points.push_back(point);
   }
   return points;

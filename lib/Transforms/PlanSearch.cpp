@@ -58,7 +58,7 @@ int64_t measureUnoptimized(ModuleOp fused) {
     const auto [bytes, launches] = measureApart(*entry.getBody());
     largest = std::max(largest, bytes + target.overheadOf(launches, 0));
   }
-  return target.peakBytes(PersistentRegion(fused).size + largest);
+  return target.runningBytes(PersistentRegion(fused).size + largest);
 }
 
 /// 1, then a few divisors of the batch that each at least double, then all of
@@ -174,33 +174,52 @@ OwningOpRef<ModuleOp> PlanSearch::schedule(const Candidate &candidate,
   return module;
 }
 
-/// Offloads less and less, until that no longer fits or no longer pays.
+/// Time is taken to have one lowest point over the amounts. The walk starts at
+/// the best amount so far, and goes each way while that may pay.
 void PlanSearch::tryWay(size_t index, int64_t limit, Candidate &best) const {
   const Way &way = ways[index];
   const int64_t persistent = PersistentRegion(*way.fused).size;
-  const int64_t tables = sumBytes(Offloadable(*way.fused).tables);
   std::vector<int64_t> amounts = listOffloads(way);
-  // Beyond the first amount that leaves nothing to schedule, more only costs.
+  std::erase_if(amounts, [&](int64_t bytes) {
+    return persistent - bytes > target.plannedLimit(limit);
+  });
+  // Beyond an amount that leaves nothing to schedule, more only costs.
   while (amounts.size() > 1 &&
-         way.unscheduled.peakBytes - amounts[amounts.size() - 2] <=
-             limit - limit / 8)
+         way.unscheduled.bytes - amounts[amounts.size() - 2] <=
+             (amounts[amounts.size() - 2] == 0 ? limit : limit - limit / 8))
     amounts.pop_back();
-  if (way.unscheduled.peakBytes <= limit)
-    amounts = {0};
-  for (const int64_t bytes : llvm::reverse(amounts)) {
-    if (persistent - bytes > target.plannedLimit(limit))
-      return;
-    // What is updated crosses the link once each way, however well that hides.
-    if (static_cast<double>(bytes - tables) / target.hostBandwidth >=
-        best.footprint.seconds)
-      continue;
-    Candidate candidate{index, bytes};
+  if (amounts.empty())
+    return;
+
+  const auto timeAt = [&](int64_t position) {
+    Candidate candidate{index, amounts[position]};
     candidate.footprint = measure(*schedule(candidate, limit, /*quick=*/true));
-    if (candidate.footprint.peakBytes > limit)
-      return;
+    if (candidate.footprint.bytes > limit)
+      return HUGE_VAL;
     // Among equals, the one that needs less of the host.
-    if (candidate.footprint.seconds <= best.footprint.seconds)
+    if (std::pair(candidate.footprint.seconds, candidate.offloadedBytes) <
+        std::pair(best.footprint.seconds, best.offloadedBytes))
       best = candidate;
+    return candidate.footprint.seconds;
+  };
+  const int64_t last = std::ssize(amounts) - 1;
+  const int64_t start =
+      best.footprint.bytes > limit
+          ? last
+          : std::min(last, llvm::lower_bound(amounts, best.offloadedBytes) -
+                               amounts.begin());
+  const double first = timeAt(start);
+  if (first > 1.25 * best.footprint.seconds || first == HUGE_VAL)
+    return;
+  for (const int64_t direction : {-1, 1}) {
+    double fastest = first;
+    for (int64_t position = start + direction;
+         position >= 0 && position <= last; position += direction) {
+      const double seconds = timeAt(position);
+      if (seconds > 1.02 * fastest)
+        break;
+      fastest = std::min(fastest, seconds);
+    }
   }
 }
 
@@ -227,14 +246,12 @@ const PlanSearch::Candidate &PlanSearch::findSmallest() {
   if (smallest)
     return *smallest;
   Candidate best;
-  for (size_t index = 0;
-       index < ways.size() && best.footprint.peakBytes > target.peakBytes(0);
-       ++index) {
+  for (size_t index = 0; index < ways.size(); ++index) {
     if (repeatsEarlier(index))
       continue;
     Candidate candidate{index, listOffloads(ways[index]).back()};
     candidate.footprint = measure(*schedule(candidate, 0, /*quick=*/true));
-    if (candidate.footprint.peakBytes < best.footprint.peakBytes)
+    if (candidate.footprint.bytes < best.footprint.bytes)
       best = candidate;
   }
   return smallest.emplace(best);
@@ -250,7 +267,7 @@ OwningOpRef<ModuleOp> PlanSearch::finish(const Candidate &candidate,
   });
   const auto record = [&](StringRef bytes, StringRef time,
                           const Footprint &footprint) {
-    setInteger(*module, bytes, footprint.peakBytes);
+    setInteger(*module, bytes, footprint.bytes);
     setInteger(*module, time, std::llround(1e9 * footprint.seconds));
   };
   setInteger(*module, attributes::kVersion, kModuleVersion);
@@ -265,10 +282,10 @@ OwningOpRef<ModuleOp> PlanSearch::finish(const Candidate &candidate,
 
 OwningOpRef<ModuleOp> PlanSearch::plan(int64_t limit) {
   const auto fits = [&](const OwningOpRef<ModuleOp> &module) {
-    return MemoryReport(*module).peakBytes <= limit;
+    return MemoryReport(*module).runningBytes <= limit;
   };
   if (const Candidate fastest = findFastest(limit);
-      fastest.footprint.peakBytes <= limit)
+      fastest.footprint.bytes <= limit)
     if (OwningOpRef<ModuleOp> module = finish(fastest, limit); fits(module))
       return module;
   // A thorough plan may fit where no quick one does.
@@ -282,7 +299,7 @@ OwningOpRef<ModuleOp> PlanSearch::plan(int64_t limit) {
 
 Footprint PlanSearch::estimate(int64_t limit) {
   const Footprint fastest = findFastest(limit).footprint;
-  return fastest.peakBytes <= limit ? fastest : findSmallest().footprint;
+  return fastest.bytes <= limit ? fastest : findSmallest().footprint;
 }
 
 } // namespace memopt

@@ -19,7 +19,8 @@ public:
   PlanSearch(mlir::ModuleOp imported, const PlanOptions &options,
              int64_t quantizationSaving);
 
-  /// The fastest plan within a limit, or else the smallest.
+  /// The fastest plan whose running figure is within a limit, or else the
+  /// smallest.
   mlir::OwningOpRef<mlir::ModuleOp> plan(int64_t limit);
 
   /// What the quick search alone reaches; the same, for a limit of 0, as small

@@ -182,8 +182,10 @@ private:
       return launch.emitOpError(
           "must update an outer buffer in place, or alone "
           "fill it over its loop's turns");
-    if (isFirst)
+    if (isFirst) {
+      spoilers.erase(buffer);
       occupy(launch, buffer);
+    }
     return success();
   }
 

@@ -20,6 +20,8 @@ struct MemoryReport {
   /// Whether the target is a GPU whose profile was not measured.
   bool isEstimate = false;
   int64_t peakBytes = 0;
+  /// Lower than the peak where starting CUDA takes more than the plan.
+  int64_t runningBytes = 0;
   int64_t budgetBytes = 0;
   int64_t unoptimizedBytes = 0;
   int64_t arenaBytes = 0;

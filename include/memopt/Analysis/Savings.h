@@ -19,7 +19,7 @@ struct Saving {
 };
 
 /// The levers that a planned module uses.
-std::vector<Saving> listSavings(mlir::ModuleOp planned, int64_t peakBytes);
+std::vector<Saving> listSavings(mlir::ModuleOp planned, int64_t runningBytes);
 
 /// What the quantized weights of a planned module would take more as floats.
 int64_t measureQuantizationSaving(mlir::ModuleOp planned);

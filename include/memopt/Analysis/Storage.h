@@ -48,7 +48,8 @@ struct StorageModel {
 struct Footprint {
   static std::optional<Footprint> measure(mlir::ModuleOp module);
 
-  int64_t peakBytes = 0;
+  /// The driver's figure once CUDA has started.
+  int64_t bytes = 0;
   /// Of the first entry, which trains.
   double seconds = 0;
 };

@@ -25,7 +25,7 @@ struct Target {
   double halfFlops = 60e12;
   double singleFlops = 15e12;
   double bandwidth = 700e9;
-  double launchSeconds = 3e-6;
+  double launchSeconds = 5e-6;
   /// Of a copy to or from pinned host memory.
   double hostBandwidth = 10e9;
   /// The most that planning offloads unless it is told another figure.
@@ -39,11 +39,11 @@ struct Target {
 
   /// What the driver holds for a CUDA graph, and to map pinned host memory.
   int64_t overheadOf(int64_t launches, int64_t pinnedBytes) const;
-  /// The driver's highest figure for a process whose arena and overhead take
-  /// this much.
-  int64_t peakBytes(int64_t plannedBytes) const;
-  /// The most that they may take within a budget; may be negative.
-  int64_t plannedLimit(int64_t budgetBytes) const;
+  /// The driver's figure, once CUDA has started, for a process whose arena and
+  /// overhead take this much.
+  int64_t runningBytes(int64_t plannedBytes) const;
+  /// The most that they may take for a running figure; may be negative.
+  int64_t plannedLimit(int64_t runningBytes) const;
 
   /// A built-in profile or a JSON file; for "", this machine's GPU if it has
   /// one. Throws Error.

@@ -42,6 +42,10 @@ function showSummary() {
 
 function showPeak() {
   const {runtime, fragmentation} = data.breakdown;
+  const start = data.running_bytes < data.peak_bytes
+                    ? ` The peak is the moment in which CUDA starts; then the figure falls to ${
+                          describeBytes(data.running_bytes)}.`
+                    : '';
   const tensors = describeBytes(data.peak_bytes - runtime - fragmentation);
   section('peak').querySelector('p').textContent =
       runtime === 0
@@ -50,7 +54,8 @@ function showPeak() {
                 describeBytes(runtime - data.graph_bytes)} for CUDA and its libraries, ` +
                 `${
                     describeBytes(
-                        data.graph_bytes)} for the step's graph, and the whole arena, which is taken once and never grows.`;
+                        data.graph_bytes)} for the step's graph, and the whole arena, which is taken once and never grows.` +
+                start;
   const rows = Object.keys(CATEGORIES).filter((name) => data.breakdown[name] > 0);
   addTable(section('peak'),
            [ [ 'at the peak', '' ], [ 'size', 'number' ], [ 'share', 'number' ], [ '', '' ] ],
@@ -72,7 +77,8 @@ function showStep() {
       changes[span.first] += span.bytes;
       changes[span.end] -= span.bytes;
     }
-    let live = category === 'runtime' ? data.breakdown.runtime : sum(data.variables.filter(isOwn));
+    let live = category === 'runtime' ? data.running_bytes - data.arena_bytes
+                                      : sum(data.variables.filter(isOwn));
     const above = below.map((height, launch) => height + (live += changes[launch]));
     const points = chart.points([...outline(above), ...outline(below).reverse() ]);
     add(add(chart.svg, 'polygon', {points, fill : colourOf(category)}), 'title', {}, category);
