@@ -8,6 +8,7 @@ build: setup
 	cmake --build build
 
 test: build lint
+	scripts/setup --tests
 	ctest --test-dir build --output-on-failure --verbose
 
 lint: build

@@ -11,20 +11,20 @@ from tools import Run, call, compile_model
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_every_plan_gives_the_same_bits(noisy_classifier, precision, tmp_path):
+def test_sharing_order_and_recomputation_keep_every_bit(noisy_classifier, precision, tmp_path):
     model, options = tmp_path / "model.mlir", ("--target=cpu", f"--precision={precision}")
     call("import", noisy_classifier.onnx, "-o", model)
-    passes = ("--memopt-prepare-step", "--memopt-share-buffers=share=false")
-    call("opt", model, *options, *passes, "-o", tmp_path / "apart.mlir")
-    reports = {"apart": compile_model(tmp_path / "apart.mlir", tmp_path / "apart.mopt")}
-    for name, budget in (("roomy", "1GiB"), ("tightest", "min")):
-        reports[name] = compile_model(
-            model, tmp_path / f"{name}.mopt", *options, "--budget", budget
-        )
+    reports = {}
+
+    def plan(name, *passes):
+        call("opt", model, *options, "--memopt-prepare-step", *passes, "-o", tmp_path / "plan.mlir")
+        reports[name] = compile_model(tmp_path / "plan.mlir", tmp_path / f"{name}.mopt")
+
+    plan("apart", "--memopt-share-buffers=share=false")
+    plan("roomy", "--memopt-share-buffers")
+    plan("tightest", "--memopt-schedule-kernels", "--memopt-share-buffers")
     between = (reports["roomy"]["peak_bytes"] + reports["tightest"]["peak_bytes"]) // 2
-    reports["between"] = compile_model(
-        model, tmp_path / "between.mopt", *options, "--budget", between
-    )
+    plan("between", f"--memopt-schedule-kernels=budget={between}", "--memopt-share-buffers")
 
     names = ("apart", "roomy", "between", "tightest")
     peaks = [reports[name]["peak_bytes"] for name in names]
@@ -90,8 +90,15 @@ def test_the_module_parses_back_after_every_pass(tmp_path):
         *("set-target=target=h100", "find-layers", "insert-lora", "simplify-graph"),
         *("raise-composites", "raise-attention", "simplify-graph", "derive-entries"),
         *("flatten-logits", "assign-precisions", "quantize-weights", "differentiate-loss"),
-        *("prune-gradients", "chunk-logits", "sink-dequantize", "add-optimizer"),
-        *("decompose-composites", "resolve-layouts", "fuse-regions"),
+        *(
+            "prune-gradients",
+            "split-batch",
+            "chunk-logits",
+            "chunk-layers",
+            "sink-dequantize",
+            "add-optimizer",
+        ),
+        *("decompose-composites", "resolve-layouts", "fuse-regions", "hoist-updates"),
         *("schedule-kernels=budget=2147483648", "share-buffers", "verify-plan"),
     ):
         call("opt", model, f"--memopt-{name}", "-o", tmp_path / "next.mlir")

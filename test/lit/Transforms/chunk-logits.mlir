@@ -1,14 +1,14 @@
 // RUN: memopt-opt %s --memopt-derive-entries --memopt-flatten-logits=rows=8 --memopt-differentiate-loss --memopt-chunk-logits=rows=8 | FileCheck %s
 
 // 23 rows are padded to three chunks of 8. One loop holds the logits, the loss
-// and both gradients, and sums the head's in place.
+// and both gradients, and sums the head's.
 // CHECK-LABEL: graph.entry @train
 // CHECK-NOT: x100xf32>) -> tensor<2{{.}}x100
-// CHECK: graph.loop {{.*}} {count = 3 : i64, sums = 1 : i64}
+// CHECK: graph.loop {{.*}} {count = 3 : i64, memopt.over = "logits", sums = 1 : i64}
 // CHECK: graph.matmul {{.*}} -> tensor<8x100xf32>
 // CHECK: graph.cross_entropy
 // CHECK: graph.matmul {{.*}} -> tensor<8x4xf32>
-// CHECK: graph.matmul %{{.*}}, %{{.*}}, %arg{{.*}} -> tensor<4x100xf32>
+// CHECK: graph.matmul {{.*}} -> tensor<4x100xf32>
 // CHECK: graph.next
 // CHECK-NOT: graph.loop
 
