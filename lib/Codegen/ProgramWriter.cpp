@@ -255,10 +255,15 @@ Program buildProgram(ModuleOp planned) {
   program.peak_bytes = MemoryReport(planned).peakBytes;
 
   auto places = llvm::to_vector(planned.getOps<exec::PlaceOp>());
-  llvm::stable_sort(places, [](exec::PlaceOp lhs, exec::PlaceOp rhs) {
-    return lhs.getOffset() < rhs.getOffset();
-  });
   const SymbolTable symbols(planned);
+  // The runtime looks for the control block at the start.
+  const auto positionOf = [&](exec::PlaceOp place) {
+    auto variable = symbols.lookup<graph::VariableOp>(place.getVariable());
+    return std::pair(variable && variable.getOnHost(), place.getOffset());
+  };
+  llvm::stable_sort(places, [&](exec::PlaceOp lhs, exec::PlaceOp rhs) {
+    return positionOf(lhs) < positionOf(rhs);
+  });
   DenseMap<StringRef, int32_t> variables;
   for (exec::PlaceOp place : places) {
     auto variable = symbols.lookup<graph::VariableOp>(place.getVariable());

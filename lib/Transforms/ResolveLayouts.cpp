@@ -29,7 +29,8 @@ public:
         if (const Value product = addInProduct(operand.get()))
           operand.set(product);
         else if (!operand.get().hasOneUse() ||
-                 !operand.get().getDefiningOp<Kernel>() ||
+                 !isa_and_nonnull<Kernel, MapOp>(
+                     operand.get().getDefiningOp()) ||
                  operand.get().getDefiningOp<LoopOp>())
           operand.set(copy(b, operand.get()));
       }

@@ -14,7 +14,7 @@ import memopt
 import torch
 import transformers
 
-from measuring import time_memopt, time_peer, time_steps
+from measuring import name_budgets, time_memopt, time_peer, time_steps
 from tools import write_rows
 
 STEPS, WARM_UP, ROWS, LENGTH = 200, 20, 16, 512
@@ -27,14 +27,13 @@ TUNINGS = {
 }
 
 
-def make_workload():
+def make_batch(rows):
     torch.manual_seed(0)
-    model = transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig())
-    mask = torch.arange(LENGTH) < torch.randint(LENGTH - 32, LENGTH, (ROWS, 1))
-    return model, {
-        "input_ids": torch.randint(1, model.config.vocab_size, (ROWS, LENGTH)) * mask,
+    mask = torch.arange(LENGTH) < torch.randint(LENGTH - 32, LENGTH, (rows, 1))
+    return {
+        "input_ids": torch.randint(2, 30522, (rows, LENGTH)) * mask,
         "attention_mask": mask.long(),
-        "labels": torch.randint(0, 2, (ROWS,)),
+        "labels": torch.randint(0, 2, (rows,)),
     }
 
 
@@ -42,10 +41,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--budgets", nargs="*", default=["3GiB", "2GiB", "min"])
     parser.add_argument("--tunings", nargs="*", default=["full"], choices=TUNINGS)
+    parser.add_argument("--host-budget")
     parser.add_argument("--peers", nargs="*", default=["eager", "default", "reduce-overhead"])
     parser.add_argument("--time-pytorch", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    model, batch = make_workload()
+    batch = make_batch(ROWS)
+    model = transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig())
     if mode := arguments.time_pytorch:
         forward = model.cuda() if mode == "eager" else torch.compile(model.cuda(), mode=mode)
         print(json.dumps(time_steps(model, forward, batch, STEPS, WARM_UP)))
@@ -56,7 +57,7 @@ def main():
         write_rows(batch, folder / "rows.safetensors")
         for tuning in arguments.tunings:
             for budget in arguments.budgets:
-                plan = (f"--budget={budget}", *TUNINGS[tuning])
+                plan = (*name_budgets(budget, arguments.host_budget), *TUNINGS[tuning])
                 time_memopt(f"{tuning} {budget}", folder, plan, STEPS, WARM_UP)
     for mode in arguments.peers:
         time_peer(mode, [sys.executable, __file__])

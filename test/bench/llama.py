@@ -14,7 +14,7 @@ import memopt
 import torch
 import transformers
 
-from measuring import time_memopt, time_peer, time_steps
+from measuring import name_budgets, time_memopt, time_peer, time_steps
 from tools import write_rows
 
 STEPS, WARM_UP = 7, 2
@@ -75,6 +75,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--length", type=int, default=4096)
     parser.add_argument("--budgets", nargs="*", default=["16GiB"])
+    parser.add_argument("--host-budget")
     parser.add_argument("--peers", nargs="*", default=["checkpointing", "liger"])
     parser.add_argument("--time-pytorch", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -91,7 +92,11 @@ def main():
             memopt.export(model, batch, folder / "model.onnx")
             write_rows(batch, folder / "rows.safetensors")
         for budget in arguments.budgets:
-            plan = (f"--budget={budget}", "--lora-rank=16", "--quantize=nf4")
+            plan = (
+                *name_budgets(budget, arguments.host_budget),
+                "--lora-rank=16",
+                "--quantize=nf4",
+            )
             time_memopt(budget, folder, plan, STEPS, WARM_UP, "--weights=random")
     for mode in arguments.peers:
         time_peer(mode, [sys.executable, __file__, f"--length={arguments.length}"])

@@ -35,6 +35,10 @@ def show(name, seconds, highest, loss, remark=""):
     print(f"{name:24}{figures}  {remark}", flush=True)
 
 
+def name_budgets(budget, host_budget):
+    return [f"--budget={budget}", *([f"--host-budget={host_budget}"] if host_budget else [])]
+
+
 def time_memopt(name, folder, plan, steps, warm_up, *options):
     """The folder holds model.onnx and rows.safetensors."""
     program, out = folder / f"{name}.mopt", folder / name
@@ -48,7 +52,7 @@ def time_memopt(name, folder, plan, steps, warm_up, *options):
     seconds = statistics.median(step["seconds"] for step in metrics[warm_up:])
     planned = f"{1000 * report['step_seconds']:.2f} ms, {report['peak_bytes'] / MIB:.0f} MiB"
     rows = {row: round(size / MIB) for row, size in report["breakdown"].items() if size}
-    remark = f"steps 2 to {steps}: {steady} MiB; planned: {planned} {rows}"
+    remark = f"steps 2 to {steps}: {steady} MiB; planned: {planned} {rows}, host {report['host_bytes'] // MIB}"
     show(f"memopt {name}", seconds, highest, metrics[0]["loss"], remark)
 
 

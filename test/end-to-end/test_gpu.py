@@ -78,7 +78,7 @@ def test_a_target_that_allows_too_little_is_refused(classifier, tmp_path):
     program = tmp_path / "model.mopt"
     compile_model(classifier.onnx, program, "--budget=64MiB", "--target", tmp_path / "card.json")
     message = call("run", program, "--data", classifier.data, "--out", tmp_path / "run", status=3)
-    assert "above its budget of 64.00 MiB" in message
+    assert "above its budget of 64.00 MiB" in message and "memopt-run --probe" in message
 
 
 def test_two_layers_of_llama_8b_in_bf16(tmp_path):
@@ -118,3 +118,33 @@ def test_two_layers_of_llama_8b_in_bf16(tmp_path):
     medians = {side: statistics.median(values) for side, values in errors.items()}
     print("median relative error:", medians)
     assert medians["ours"] <= 1.5 * medians["theirs"]
+
+
+def test_a_probed_profile_holds(noisy_classifier, tmp_path):
+    done = subprocess.run(command("run", "--probe"), capture_output=True, text=True, check=True)
+    print(done.stdout)
+    (tmp_path / "card.json").write_text(done.stdout)
+    program = tmp_path / "model.mopt"
+    report = compile_model(noisy_classifier.onnx, program, "--target", tmp_path / "card.json")
+    (shown,) = {
+        step["device_bytes"]
+        for step in Run(program, noisy_classifier.data, tmp_path / "run").metrics
+    }
+    assert not report["target_estimated"]
+    assert 0 <= report["running_bytes"] - shown <= 32 * 2**20
+
+
+def test_a_card_with_too_little_free_is_refused(tmp_path):
+    model = tiny_llama(vocab_size=32000, hidden_size=896, num_hidden_layers=1)
+    memopt.export(model, padded_rows(2, 16), tmp_path / "model.onnx")
+    program, data = tmp_path / "model.mopt", write_rows(padded_rows(2, 16), tmp_path / "rows")
+    compile_model(tmp_path / "model.onnx", program)
+    taken = torch.empty(torch.cuda.mem_get_info()[0] - 2**30, dtype=torch.uint8, device="cuda")
+    try:
+        message = call("run", program, "--data", data, "--out", tmp_path / "run", status=3)
+        compile_model(tmp_path / "model.onnx", program, re.search(r"--budget=\w+", message)[0])
+        Run(program, data, tmp_path / "run")
+    finally:
+        del taken
+        torch.cuda.empty_cache()
+    assert re.search(r"needs [\d.]+ .iB and .* has [\d.]+ .iB free", message)

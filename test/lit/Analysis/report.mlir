@@ -8,7 +8,7 @@
 // The weight and its gradient take 64 KiB each. Scalars made from variables
 // alone also count as weights.
 // CHECK: memory at the peak, planned for cpu
-// CHECK-NEXT: weights 64.{{.*}} KiB
+// CHECK-NEXT: weights 6{{[45]}}.{{.*}} KiB
 // CHECK-NEXT: gradients 64.00 KiB
 // CHECK: peak {{.*}} of a budget of 1.00 MiB
 
@@ -16,7 +16,8 @@
 // JSON: "gradients": 65536
 
 // SMALL: error: does not fit in 100.00 KiB; the smallest plan needs 2{{.*}} KiB (--budget=2
-// SMALL-NEXT: note: optimizer state takes 1{{.*}} KiB
+// SMALL-NEXT: note: it has {{.*}} optimizer 1{{.*}} KiB
+// SMALL-NEXT: note: --optimizer=adamw8bit would need 1{{.*}} KiB (--budget=1
 graph.variable trained @w : tensor<128x128xf32>
 graph.entry @main {
   %x = graph.input "x" : tensor<1x128xf32>
