@@ -33,11 +33,12 @@ public:
         for (OpOperand &operand : op->getOpOperands())
           operand.set(latest.lookup(operand.get()));
         op->moveBefore(&block, block.end());
-      } else if (isa<Kernel>(op) && op->getNumResults() == 0) {
-        // One that only emits would not count as dead.
-        op->erase();
       }
     }
+    // A loop that emits or awaits would not count as dead.
+    for (Operation *op : llvm::reverse(earlier))
+      if (isa<Kernel, ViewLike>(op) && op->use_empty())
+        op->erase();
     eraseDeadOps(block);
   }
 

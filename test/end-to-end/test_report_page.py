@@ -49,8 +49,9 @@ def test_the_page_shows_the_plan(decoder, target, tmp_path):
 def test_a_name_cannot_break_the_page(classifier, tmp_path):
     planned, page = tmp_path / "planned.mlir", tmp_path / "plan.html"
     call("opt", classifier.onnx, "--target=cpu", "--budget=1GiB", "-o", planned)
-    planned.write_text(planned.read_text().replace("word_embeddings", "</script><b>"))
+    name = r'loc("</script><b>"'
+    planned.write_text(re.sub(r'loc\("[^"]*"(?=\))', name, planned.read_text()))
     call("opt", planned, f"--report={page}")
     sections = render(page)
-    assert "&lt;/script&gt;&lt;b&gt;" in sections["largest"]
+    assert "&lt;/script&gt;&lt;b&gt;" in sections["arena"]
     assert "before planning" in sections["budgets"]
