@@ -144,7 +144,7 @@ void addLosslessSavings(ModuleOp planned, int64_t runningBytes,
   const int64_t variables = bytes(attributes::kHostPersistent);
   savings.push_back(
       {"sharing", bytes(attributes::kUnoptimized) - bytes(attributes::kShared),
-       "values that are never live together share bytes"});
+       "of values never live together"});
   savings.push_back({"chunking",
                      bytes(attributes::kShared) - bytes(attributes::kChunked) +
                          work.wholeLogits - work.wholeLogits / logitTurns,
@@ -157,9 +157,9 @@ void addLosslessSavings(ModuleOp planned, int64_t runningBytes,
               describeBytes(bytes(attributes::kHost) - variables),
               " of activations"),
        std::max(0.0, seconds(attributes::kStepTime) - work.computing)});
-  savings.push_back(
-      {work.recomputing > 0 ? "recomputation" : "order", scheduled - offloaded,
-       "of values that would wait for their readers", work.recomputing});
+  savings.push_back({work.recomputing > 0 ? "recomputation" : "order",
+                     scheduled - offloaded, "of values that would wait",
+                     work.recomputing});
 }
 
 std::string describeCount(int64_t count) {

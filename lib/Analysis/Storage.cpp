@@ -190,13 +190,18 @@ private:
     if (isa<SpillOp, FetchOp>(kernel)) {
       const Value copy = kernel->getResult(0);
       copies[copy] = static_cast<int>(model.kernels.size());
-      // A variable's place on the host is counted with the variable.
       planning::Node node = describeCopy(
-          isa<SpillOp>(kernel) && !findAssignment(copy) ? planning::Task::Spill
-                                                        : planning::Task::Fetch,
+          isa<SpillOp>(kernel) ? planning::Task::Spill : planning::Task::Fetch,
           kernel.getLinkBytes(), target);
-      node.task =
-          isa<SpillOp>(kernel) ? planning::Task::Spill : planning::Task::Fetch;
+      // A variable's place on the host is counted with the variable. Its update
+      // copies both ways at once, which an H100 does at four fifths of the
+      // rate.
+      if (findAssignment(copy) ||
+          kernel->getOperand(0).getDefiningOp<ReadOp>()) {
+        node.hostBytes = 0;
+        node.overhead = target.overheadOf(1, 0);
+        node.cost *= 1.25;
+      }
       return node;
     }
     return planning::Node{.workspace = alignSize(kernel.getWorkspaceBytes()),

@@ -56,9 +56,13 @@ Launch makeAttentionGradient() {
 }
 
 /// Three digits are more than a measurement repeats.
-double roundRate(double value) {
+double shorten(double value) {
   return std::stod(concat(std::setprecision(3), value));
 }
+
+/// A model's shapes reach this share of the rates of large, square ones, as
+/// compared on an H100.
+double sustain(double rate) { return shorten(0.88 * rate); }
 
 class Probe {
 public:
@@ -88,6 +92,8 @@ public:
       time(*attention, makeAttentionGradient(), 1);
     const int64_t runtimeBytes =
         device.memoryUse().bytes - kSlices * kSliceBytes + kCodeBytes;
+    // A real kernel also takes time to fill the chip, and to drain it.
+    constexpr double kRamps = 2;
     constexpr int kLaunches = 8192;
     const double launchSeconds =
         time(*products, makeProduct(DType::F16, 16), kLaunches);
@@ -98,11 +104,11 @@ public:
             {"startup_bytes", std::max(device.startupBytes(), runtimeBytes)},
             {"bytes_per_launch",
              ceilDiv(graphBytes + 2 * kMiB, int64_t{kLaunches} * 1024) * 1024},
-            {"half_flops", roundRate(halfFlops)},
-            {"single_flops", roundRate(singleFlops)},
-            {"bandwidth", roundRate(measureBandwidth())},
-            {"launch_seconds", roundRate(launchSeconds)},
-            {"host_bandwidth", roundRate(hostBandwidth)},
+            {"half_flops", sustain(halfFlops)},
+            {"single_flops", sustain(singleFlops)},
+            {"bandwidth", sustain(measureBandwidth())},
+            {"launch_seconds", shorten(kRamps * launchSeconds)},
+            {"host_bandwidth", sustain(hostBandwidth)},
             {"host_bytes", sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2},
             {"measured", !device.memoryUse().estimated},
             {"bf16", isAmpereOrLater},

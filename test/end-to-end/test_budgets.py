@@ -124,7 +124,7 @@ def test_random_models_on_an_h100_use_every_lever(tmp_path):
     seen = set()
     for seed, shape, vocabulary in (
         (1, (32, 384), 200_000),
-        (2, (4, 2048), 1000),
+        (2, (16, 1024), 1000),
         (3, (2, 3072), 400_000),
     ):
         folder = tmp_path / str(seed)
@@ -155,6 +155,13 @@ def test_random_models_on_an_h100_use_every_lever(tmp_path):
             torch.testing.assert_close(
                 step[clear], 1e-3 * expected["head.weight"][clear].sign(), rtol=1e-2, atol=0
             )
+    # One row cannot be split, so its layers are.
+    module, batch, onnx = export_random(4, tmp_path, (1, 3072))
+    seen |= find_levers(
+        plan_for(onnx, tmp_path / "long.mlir", "--budget=min", *options, *GRADIENT_PLAN)[1]
+    )
+    expected = torch_gradients(module, batch)[1]
+    check_gradients(tmp_path / "long.mlir", module, write_rows(batch, tmp_path / "rows"), expected)
     offloads = {f"offloaded {what}" for what in ("activations", "state", "table")}
     assert seen == {"recomputation", "batch", "rows", "heads", "logits", "early updates", *offloads}
 

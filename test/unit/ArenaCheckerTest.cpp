@@ -35,5 +35,43 @@ TEST(ArenaChecker, CatchesAWritePastTheEnd) {
   EXPECT_THROW(check(*backend, program), Error);
 }
 
+/// Spills the input, and awaits that after the running sums, which go to
+/// `offset`.
+Program makeSpillingProgram(int64_t offset) {
+  Program program = makeSmallProgram();
+  program.host_bytes = 256;
+  Entry &entry = *program.entries[0];
+  entry.buffers[1]->offset = offset;
+  entry.buffers.emplace_back(new format::BufferT{.size = 256, .on_host = true});
+  for (const std::string_view kernel : {kSpill, kAwait}) {
+    Launch launch;
+    launch.kernel = kernel;
+    launch.inputs.push_back(std::make_unique<View>(*entry.inputs[0]->view));
+    (kernel == kSpill ? launch.outputs : launch.inputs)
+        .emplace_back(new View(*entry.inputs[0]->view))
+        ->buffer = 2;
+    const auto position = kernel == kSpill ? entry.instructions.begin()
+                                           : entry.instructions.end();
+    (*entry.instructions.emplace(position, new format::InstructionT))
+        ->operation.Set(std::move(launch));
+  }
+  return program;
+}
+
+TEST(ArenaChecker, CatchesTheReuseOfASourceThatIsStillBeingCopied) {
+  for (const int64_t offset : {0, 256}) {
+    const Program program = makeSpillingProgram(offset);
+    const auto backend = createCpuBackend(program);
+    std::fill_n(
+        reinterpret_cast<float *>(backend->addressOf(*program.entries[0], 0)),
+        64, 1.0F);
+    if (offset == 0) {
+      EXPECT_THROW(check(*backend, program), Error);
+    } else {
+      EXPECT_NO_THROW(check(*backend, program));
+    }
+  }
+}
+
 } // namespace
 } // namespace memopt
