@@ -1,6 +1,6 @@
-// RUN: sed -e 's/AT/256/' -e '/LATE/d' %s | memopt-opt --memopt-verify-plan -o /dev/null
-// RUN: sed -e 's/AT/0/' -e '/EARLY/d' %s | not memopt-opt --memopt-verify-plan 2>&1 | FileCheck %s --check-prefix=REUSED
-// RUN: sed -e 's/AT/256/' -e '/EARLY/d' -e '/LATE/d' %s | not memopt-opt --memopt-verify-plan 2>&1 | FileCheck %s --check-prefix=RUNNING
+// RUN: sed -e 's/OFFSET/256/' -e '/LATE/d' %s | memopt-opt --memopt-verify-plan -o /dev/null
+// RUN: sed -e 's/OFFSET/0/' -e '/EARLY/d' %s | not memopt-opt --memopt-verify-plan 2>&1 | FileCheck %s --check-prefix=REUSED
+// RUN: sed -e 's/OFFSET/256/' -e '/EARLY/d' -e '/LATE/d' %s | not memopt-opt --memopt-verify-plan 2>&1 | FileCheck %s --check-prefix=RUNNING
 
 // A spill may run as late as its await, so its source must last until then.
 // REUSED: reads a buffer at offset 0 that was overwritten
@@ -17,7 +17,7 @@ module attributes {memopt.arena_bytes = 1024, memopt.host_bytes = 256} {
     exec.input "y" %ys : !floats
     %h = exec.buffer "activations" at 0 {on_host} : !bytes
     %hs = exec.view %h : !bytes as !floats
-    %z = exec.buffer "activations" at AT : !bytes
+    %z = exec.buffer "activations" at OFFSET : !bytes
     %zs = exec.view %z : !bytes as !floats
     exec.launch "spill" {} ins(%xs) outs(%hs) attributes {seconds = 0.0} : !floats, !floats
     exec.launch "await" {} ins(%xs, %hs) outs() attributes {seconds = 0.0} : !floats, !floats // EARLY
