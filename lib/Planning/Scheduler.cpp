@@ -9,9 +9,15 @@
 namespace memopt::planning {
 namespace {
 
-constexpr int64_t kMovesPerStep = 400;
 /// A model's greedy schedule is good already, and only needs warming.
 constexpr double kRefiningHeat = 0.05;
+
+/// A move costs more in a long schedule, where annealing also gains least.
+int64_t countMoves(const Schedule &schedule) {
+  constexpr int64_t kMovesPerStep = 400;
+  constexpr int64_t kMostMoves = 1'000'000;
+  return std::min(kMovesPerStep * std::ssize(schedule), kMostMoves);
+}
 
 class Scheduler {
 public:
@@ -129,7 +135,7 @@ private:
       const int64_t peak = measurePeak(problem, greedy);
       keepIfSmaller(greedy, Care::Thorough);
       keepIfSmaller(anneal(problem, greedy, {peak - peak / 8, limits.hostBytes},
-                           kMovesPerStep * std::ssize(greedy), kRefiningHeat),
+                           countMoves(greedy), kRefiningHeat),
                     Care::Thorough);
     }
     if (fits(best))
@@ -145,7 +151,7 @@ private:
                            : std::max(peak, limits.bytes - limits.bytes / 512),
           peak - peak / 64})
       if (consider(anneal(problem, start, {limit, limits.hostBytes},
-                          kMovesPerStep * std::ssize(start), kRefiningHeat)) &&
+                          countMoves(start), kRefiningHeat)) &&
           bestStart != start)
         return;
   }

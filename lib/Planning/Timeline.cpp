@@ -43,9 +43,13 @@ void Timeline::load(const Schedule &schedule) {
   area = 0;
   totals = {};
   journal.clear();
+  isLoading = true;
   for (int step = 0; step < count; ++step)
     apply({schedule[step], step + 1 < count ? kSpacing * step : slots() - 1,
            true});
+  isLoading = false;
+  for (size_t index = tree.size() / 2; --index > 0;)
+    tree[index] = tree[2 * index].followedBy(tree[2 * index + 1]);
 }
 
 Schedule Timeline::schedule() const {
@@ -177,14 +181,11 @@ void Timeline::addFrom(int slot, int64_t bytes) {
     return;
   area += static_cast<double>(bytes) * (slots() - slot);
   size_t index = tree.size() / 2 + slot;
-  Segment sum = tree[index];
-  sum.highest = sum.change += bytes;
-  for (tree[index] = sum; index > 1; tree[index /= 2] = sum) {
-    const Segment &left = tree[index & ~size_t{1}];
-    const Segment &right = tree[index | 1U];
-    sum = {left.change + right.change,
-           std::max(left.highest, left.change + right.highest)};
-  }
+  tree[index].highest = tree[index].change += bytes;
+  if (isLoading)
+    return;
+  for (; index > 1; index /= 2)
+    tree[index / 2] = tree[index & ~size_t{1}].followedBy(tree[index | 1U]);
 }
 
 bool Timeline::isUnread(int slot) const {

@@ -3,6 +3,8 @@
 
 #include "memopt/Planning/Schedule.h"
 
+#include <algorithm>
+
 namespace memopt::planning {
 
 /// A schedule without waits that can be edited in logarithmic time. Its steps
@@ -69,6 +71,10 @@ private:
   struct Segment {
     int64_t change = 0;
     int64_t highest = 0;
+
+    Segment followedBy(const Segment &next) const {
+      return {change + next.change, std::max(highest, change + next.highest)};
+    }
   };
   struct Edit {
     int node;
@@ -100,6 +106,8 @@ private:
   std::vector<std::vector<Use>> uses;
   /// A leaf holds the change of live bytes at its slot.
   std::vector<Segment> tree;
+  /// While it is set, only the leaves are kept up to date.
+  bool isLoading = false;
   double area = 0;
   Totals totals;
   std::vector<Edit> journal;

@@ -52,7 +52,8 @@ def time_memopt(name, folder, plan, steps, warm_up, *options):
     seconds = statistics.median(step["seconds"] for step in metrics[warm_up:])
     planned = f"{1000 * report['step_seconds']:.2f} ms, {report['peak_bytes'] / MIB:.0f} MiB"
     rows = {row: round(size / MIB) for row, size in report["breakdown"].items() if size}
-    remark = f"steps 2 to {steps}: {steady} MiB; planned: {planned} {rows}, host {report['host_bytes'] // MIB}"
+    host = report["host_bytes"] // MIB
+    remark = f"steps 2 to {steps}: {steady} MiB; planned: {planned} {rows}, host {host}"
     show(f"memopt {name}", seconds, highest, metrics[0]["loss"], remark)
 
 
