@@ -15,7 +15,7 @@ constexpr double kRefiningHeat = 0.05;
 /// A move costs more in a long schedule, where annealing also gains least.
 int64_t countMoves(const Schedule &schedule) {
   constexpr int64_t kMovesPerStep = 400;
-  constexpr int64_t kMostMoves = 1'000'000;
+  constexpr int64_t kMostMoves = 500'000;
   return std::min(kMovesPerStep * std::ssize(schedule), kMostMoves);
 }
 

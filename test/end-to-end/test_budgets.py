@@ -156,7 +156,7 @@ def test_random_models_on_an_h100_use_every_lever(tmp_path):
                 step[clear], 1e-3 * expected["head.weight"][clear].sign(), rtol=1e-2, atol=0
             )
     # One row cannot be split, so its layers are.
-    module, batch, onnx = export_random(4, tmp_path, (1, 3072))
+    module, batch, onnx = export_random(9, tmp_path, (1, 3072))
     seen |= find_levers(
         plan_for(onnx, tmp_path / "long.mlir", "--budget=min", *options, *GRADIENT_PLAN)[1]
     )

@@ -5,6 +5,7 @@ import json
 import math
 import random
 
+import numpy
 import pytest
 
 from tools import DATA, call
@@ -60,16 +61,15 @@ def measure_packing(path, folder, *options):
             [int(row[key]) for key in ("lower", "upper", "offset", "size")]
             for row in csv.DictReader(file)
         ]
-    live, size, peak = [], 0, 0
-    for lower, upper, offset, length in sorted(rows):
-        live = [other for other in live if other[0] > lower]
-        assert all(end <= offset or offset + length <= begin for _, begin, end in live)
-        live.append((upper, offset, offset + length))
-        size, peak = (
-            max(size, offset + length),
-            max(peak, sum(end - begin for _, begin, end in live)),
-        )
-    return size, peak
+    lower, upper, offset, length = numpy.array(sorted(rows)).T
+    end = offset + length
+    live, peak = numpy.zeros(0, dtype=int), 0
+    for index in range(len(rows)):
+        live = live[upper[live] > lower[index]]
+        assert ((end[live] <= offset[index]) | (end[index] <= offset[live])).all()
+        live = numpy.append(live, index)
+        peak = max(peak, length[live].sum())
+    return end.max(), peak
 
 
 @needs("remat")
