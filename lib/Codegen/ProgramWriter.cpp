@@ -1,6 +1,7 @@
 #include "memopt/Codegen/ProgramWriter.h"
 
 #include "CudaSource.h"
+#include "format/Files.h"
 #include "memopt/Analysis/MemoryReport.h"
 #include "memopt/Dialect/Exec/Ops.h"
 #include "memopt/Dialect/Graph/Constants.h"
@@ -39,6 +40,24 @@ std::vector<uint8_t> encode(DenseElementsAttr elements, DType dtype) {
   return bytes;
 }
 
+/// If the file is gone or has changed, the runtime says so where it matters.
+void copySmallBuffer(Variable &variable) {
+  constexpr int64_t kLargest = int64_t{1} << 20;
+  format::SourceT &source = *variable.source;
+  const int64_t size = countElements(variable.shape) * sizeOf(source.dtype);
+  if (variable.role != Role::Buffer || size > kLargest ||
+      !std::filesystem::is_regular_file(source.file))
+    return;
+  const MappedFile file(source.file);
+  if (source.offset < 0 || source.offset > std::ssize(file.bytes()) - size)
+    return;
+  if (fingerprintOf(file.bytes().subspan(source.offset, size)) ==
+      source.fingerprint) {
+    const std::string_view bytes = file.text().substr(source.offset, size);
+    source.copy.assign(bytes.begin(), bytes.end());
+  }
+}
+
 void writeVariable(graph::VariableOp op, int64_t offset, Variable &variable) {
   static_assert(static_cast<int>(graph::VariableRole::Control) ==
                 static_cast<int>(Role::Control));
@@ -66,6 +85,7 @@ void writeVariable(graph::VariableOp op, int64_t offset, Variable &variable) {
     variable.source->offset = op.getOffsetAttr().getInt();
     variable.source->fingerprint = op.getFingerprint().value_or(0);
     variable.source->dtype = dtypeOf(op.getStoredAttr().getValue());
+    copySmallBuffer(variable);
   }
 }
 

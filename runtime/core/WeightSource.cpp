@@ -121,11 +121,14 @@ WeightSource::findImported(const Variable &variable) const {
 }
 
 Values WeightSource::readImported(const Variable &variable) {
+  if (variable.source && !variable.source->copy.empty())
+    return viewValues(std::as_bytes(std::span(variable.source->copy)),
+                      variable.source->dtype);
   const auto path = findImported(variable);
   if (!path)
     fail("cannot find the values of '", variable.name, "'",
          variable.source ? " in \"" + variable.source->file + "\"" : "",
-         "; put that file beside the program, or give --weights");
+         "; put that file beside the program, or give --weights that hold it");
   const format::SourceT &source = *variable.source;
   const MappedFile &file = imported.try_emplace(*path, *path).first->second;
   const int64_t size =

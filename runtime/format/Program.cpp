@@ -24,6 +24,12 @@ void verifyVariable(const Variable &variable, const Program &program) {
   require(variable.role != Role::Constant ||
               std::ssize(variable.data) == bytesOf(variable),
           "a constant's data does not match its shape");
+  require(
+      !variable.source || variable.source->copy.empty() ||
+          (variable.role == Role::Buffer &&
+           std::ssize(variable.source->copy) ==
+               countElements(variable.shape) * sizeOf(variable.source->dtype)),
+      "a buffer's values do not match its shape");
   require(variable.encoding == Encoding::Plain ||
               (variable.role == Role::Frozen &&
                QuantizedLayout(variable).bytes == bytesOf(variable)),

@@ -222,6 +222,8 @@ def test_export_without_weights(decoder, tmp_path):
     decoder.model.save_pretrained(tmp_path / "shards", max_shard_size="100KB")
     index = json.loads((tmp_path / "shards/model.safetensors.index.json").read_text())
     assert len(set(index["weight_map"].values())) > 1
+    # The shards lack the rotary frequencies, so the program must hold them.
+    shutil.rmtree(tmp_path / "export")
     ours = predict(program, decoder.data, tmp_path / "run", "--weights", tmp_path / "shards")
     assert_same_logits(ours, decoder.model(**decoder.rows).logits)
 
