@@ -4,6 +4,7 @@
 #include "memopt/Planning/Copies.h"
 
 #include <algorithm>
+#include <bit>
 #include <deque>
 
 namespace memopt::planning {
@@ -11,12 +12,26 @@ namespace {
 
 /// A model's greedy schedule is good already, and only needs warming.
 constexpr double kRefiningHeat = 0.05;
+constexpr int kDeeperTries = 7;
 
 /// A move costs more in a long schedule, where annealing also gains least.
 int64_t countMoves(const Schedule &schedule) {
   constexpr int64_t kMovesPerStep = 400;
   constexpr int64_t kMostMoves = 500'000;
   return std::min(kMovesPerStep * std::ssize(schedule), kMostMoves);
+}
+
+/// Falling limits on live bytes, ever further apart. They are round numbers, so
+/// that a larger budget tries the same ones as a smaller.
+std::vector<int64_t> listLiveLimits(int64_t room) {
+  std::vector<int64_t> limits;
+  const auto scale = static_cast<int64_t>(
+      std::bit_floor<uint64_t>(std::max<int64_t>(room, 1024)));
+  for (int64_t step = scale / 256; step <= scale / 4; step *= 2)
+    limits.push_back(((limits.empty() ? room : limits.back()) - 1) / step *
+                     step);
+  limits.push_back(0);
+  return limits;
 }
 
 class Scheduler {
@@ -52,37 +67,42 @@ private:
   }
 
   /// Packing harder seldom gains more than a few percent.
-  Plan measure(const Schedule &schedule) const {
+  Plan measureToFit(const Schedule &schedule, Care packing) const {
     Plan plan = measure(schedule, Care::Quick);
-    if (care == Care::Thorough && !fits(plan) &&
+    if (packing == Care::Thorough && !fits(plan) &&
         plan.bytes - plan.bytes / 16 <= limits.bytes)
       return measure(schedule, Care::Thorough);
     return plan;
   }
 
   /// Overlaps a schedule's copies as far as still packs, and keeps the result
-  /// if it is the best so far. Says whether it fits.
-  bool consider(const Schedule &start) {
+  /// if it is the best so far. Says whether it fits or is beaten anyway.
+  bool consider(const Schedule &start, Care packing) {
     const int64_t room = limits.bytes - sumOf(&Node::overhead, problem, start);
-    const auto keepIfFits = [&](const Schedule &schedule) {
-      Plan plan = measure(schedule);
-      if (!fits(plan))
-        return false;
-      if (!fits(best) || plan.seconds < best.seconds) {
+    Schedule previous;
+    for (const int64_t live :
+         hasCopies(start) ? listLiveLimits(room) : std::vector<int64_t>{0}) {
+      Schedule schedule =
+          live > 0 ? overlapCopies(problem, start, live) : start;
+      if (schedule == previous)
+        continue;
+      // Less overlap is only slower.
+      if (fits(best) && predictSeconds(problem, schedule) >= best.seconds)
+        return true;
+      if (Plan plan = measureToFit(schedule, packing); fits(plan)) {
         best = std::move(plan);
         bestStart = start;
+        return true;
       }
-      return true;
-    };
-    if (hasCopies(start))
-      for (const int64_t spared : {256, 32, 8, 1})
-        if (keepIfFits(overlapCopies(problem, start, room - room / spared)))
-          return true;
-    return keepIfFits(start);
+      previous = std::move(schedule);
+    }
+    return false;
   }
 
   /// Tries the first state that is low enough, and then marks along the path
-  /// that do not depend on the limit. Says whether the path used the host.
+  /// that do not depend on the limit. Says whether the path used the host. It
+  /// packs quickly at any care, so that a thorough plan is never worse than a
+  /// quick one.
   bool descend(int64_t hostLimit) {
     Descent descent(problem, hostLimit);
     const Timeline &state = descent.state();
@@ -90,7 +110,7 @@ private:
     int64_t nextMark = INT64_MAX;
     int64_t nextTry = limits.bytes;
     bool isFirstTry = true;
-    int deeperTries = 4;
+    int deeperTries = 0;
     std::deque<std::pair<int64_t, Schedule>> marks;
     for (bool isLast = false;; isLast = !descent.advance()) {
       const int64_t peak = state.peak();
@@ -101,13 +121,14 @@ private:
         while (marks.front().first > peak + peak / 32)
           marks.pop_front();
       }
-      if (peak <= nextTry && (std::exchange(isFirstTry, false) || isMark)) {
+      if (peak <= (isLast ? limits.bytes : nextTry) &&
+          (std::exchange(isFirstTry, false) || isMark)) {
         const Schedule schedule = state.schedule();
-        if (consider(schedule)) {
+        if (consider(schedule, Care::Quick)) {
           // A lower peak costs more work, but leaves room to hide copies.
-          if (!hasCopies(schedule) || deeperTries-- == 0)
+          if (!hasCopies(schedule) || ++deeperTries > kDeeperTries)
             break;
-          nextTry = peak - peak / 16;
+          nextTry = peak - peak / std::max(16, 256 >> deeperTries);
         }
       }
       if (isLast || (fits(best) && state.seconds() > 1.1 * best.seconds))
@@ -139,21 +160,24 @@ private:
                     Care::Thorough);
     }
     if (fits(best))
-      consider(Schedule(bestStart));
+      consider(Schedule(bestStart), care);
   }
 
   /// Annealing sees neither packing nor overlap, so it may have to leave room.
   void refine() {
     const Schedule start = bestStart;
     const int64_t peak = measurePeak(problem, start);
+    consider(start, Care::Thorough);
     for (const int64_t limit :
          {hasCopies(start) ? peak
                            : std::max(peak, limits.bytes - limits.bytes / 512),
-          peak - peak / 64})
-      if (consider(anneal(problem, start, {limit, limits.hostBytes},
-                          countMoves(start), kRefiningHeat)) &&
-          bestStart != start)
+          peak - peak / 64}) {
+      consider(anneal(problem, start, {limit, limits.hostBytes},
+                      countMoves(start), kRefiningHeat),
+               Care::Thorough);
+      if (bestStart != start)
         return;
+    }
   }
 
   const Problem &problem;
