@@ -87,9 +87,12 @@ private:
     if (!value.hasOneUse() || depth > kDeepest)
       return nullptr;
     if (auto product = dyn_cast<MatmulOp>(op)) {
-      Value bias = product.getBias();
-      if (!widens(product) ||
-          (product.hasAddend() && !(bias = flatten(bias, pick, depth + 1))))
+      if (!widens(product))
+        return nullptr;
+      const Value bias = product.hasAddend()
+                             ? flatten(product.getBias(), pick, depth + 1)
+                             : product.getBias();
+      if (product.hasAddend() && !bias)
         return nullptr;
       hasProduct = true;
       return b.matmul(pick(product.getLhs()), product.getRhs(), bias);

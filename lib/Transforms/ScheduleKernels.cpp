@@ -28,10 +28,9 @@ public:
   std::optional<planning::Plan> run(Block &block, planning::Limits limits) {
     block.walk([](AwaitOp wait) { wait.erase(); });
     std::optional<StorageModel> model = StorageModel::build(block, target);
+    if (model && scheduleLoops(*model, limits))
+      model = StorageModel::build(block, target, care);
     if (!model)
-      return std::nullopt;
-    if (scheduleLoops(*model, limits) &&
-        !(model = StorageModel::build(block, target, care)))
       return std::nullopt;
     if (limits.hostBytes > 0)
       allowOffload(model->problem, kSmallestSpill,

@@ -34,8 +34,9 @@ WeightSource::WeightSource(const Program &program, WeightOptions given)
 }
 
 Values WeightSource::read(const Variable &variable) {
-  if (const StoredTensor *tensor = adapter ? adapter->find(variable) : nullptr)
-    return adapter->read(*tensor, variable);
+  if (adapter)
+    if (const StoredTensor *tensor = adapter->find(variable))
+      return adapter->read(*tensor, variable);
   if (const StoredTensor *tensor = named ? named->find(variable) : nullptr)
     return readNamed(*tensor, variable);
   const bool isAdapter = findLowRank(program, variable) != nullptr;
