@@ -19,8 +19,13 @@ endforeach()
 set(venv ${PROJECT_SOURCE_DIR}/.venv/bin)
 add_test(NAME lit COMMAND ${venv}/lit -sv ${CMAKE_CURRENT_SOURCE_DIR}/lit
          -Dbuild=${PROJECT_BINARY_DIR} -Dllvm_tools=${LLVM_TOOLS_BINARY_DIR})
+# Most tests keep one core busy. On a GPU they would disturb each other's figures.
+find_program(NVIDIA_SMI nvidia-smi)
+if(NOT NVIDIA_SMI)
+  set(workers -n 2 --dist worksteal)
+endif()
 foreach(name conformance end-to-end)
-  add_test(NAME ${name} COMMAND ${venv}/pytest -q test/${name}
+  add_test(NAME ${name} COMMAND ${venv}/pytest -q ${workers} test/${name}
            WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(${name} PROPERTIES TIMEOUT 3000
                        ENVIRONMENT MEMOPT_BUILD=${PROJECT_BINARY_DIR})
