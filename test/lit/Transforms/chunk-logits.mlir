@@ -1,4 +1,9 @@
-// RUN: memopt-opt %s --memopt-derive-entries --memopt-flatten-logits=rows=8 --memopt-differentiate-loss --memopt-chunk-logits=rows=8 | FileCheck %s
+// RUN: memopt-opt %s --memopt-derive-entries --memopt-flatten-logits=rows=8 --memopt-differentiate-loss --memopt-chunk-logits=rows=8 -o %t
+// RUN: FileCheck %s < %t
+// RUN: memopt-opt %t --memopt-add-optimizer --memopt-decompose-composites --memopt-resolve-layouts | FileCheck %s --check-prefix=SUMMED
+
+// The head's gradient is summed in place, by its product.
+// SUMMED: graph.matmul %{{[0-9]+}}, %{{[0-9]+}}, %arg{{.*}} -> tensor<4x100xf32>
 
 // 23 rows are padded to three chunks of 8. One loop holds the logits, the loss
 // and both gradients, and sums the head's.
