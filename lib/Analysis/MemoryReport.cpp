@@ -64,6 +64,10 @@ void noteFrozenHead(ModuleOp planned, std::vector<std::string> &notes) {
 
 } // namespace
 
+std::string inUtf8(StringRef text) {
+  return llvm::json::isUTF8(text) ? text.str() : llvm::json::fixUTF8(text);
+}
+
 void MemoryReport::countLaunches(exec::EntryOp train) {
   train->walk([&](exec::LaunchOp launch) {
     if (launch.getKernel() == StringRef(kAwait))
@@ -185,7 +189,7 @@ void MemoryReport::printJson(raw_ostream &out) const {
   const auto printList = [&](StringRef key, ArrayRef<std::string> texts) {
     json.attributeArray(key, [&] {
       for (const std::string &text : texts)
-        json.value(llvm::json::isUTF8(text) ? text : llvm::json::fixUTF8(text));
+        json.value(inUtf8(text));
     });
   };
   json.object([&] {

@@ -57,7 +57,6 @@ MemoryTrace::MemoryTrace(exec::EntryOp entry) {
   }
   std::partial_sum(changes.begin(), changes.end(), changes.begin());
   peakLaunch = llvm::max_element(changes) - changes.begin();
-  peakBytes = changes[peakLaunch];
 }
 
 } // namespace memopt

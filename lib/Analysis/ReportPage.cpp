@@ -17,20 +17,13 @@ namespace {
 
 namespace json = llvm::json;
 
-std::string inUtf8(StringRef text) {
-  return json::isUTF8(text) ? text.str() : json::fixUTF8(text);
-}
-
 json::Array listVariables(ModuleOp planned) {
-  SymbolTable symbols(planned);
   json::Array variables;
-  for (exec::PlaceOp place : planned.getOps<exec::PlaceOp>())
-    if (auto variable = symbols.lookup<graph::VariableOp>(place.getVariable());
-        variable && !variable.getOnHost())
+  for (graph::VariableOp variable : planned.getOps<graph::VariableOp>())
+    if (!variable.getOnHost())
       variables.push_back(
           json::Object{{"name", inUtf8(variable.getSymName())},
                        {"category", exec::categoryOf(variable)},
-                       {"offset", place.getOffset()},
                        {"bytes", alignSize(bytesOf(variable.getType()))}});
   return variables;
 }

@@ -97,7 +97,8 @@ public:
           kernel && failed(addKernel(kernel)))
         return std::nullopt;
       if (auto wait = dyn_cast<AwaitOp>(op))
-        addWait(wait);
+        addNode(describeWait(model.problem, copies.lookup(wait.getCopy())),
+                nullptr);
       if (isa<OutputOp>(op))
         addInputs(&op, outputs);
     }
@@ -142,16 +143,6 @@ private:
           found != tensors.end() &&
           !llvm::is_contained(node.inputs, found->second))
         node.inputs.push_back(found->second);
-  }
-
-  void addWait(AwaitOp wait) {
-    const int partner = copies.lookup(wait.getCopy());
-    const planning::Node &copy = model.problem.nodes[partner];
-    planning::Node node{.inputs = copy.inputs,
-                        .task = planning::Task::Wait,
-                        .partner = partner};
-    llvm::append_range(node.inputs, copy.outputs);
-    addNode(node, nullptr);
   }
 
   std::optional<planning::Node> describeLoop(LoopOp loop) const {

@@ -143,20 +143,21 @@ void allowOffload(Problem &problem, int64_t smallest,
   }
 }
 
+Node describeWait(const Problem &problem, int copy) {
+  const Node &started = problem.nodes[copy];
+  Node wait{.inputs = started.inputs, .task = Task::Wait, .partner = copy};
+  wait.inputs.insert(wait.inputs.end(), started.outputs.begin(),
+                     started.outputs.end());
+  return wait;
+}
+
 void allowWaits(Problem &problem) {
   const auto count = static_cast<int>(problem.nodes.size());
   for (int index = 0; index < count; ++index) {
-    Node &copy = problem.nodes[index];
-    if (!copy.isCopy())
+    if (!problem.nodes[index].isCopy())
       continue;
-    copy.partner = static_cast<int>(problem.nodes.size());
-    Node wait{.inputs = copy.inputs,
-              .task = Task::Wait,
-              .partner = index,
-              .isOptional = true};
-    wait.inputs.insert(wait.inputs.end(), copy.outputs.begin(),
-                       copy.outputs.end());
-    problem.nodes.push_back(std::move(wait));
+    problem.nodes[index].partner = static_cast<int>(problem.nodes.size());
+    problem.nodes.emplace_back(describeWait(problem, index)).isOptional = true;
   }
 }
 

@@ -149,9 +149,6 @@ std::optional<int64_t> Evictor::apply(const Eviction &eviction, int slot) {
 
   // The reader is the one use of its rank, wherever making room moves it.
   const int readerUse = timeline.findUse(tensor, slot);
-  const auto findReaderSlot = [&] {
-    return timeline.usesOf(tensor)[readerUse].slot;
-  };
   int spillSlot = kNone;
   if (eviction.depth == Eviction::kOffload &&
       timeline.runsOf(spills[tensor]).empty()) {
@@ -161,7 +158,8 @@ std::optional<int64_t> Evictor::apply(const Eviction &eviction, int slot) {
       return std::nullopt;
   }
   const auto count = static_cast<int>(chain.size());
-  const int reader = timeline.makeRoom(findReaderSlot(), count);
+  const int reader =
+      timeline.makeRoom(timeline.usesOf(tensor)[readerUse].slot, count);
   if (reader == kNone || reader - count <= spillSlot)
     return std::nullopt;
   if (spillSlot != kNone)

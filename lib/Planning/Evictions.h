@@ -62,8 +62,7 @@ private:
   std::vector<int> fetches;
 
   /// The nodes of the eviction last listed, the dead tensors that its last
-  /// level
-  /// reads, and the bytes of all that it keeps.
+  /// level reads, and the bytes of all that it keeps.
   std::vector<int> chain;
   std::vector<int> frontier;
   int64_t keptBytes = 0;

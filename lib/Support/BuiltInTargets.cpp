@@ -1,13 +1,11 @@
 #include "BuiltInTargets.h"
 
+#include "format/Error.h"
 #include "llvm/ADT/StringExtras.h"
-
-#include <unistd.h>
 
 namespace memopt {
 namespace {
 
-constexpr int64_t kMiB = int64_t{1} << 20;
 constexpr int64_t kGiB = int64_t{1} << 30;
 
 /// A card's data sheet. Rates are dense peaks, with sums in f32.
@@ -115,8 +113,7 @@ Target describeGpu(const cuda::Gpu &gpu) {
         target.startupBytes,
         startupBytesOf(target.runtimeBytes, int64_t{gpu.multiprocessors} *
                                                 gpu.threadsPerMultiprocessor));
-  target.hostBytes = std::min(target.hostBytes, sysconf(_SC_PHYS_PAGES) *
-                                                    sysconf(_SC_PAGESIZE) / 2);
+  target.hostBytes = std::min(target.hostBytes, cuda::spareHostBytes());
   return target;
 }
 

@@ -14,7 +14,6 @@ using namespace mlir;
 namespace memopt {
 namespace {
 
-constexpr int64_t kMiB = int64_t{1} << 20;
 /// The driver maps device memory in pages of this size.
 constexpr int64_t kPageBytes = 2 * kMiB;
 

@@ -11,7 +11,6 @@ using namespace mlir;
 namespace memopt {
 namespace {
 
-constexpr int64_t kMiB = int64_t{1} << 20;
 constexpr int64_t kAllThereIs = INT64_MAX;
 
 /// With --quantize=auto, each round also saves what the last was short of.
@@ -20,9 +19,11 @@ OwningOpRef<ModuleOp> planWithin(ModuleOp imported, const PlanOptions &options,
   for (int64_t saving = 0;;) {
     OwningOpRef<ModuleOp> module =
         PlanSearch(imported, options, saving).plan(limit);
+    if (options.quantize != "auto")
+      return module;
     const int64_t peak = MemoryReport(*module).runningBytes;
     const int64_t saved = measureQuantizationSaving(*module);
-    if (options.quantize != "auto" || peak <= limit || saved < saving)
+    if (peak <= limit || saved < saving)
       return module;
     saving = saved + peak - limit;
   }

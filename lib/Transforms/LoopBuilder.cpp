@@ -10,8 +10,6 @@ namespace memopt {
 
 using namespace graph;
 
-constexpr int64_t kWhole = LoopAxis::kNone;
-
 std::optional<LoopAxis>
 findLoopAxis(Operation *op, int64_t parts,
              function_ref<bool(const LoopAxis &)> suits) {
@@ -134,7 +132,7 @@ Value LoopBuilder::buildWhole(Value value) {
 
 void LoopBuilder::addResult(Value value) {
   const LoopAxis &axis = chunking.members.at(value.getDefiningOp());
-  const int64_t cut = axis.results[cast<OpResult>(value).getResultNumber()];
+  const int64_t cut = cutOf(value, axis);
   Value part = cloneInParts(value, axis);
   if (cut != kWhole) {
     stacks.push_back({value, part, cut});

@@ -11,6 +11,13 @@ std::optional<graph::LoopAxis>
 findLoopAxis(mlir::Operation *op, int64_t parts,
              llvm::function_ref<bool(const graph::LoopAxis &)> suits);
 
+constexpr int64_t kWhole = graph::LoopAxis::kNone;
+
+/// The axis along which a loop cuts one of its op's results, or kWhole.
+inline int64_t cutOf(mlir::Value result, const graph::LoopAxis &axis) {
+  return axis.results[mlir::cast<mlir::OpResult>(result).getResultNumber()];
+}
+
 /// Whether a value is a variable, or a rounded or expanded copy of one.
 bool isWeight(mlir::Value value);
 

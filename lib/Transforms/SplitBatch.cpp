@@ -16,7 +16,10 @@ namespace {
 
 using namespace graph;
 
-constexpr int64_t kWhole = LoopAxis::kNone;
+bool readsAny(Operation *op, const auto &values) {
+  return llvm::any_of(op->getOperands(),
+                      [&](Value operand) { return values.contains(operand); });
+}
 
 /// Follows the batch from an entry's inputs. Each op then runs before the loop,
 /// in it, or after it.
@@ -53,11 +56,9 @@ private:
   bool isInner(Value value) const { return chunking.inner.contains(value); }
 
   std::optional<LoopAxis> findAxis(Operation *op) const {
-    const bool readsInner = llvm::any_of(
-        op->getOperands(), [&](Value operand) { return isInner(operand); });
-    const auto &known = readsInner ? chunking.inner : batchAxes;
-    if (llvm::none_of(op->getOperands(),
-                      [&](Value operand) { return known.contains(operand); }))
+    const auto &known =
+        readsAny(op, chunking.inner) ? chunking.inner : batchAxes;
+    if (!readsAny(op, known))
       return std::nullopt;
     return findLoopAxis(op, chunking.parts, [&](const LoopAxis &axis) {
       return llvm::all_of(op->getOpOperands(), [&](OpOperand &operand) {
@@ -77,9 +78,7 @@ private:
   bool isLearned(Operation *op) const {
     auto read = dyn_cast<ReadOp>(op);
     return read ? symbols.lookup<VariableOp>(read.getVariable()).isParameter()
-                : llvm::any_of(op->getOperands(), [&](Value operand) {
-                    return learned.contains(operand);
-                  });
+                : readsAny(op, learned);
   }
 
   /// Says whether the op can do without the whole batch at once.
@@ -96,12 +95,7 @@ private:
       return true;
     learned.insert_range(op->getResults());
 
-    const auto readsAny = [&](const auto &values) {
-      return llvm::any_of(op->getOperands(), [&](Value operand) {
-        return values.contains(operand);
-      });
-    };
-    if (axis && !readsAny(late) && !belongsAfter(op)) {
+    if (axis && !readsAny(op, late) && !belongsAfter(op)) {
       chunking.members[op] = *axis;
       lastMember = op;
       for (const auto [result, cut] :
@@ -113,7 +107,7 @@ private:
       }
       return true;
     }
-    if (!readsAny(late) && !readsAny(chunking.inner))
+    if (!readsAny(op, late) && !readsAny(op, chunking.inner))
       return true;
     late.insert_range(op->getResults());
     for (const Value operand : op->getOperands())
@@ -123,7 +117,7 @@ private:
     return belongsAfter(op) ||
            llvm::none_of(op->getOperands(), [&](Value operand) {
              return isInner(operand) && !isa<GradientOp>(op) &&
-                    (readsAny(late) || !isa<ViewLike, ReduceOp>(op));
+                    (readsAny(op, late) || !isa<ViewLike, ReduceOp>(op));
            });
   }
 

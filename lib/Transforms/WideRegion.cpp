@@ -10,13 +10,8 @@ using namespace graph;
 
 namespace {
 
-constexpr int64_t kWhole = LoopAxis::kNone;
 /// No layer has more ops. The bound keeps the pass linear in a model's depth.
 constexpr size_t kMostOps = 400;
-
-int64_t cutOf(Value result, const LoopAxis &axis) {
-  return axis.results[cast<OpResult>(result).getResultNumber()];
-}
 
 /// Whether a value takes memory that grows with the batch.
 bool isActivation(Value value) {

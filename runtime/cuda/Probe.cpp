@@ -9,12 +9,10 @@
 #include <chrono>
 #include <cmath>
 #include <nlohmann/json.hpp>
-#include <unistd.h>
 
 namespace memopt::cuda {
 namespace {
 
-constexpr int64_t kMiB = int64_t{1} << 20;
 /// Holds any one operand.
 constexpr int64_t kSliceBytes = 32 * kMiB;
 constexpr int64_t kSlices = 10;
@@ -109,7 +107,7 @@ public:
             {"bandwidth", sustain(measureBandwidth())},
             {"launch_seconds", shorten(kRamps * launchSeconds)},
             {"host_bandwidth", sustain(hostBandwidth)},
-            {"host_bytes", sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2},
+            {"host_bytes", spareHostBytes()},
             {"measured", !device.memoryUse().estimated},
             {"bf16", isAmpereOrLater},
             {"cudnn_attention", isAmpereOrLater}};

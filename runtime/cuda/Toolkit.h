@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <unistd.h>
 #include <vector>
 
 namespace memopt::cuda {
@@ -16,6 +17,11 @@ struct Gpu {
   int threadsPerMultiprocessor = 0;
   int64_t memoryBytes = 0;
 };
+
+/// The most of this machine's memory that a plan pins unless it is told more.
+inline int64_t spareHostBytes() {
+  return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2;
+}
 
 /// The first visible GPU. This makes no context, so it takes no device memory.
 std::optional<Gpu> findGpu();

@@ -22,6 +22,13 @@ public:
   using Error::Error;
 };
 
+/// What a tool exits with after a failure.
+inline int exitStatusOf(const std::exception &error) {
+  return dynamic_cast<const DoesNotFit *>(&error) ? 3 : 1;
+}
+
+constexpr int64_t kMiB = int64_t{1} << 20;
+
 template <typename... Parts>
 std::string concat(const Parts &...parts) {
   std::ostringstream text;

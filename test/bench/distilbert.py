@@ -4,7 +4,6 @@ Both sides use bf16 compute, fp32 parameters, default dropout, clipping and Adam
 padding, so neither can drop the mask.
 """
 
-import argparse
 import json
 import sys
 import tempfile
@@ -14,7 +13,7 @@ import memopt
 import torch
 import transformers
 
-from measuring import name_budgets, time_memopt, time_peer, time_steps
+from measuring import make_parser, name_budgets, time_memopt, time_peer, time_steps
 from tools import write_rows
 
 STEPS, WARM_UP, ROWS, LENGTH = 200, 20, 16, 512
@@ -38,12 +37,8 @@ def make_batch(rows):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--budgets", nargs="*", default=["3GiB", "2GiB", "min"])
+    parser = make_parser(__doc__, ["3GiB", "2GiB", "min"], ["eager", "default", "reduce-overhead"])
     parser.add_argument("--tunings", nargs="*", default=["full"], choices=TUNINGS)
-    parser.add_argument("--host-budget")
-    parser.add_argument("--peers", nargs="*", default=["eager", "default", "reduce-overhead"])
-    parser.add_argument("--time-pytorch", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     batch = make_batch(ROWS)
     model = transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig())

@@ -4,7 +4,6 @@ Both sides have NF4 with double quantization, rank 16 on all seven projections, 
 adapters, clipping and AdamW. The peers need bitsandbytes and liger-kernel.
 """
 
-import argparse
 import json
 import sys
 import tempfile
@@ -14,7 +13,7 @@ import memopt
 import torch
 import transformers
 
-from measuring import name_budgets, time_memopt, time_peer, time_steps
+from measuring import make_parser, name_budgets, time_memopt, time_peer, time_steps
 from tools import write_rows
 
 STEPS, WARM_UP = 7, 2
@@ -72,12 +71,8 @@ def make_peer(mode):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__, ["16GiB"], ["checkpointing", "liger"])
     parser.add_argument("--length", type=int, default=4096)
-    parser.add_argument("--budgets", nargs="*", default=["16GiB"])
-    parser.add_argument("--host-budget")
-    parser.add_argument("--peers", nargs="*", default=["checkpointing", "liger"])
-    parser.add_argument("--time-pytorch", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     batch = make_batch(arguments.length)
     if arguments.time_pytorch:

@@ -1,5 +1,6 @@
 """Times training on both sides, with the driver's figure sampled from outside the process."""
 
+import argparse
 import json
 import statistics
 import subprocess
@@ -33,6 +34,15 @@ def run_and_watch(arguments):
 def show(name, seconds, highest, loss, remark=""):
     figures = f"{1000 * seconds:7.2f} ms {highest / MIB:6.0f} MiB  first loss {loss:.3f}"
     print(f"{name:24}{figures}  {remark}", flush=True)
+
+
+def make_parser(description, budgets, peers):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--budgets", nargs="*", default=budgets)
+    parser.add_argument("--host-budget")
+    parser.add_argument("--peers", nargs="*", default=peers)
+    parser.add_argument("--time-pytorch", help=argparse.SUPPRESS)
+    return parser
 
 
 def name_budgets(budget, host_budget):

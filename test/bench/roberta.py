@@ -1,6 +1,5 @@
 """Times RoBERTa-large at 512 tokens in memopt and in PyTorch, as distilbert.py does DistilBERT."""
 
-import argparse
 import json
 import sys
 import tempfile
@@ -11,7 +10,7 @@ import torch
 import transformers
 
 from distilbert import make_batch
-from measuring import name_budgets, time_memopt, time_peer, time_steps
+from measuring import make_parser, name_budgets, time_memopt, time_peer, time_steps
 from tools import write_rows
 
 STEPS, WARM_UP = 30, 5
@@ -25,12 +24,8 @@ def make_model():
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__, ["12GiB", "6GiB", "4.5GiB"], ["eager", "checkpointing"])
     parser.add_argument("--rows", type=int, default=16)
-    parser.add_argument("--budgets", nargs="*", default=["12GiB", "6GiB", "4.5GiB"])
-    parser.add_argument("--host-budget")
-    parser.add_argument("--peers", nargs="*", default=["eager", "checkpointing"])
-    parser.add_argument("--time-pytorch", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     batch = make_batch(arguments.rows)
     if arguments.time_pytorch:

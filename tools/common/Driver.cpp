@@ -240,7 +240,6 @@ void writeModule(ModuleOp module, const std::string &path) {
 }
 
 int runTool(function_ref<void(MLIRContext &)> work) {
-  constexpr int kDoesNotFit = 3;
   MLIRContext context(makeRegistry(), MLIRContext::Threading::DISABLED);
   context.printOpOnDiagnostic(false);
   context.getDiagEngine().registerHandler(printDiagnostic);
@@ -251,7 +250,7 @@ int runTool(function_ref<void(MLIRContext &)> work) {
     return 1;
   } catch (const std::exception &error) {
     llvm::errs() << "error: " << error.what() << "\n";
-    return dynamic_cast<const DoesNotFit *>(&error) ? kDoesNotFit : 1;
+    return exitStatusOf(error);
   }
 }
 

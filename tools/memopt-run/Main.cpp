@@ -243,8 +243,6 @@ int main(int argc, char **argv) {
     return MEMOPT_OK;
   } catch (const std::exception &error) {
     std::cerr << "error: " << error.what() << "\n";
-    return dynamic_cast<const memopt::DoesNotFit *>(&error)
-               ? MEMOPT_DOES_NOT_FIT
-               : MEMOPT_FAILED;
+    return memopt::exitStatusOf(error);
   }
 }

@@ -46,11 +46,10 @@ static int run(int argc, char **argv) {
 }
 
 int main(int argc, char **argv) {
-  constexpr int kDoesNotFit = 3;
   try {
     return run(argc, argv);
   } catch (const std::exception &error) {
     std::cerr << "error: " << error.what() << "\n";
-    return dynamic_cast<const memopt::DoesNotFit *>(&error) ? kDoesNotFit : 1;
+    return memopt::exitStatusOf(error);
   }
 }

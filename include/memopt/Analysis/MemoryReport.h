@@ -40,6 +40,9 @@ private:
   void countLaunches(exec::EntryOp train);
 };
 
+/// JSON takes nothing else, and a model's names may be any bytes.
+std::string inUtf8(llvm::StringRef text);
+
 } // namespace memopt
 
 #endif

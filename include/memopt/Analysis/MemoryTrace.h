@@ -24,7 +24,6 @@ struct MemoryTrace {
   /// By launch: the predicted time of the kernels up to its end.
   std::vector<double> times;
   size_t peakLaunch = 0;
-  int64_t peakBytes = 0;
 };
 
 } // namespace memopt

@@ -15,6 +15,9 @@ namespace memopt::planning {
 void allowOffload(Problem &problem, int64_t smallest,
                   const std::function<Node(Task, int64_t size)> &describe);
 
+/// The node that ends a copy, and keeps both of its tensors until then.
+Node describeWait(const Problem &problem, int copy);
+
 /// Adds an optional wait for each copy. The problem must have none yet.
 void allowWaits(Problem &problem);
 
