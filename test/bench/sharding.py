@@ -5,7 +5,8 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from preparing import export
+from machine import describe_machine
+from preparing import export, make_programs, read_report
 from workloads import ATTENTION_LORA, QLORA, WORKLOADS
 
 from measuring import MIB, run_and_watch
@@ -47,17 +48,26 @@ def list_measured(name):
     return [[f"--gpus={gpus}", *tuning] for tuning in ([], *tunings) for gpus in (1, 2)]
 
 
-def measure(name, model, folder):
-    program, rows = folder / "model.mopt", write_rows(MODELS[name].make_batch(), folder / "rows")
-    for index, options in enumerate(list_measured(name)):
-        report = compile_model(model, program, "--budget=min", "--host-budget=0", *options)
-        paths = ("--data", rows, "--out", folder / f"{name}-{index}")
+def prepare(name, machine):
+    """Gives each program by its options."""
+    plans = {
+        " ".join(each): ["--budget=min", "--host-budget=0", *each] for each in list_measured(name)
+    }
+    programs = make_programs(MODELS[name], machine, plans)["programs"]
+    return {options: compiled["program"] for options, compiled in programs.items()}
+
+
+def measure(name, programs, folder):
+    rows = write_rows(MODELS[name].make_batch(), folder / "rows")
+    for index, (options, program) in enumerate(programs.items()):
+        paths, report = ("--data", rows, "--out", folder / str(index)), read_report(program)
         highest = run_and_watch(command("run", program, *paths, "--steps=2", "--weights=random"))
         sizes = (highest, report["peak_bytes"], report["arena_bytes"])
-        print(name, *options, "measured, planned, arena:", *(size // MIB for size in sizes))
+        print(name, options, "measured, planned, arena:", *(size // MIB for size in sizes))
 
 
-def predict(name, model, folder):
+def predict(name, folder):
+    (model,) = export(MODELS[name])
     for options in PLANNED[name]:
         for budget in ([], ["--budget=min"]):
             plan = (*options, "--host-budget=0", *budget)
@@ -73,12 +83,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--measure", nargs="*", default=[], choices=[*ADAPTED, "roberta"])
     parser.add_argument("--predict", nargs="*", default=[], choices=PLANNED)
+    parser.add_argument("--target", help="for what is measured; default: this card")
+    parser.add_argument("--prepare", action="store_true", help="only compile that, anywhere")
     arguments = parser.parse_args()
-    for action, names in ((measure, arguments.measure), (predict, arguments.predict)):
-        for name in names:
-            (model,) = export(MODELS[name])
+    for name in arguments.measure:
+        machine = describe_machine("cpu" if arguments.prepare else "cuda", arguments.target)
+        programs = prepare(name, machine)
+        if not arguments.prepare:
             with tempfile.TemporaryDirectory() as folder:
-                action(name, model, Path(folder))
+                measure(name, programs, Path(folder))
+    for name in arguments.predict:
+        with tempfile.TemporaryDirectory() as folder:
+            predict(name, Path(folder))
 
 
 if __name__ == "__main__":

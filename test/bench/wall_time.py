@@ -37,7 +37,7 @@ def run_trainer(name, seed, out):
     head = transformers.AutoModelForSequenceClassification
     quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True}
     trainer = transformers.Trainer(
-        head.from_pretrained(name, num_labels=len(intents)),
+        head.from_pretrained(name, num_labels=len(intents), dtype="float32"),
         transformers.TrainingArguments(out, bf16=True, eval_strategy="epoch", seed=seed, **quiet),
         train_dataset=train,
         eval_dataset=test,
