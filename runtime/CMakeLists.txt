@@ -35,7 +35,7 @@ target_link_libraries(memopt_toolkit PUBLIC memopt_format ${CMAKE_DL_LIBS})
 add_library(memopt_runtime STATIC
   core/Adapter.cpp core/Api.cpp core/ArenaChecker.cpp core/Bitsandbytes.cpp
   core/Checkpoint.cpp core/Dataset.cpp core/Feeder.cpp core/Json.cpp core/Merge.cpp
-  core/NamedWeights.cpp core/Predictions.cpp core/Profile.cpp
+  core/Lanes.cpp core/NamedWeights.cpp core/Predictions.cpp core/Profile.cpp
   core/Quantize.cpp core/Safetensors.cpp core/Session.cpp
   core/Values.cpp core/WeightSource.cpp core/Weights.cpp
   cpu/Attention.cpp cpu/AttentionPattern.cpp
@@ -67,6 +67,7 @@ if(MEMOPT_CUDA_FOUND)
   target_sources(memopt_runtime PRIVATE cuda/Attention.cpp cuda/Copies.cpp cuda/CudaBackend.cpp cuda/Device.cpp
     cuda/GeneratedKernels.cpp cuda/Kernel.cpp cuda/Matmul.cpp cuda/Probe.cpp
     cuda/Convolution.cpp cuda/Cudnn.cpp cuda/Recurrence.cpp
+    cuda/BatchPipe.cpp cuda/Branches.cpp
     cuda/Communicator.cpp cuda/Recording.cpp cuda/TimedRecording.cpp)
   list(TRANSFORM MEMOPT_CUDA_INCLUDE_DIRS REPLACE "include$" "lib"
        OUTPUT_VARIABLE library_dirs)

@@ -70,6 +70,8 @@ std::string inUtf8(StringRef text) {
 }
 
 void MemoryReport::countLaunches(exec::EntryOp train) {
+  for (exec::InputOp input : train.getOps<exec::InputOp>())
+    batchBytes += alignSize(bytesOf(input.getView().getType()));
   train->walk([&](exec::LaunchOp launch) {
     if (launch.getKernel() == StringRef(kAwait))
       return;
@@ -127,13 +129,20 @@ MemoryReport::MemoryReport(ModuleOp planned)
   const Target profile = Target::of(planned);
   target = profile.name;
   isEstimate = profile.isGpu() && !profile.isMeasured;
-  runningBytes = profile.runningBytes(arenaBytes +
+  const int64_t inboxBytes = getInteger(planned, attributes::kInbox);
+  arenaBytes += inboxBytes;
+  amounts["activations"] += inboxBytes;
+  if (profile.isGpu() && inboxBytes == 0)
+    uploadSeconds = static_cast<double>(batchBytes) / profile.hostBandwidth;
+  stepSeconds += uploadSeconds;
+  const int64_t branchBytes = getInteger(planned, attributes::kBranches);
+  runningBytes = profile.runningBytes(arenaBytes + branchBytes +
                                       profile.overheadOf(launches, hostBytes));
   peakBytes =
       std::max(runningBytes, profile.isGpu() ? profile.startupBytes : 0);
   unoptimizedBytes =
       std::max(peakBytes, getInteger(planned, attributes::kUnoptimized));
-  savings = listSavings(planned, runningBytes);
+  savings = listSavings(planned, runningBytes - inboxBytes - branchBytes);
   amounts["fragmentation"] = arenaBytes - totalOf(amounts);
   const int64_t ncclBytes = gpus > 1 ? profile.ncclBytes : 0;
   amounts[exec::categories::kCommunication] += ncclBytes;

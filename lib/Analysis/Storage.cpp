@@ -202,12 +202,12 @@ private:
           isa<SpillOp>(kernel) ? planning::Task::Spill : planning::Task::Fetch,
           kernel.getLinkBytes(), target);
       // A variable's place on the host is counted with the variable. Its update
-      // copies both ways at once, which an H100 does 5% slower.
+      // copies both ways at once, which takes 5% to 50% longer, by the machine.
       if (findAssignment(copy) ||
           kernel->getOperand(0).getDefiningOp<ReadOp>()) {
         node.hostBytes = 0;
         node.overhead = target.overheadOf(1, 0);
-        node.cost *= 1.05;
+        node.cost *= 1.3;
       }
       return node;
     }

@@ -9,7 +9,6 @@ namespace memopt::codegen {
 namespace {
 
 constexpr int64_t kThreads = 128;
-constexpr int64_t kWarp = 32;
 /// The queries or keys that a block of the tiled kernels owns.
 constexpr int64_t kTileRows = 64;
 
@@ -27,6 +26,8 @@ void defineConstants(CudaSource &source, const Launch &launch,
            {"kIsGradient", form.isGradient},
            {"kCausal", form.causal},
            {"kHasBias", form.bias >= 0},
+           {"kBiasVariesByQuery",
+            form.bias >= 0 && launch.inputs[form.bias]->strides[2] != 0},
            {"kWindow", form.window},
            {"kBlockSize", form.blockSize},
            {"kListLength", form.listLength},
@@ -82,8 +83,12 @@ CudaSource generateAttention(const Launch &launch) {
 
   const bool isTiled = integerAttribute(launch, "tiled") != 0;
   if (isTiled)
-    source.line(getKernelText("AttentionTiles"),
-                getKernelText("AttentionSteps"));
+    source.line(
+        "#undef USES_WARP_GROUPS\n#define USES_WARP_GROUPS ",
+        form.keySize == 64 ? "HAS_WARP_GROUPS\n" : "0\n",
+        getKernelText("AttentionTiles"), getKernelText("AttentionWarpProducts"),
+        getKernelText("AttentionGroupProducts"),
+        getKernelText("AttentionDropout"), getKernelText("AttentionSteps"));
   else
     source.line(getKernelText("Attention"));
   source.line(getKernelText(concat("Attention", isTiled ? "Tiled" : "",
@@ -95,7 +100,8 @@ CudaSource generateAttention(const Launch &launch) {
                     : positions * kWarp);
   };
   source.dispatch(form.isGradient ? "queries" : "forward",
-                  threadsFor(form.heads, form.queries));
+                  threadsFor(form.heads, form.queries),
+                  isTiled ? "kResidentQueryBlocks" : "1");
   if (form.isGradient)
     source.dispatch("keys", threadsFor(form.keyHeads, form.keys));
   return source;

@@ -1,5 +1,6 @@
 #include "CudaSource.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <numeric>
@@ -25,10 +26,13 @@ void CudaSource::defineView(std::string_view name, int64_t position) {
   line(">;");
 }
 
-void CudaSource::dispatch(const std::string &suffix, int64_t totalThreads) {
+void CudaSource::dispatch(const std::string &suffix, int64_t totalThreads,
+                          std::string_view resident) {
   const int64_t blocks = ceilDiv(totalThreads, threads);
   if (blocks > INT32_MAX)
     fail("a kernel needs ", blocks, " blocks, which is more than CUDA allows");
+  line("KERNEL(", resident, ") NAME_", suffix,
+       "(const IN_PLACE Arguments arguments) { ", suffix, "(arguments); }");
   functions.push_back({suffix, blocks});
 }
 
@@ -55,6 +59,22 @@ std::string floatLiteral(double value) {
 }
 
 int64_t packWidthOf(int64_t count) { return std::gcd(count, 8); }
+
+bool hasAlignedPacks(const View &view, int64_t width) {
+  const auto isAligned = [&](int64_t count) { return count % width == 0; };
+  return !view.shape.empty() && isAligned(view.shape.back()) &&
+         view.strides.back() == 1 && isAligned(offsetDivisorOf(view)) &&
+         std::all_of(view.strides.begin(), view.strides.end() - 1, isAligned);
+}
+
+int64_t reachOf(const Launch &launch) {
+  int64_t reach = 0;
+  for (const View *view : viewsOf(launch))
+    reach = std::max({reach, countElements(view->shape),
+                      std::inner_product(view->shape.begin(), view->shape.end(),
+                                         view->strides.begin(), int64_t{0})});
+  return reach;
+}
 
 std::string offsetExpression(const View &view, const std::string &row,
                              const std::string &column, int64_t columns) {

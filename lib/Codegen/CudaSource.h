@@ -8,6 +8,8 @@
 
 namespace memopt::codegen {
 
+constexpr int64_t kWarp = 32;
+
 /// The text of a file of kernels/, by its name without the extension.
 std::string_view getKernelText(std::string_view name);
 
@@ -25,8 +27,10 @@ struct CudaSource {
   /// Names the view at a position of viewsOf(launch).
   void defineView(std::string_view name, int64_t position);
 
-  /// Runs the function NAME_<suffix> with at least this many threads.
-  void dispatch(const std::string &suffix, int64_t totalThreads);
+  /// Runs the function `suffix`, as a kernel with at least this many threads.
+  /// `resident` says how many of its blocks must fit a multiprocessor.
+  void dispatch(const std::string &suffix, int64_t totalThreads,
+                std::string_view resident = "1");
 
   struct Function {
     std::string suffix;
@@ -44,6 +48,12 @@ std::string floatLiteral(double value);
 
 /// The widest pack, of at most 8 elements, that divides `count`.
 int64_t packWidthOf(int64_t count);
+
+/// Whether a view can be read in whole packs of this width.
+bool hasAlignedPacks(const View &view, int64_t width);
+
+/// A bound on the positions and offsets in a launch's views.
+int64_t reachOf(const Launch &launch);
 
 /// An expression for the offset in `view` of the element at row-major position
 /// `row * columns + column`.

@@ -8,10 +8,11 @@
 
 #include "CudaSource.h"
 
+#include "memopt/Support/Registers.h"
+
 #include <algorithm>
 #include <bit>
 #include <map>
-#include <numeric>
 
 namespace memopt::codegen {
 namespace {
@@ -19,15 +20,32 @@ namespace {
 using Level = FusedForm::Level;
 using Op = format::ScalarOpT;
 
+/// Whether a kernel adds up columns that are too few to fill a GPU.
+bool sumsFewColumns(const FusedForm &form) {
+  return form.sumsColumns && !form.reducesRows && form.parts == 1 &&
+         form.rows >= 32 && form.columns < 32768;
+}
+
+/// A thread's pack is 16 bytes of the type that most of the tensors have.
+int64_t choosePackWidth(const Launch &launch, const FusedForm &form) {
+  int64_t wideMajority = 0;
+  for (const View *view : viewsOf(launch))
+    if (view->buffer != kSequence && !view->shape.empty() &&
+        !std::ranges::count(view->strides, 0))
+      wideMajority += sizeOf(view->dtype) >= 4 ? 1 : -1;
+  const bool reduces = form.reducesRows || form.sumsColumns;
+  const bool isHalved = reduces ? sumsFewColumns(form) : wideMajority >= 0;
+  return std::min<int64_t>(packWidthOf(form.columns), isHalved ? 4 : 8);
+}
+
 struct Tiling {
-  explicit Tiling(const FusedForm &form) : width(packWidthOf(form.columns)) {
-    constexpr int64_t kMostColumnsInRegisters = 8192;
+  Tiling(const Launch &launch, const FusedForm &form)
+      : width(choosePackWidth(launch, form)) {
     const int64_t packs = form.columns / width;
     int64_t most = 128;
     if (form.reducesRows)
       most = form.columns > 4096 ? 512 : 256;
-    else if (form.sumsColumns && form.parts == 1 && form.rows >= 32 &&
-             packs < 4096)
+    else if (sumsFewColumns(form))
       most = 4; // Narrow tiles make enough blocks out of few columns.
 
     const int64_t passes = ceilDiv(packs, most);
@@ -35,7 +53,7 @@ struct Tiling {
     threads = wanted > 32
                   ? ceilDiv(wanted, 32) * 32
                   : static_cast<int64_t>(std::bit_ceil<uint64_t>(wanted));
-    runs = std::max<int64_t>((most == 4 ? 256 : 128) / threads, 1);
+    runs = std::max<int64_t>((form.sumsColumns ? 256 : 128) / threads, 1);
     streams = form.reducesRows && form.columns > kMostColumnsInRegisters;
     chunks = form.reducesRows && !streams ? passes : 1;
     tiles = form.reducesRows ? 1 : ceilDiv(packs, threads);
@@ -129,14 +147,16 @@ const std::map<std::string, std::string_view> &scalarExpressions() {
 class FusedWriter {
 public:
   explicit FusedWriter(const Launch &launch)
-      : launch(launch), form(launch), ops(launch.body->ops), tiling(form),
-        source(launch, tiling.threads * tiling.runs), written(ops.size()),
-        isUniform(ops.size()) {
+      : launch(launch), form(launch), ops(launch.body->ops),
+        tiling(launch, form), source(launch, tiling.threads * tiling.runs),
+        written(ops.size()), isUniform(ops.size()) {
     requireForm(launch, !(tiling.streams && form.sumsColumns));
   }
 
   CudaSource write() {
     writeHeader();
+    if (sumsFewColumns(form) && launch.inputs.size() <= 4)
+      source.line("#pragma unroll 4");
     source.line(
         "  for (Index first = band * kHeight; first < end; first += kRuns) {");
     source.line("    const bool hasRow = first + run < end;");
@@ -176,11 +196,7 @@ private:
   }
 
   void writeHeader() {
-    int64_t reach = form.rows * form.columns;
-    for (const View *view : source.views)
-      reach = std::max(
-          reach, std::inner_product(view->shape.begin(), view->shape.end(),
-                                    view->strides.begin(), int64_t{0}));
+    const int64_t reach = std::max(form.rows * form.columns, reachOf(launch));
     source.line("using Index = ", reach < INT32_MAX ? "u32" : "u64", ";");
     for (const auto &[name, value] :
          {std::pair("kRows", form.rows), std::pair("kColumns", form.columns),
@@ -190,7 +206,7 @@ private:
           std::pair("kChunks", tiling.chunks),
           std::pair("kWidth", tiling.width)})
       source.line("constexpr Index ", name, " = ", value, ";");
-    source.line("KERNEL NAME_fused(Arguments arguments) {");
+    source.line("INLINE void fused(const Arguments &arguments) {");
     source.line("  const Index run = threadIdx.x / kRunThreads;");
     source.line("  const Index thread = threadIdx.x % kRunThreads;");
     source.line("  const Index band = blockIdx.x / kTiles;");
@@ -252,15 +268,6 @@ private:
     return view.shape.empty() || view.shape.back() % tiling.width == 0;
   }
 
-  bool hasAlignedPacks(const View &view) const {
-    const auto isAligned = [&](int64_t stride) {
-      return stride % tiling.width == 0;
-    };
-    return !view.shape.empty() && keepsPacks(view) &&
-           view.strides.back() == 1 && isAligned(offsetDivisorOf(view)) &&
-           std::all_of(view.strides.begin(), view.strides.end() - 1, isAligned);
-  }
-
   void writeLoad(size_t index) {
     const Op &op = *ops[index];
     const View &view = *launch.inputs[op.integer];
@@ -281,9 +288,15 @@ private:
     source.line("    ", typeOf(op), " v", index, "[kChunks][kWidth];");
     const std::string first =
         offsetExpression(view, "row", "column[k]", form.columns);
-    if (hasAlignedPacks(view) && view.buffer != kSequence) {
+    if (hasAlignedPacks(view, tiling.width) && view.buffer != kSequence) {
       source.line("    EACH_CHUNK loadPack(v", index, "[k], ",
                   pointerTo(op.integer), " + (", first, "));");
+      // A block that sums columns goes on to further rows.
+      const std::string next =
+          offsetExpression(view, "(row + kRuns)", "column[k]", form.columns);
+      if (tiling.height > tiling.runs && next != first)
+        source.line("    EACH_CHUNK if (row + kRuns < end) prefetch(",
+                    pointerTo(op.integer), " + (", next, "));");
       return;
     }
     const int64_t stride = view.shape.empty() ? 0 : view.strides.back();
@@ -322,7 +335,7 @@ private:
     const Op &index = *ops[op.operands[1]];
     return index.name == "load" &&
            launch.inputs[index.integer]->buffer == kSequence &&
-           hasAlignedPacks(*launch.inputs[index.integer]);
+           hasAlignedPacks(*launch.inputs[index.integer], tiling.width);
   }
 
   void writeArithmetic(size_t index) {

@@ -11,7 +11,6 @@ namespace memopt::codegen {
 namespace {
 
 constexpr int64_t kThreads = 256;
-constexpr int64_t kWarp = 32;
 
 CudaSource startIndexing(const Launch &launch, const IndexingForm &form,
                          int64_t width) {
@@ -58,22 +57,35 @@ CudaSource generateConcat(const Launch &launch) {
   const int64_t count = countElements(shape);
   const int64_t outer =
       countElements(shape.first(integerAttribute(launch, "axis")));
+  int64_t width = packWidthOf(0);
+  for (const auto &input : launch.inputs)
+    width = std::min(width, packWidthOf(countElements(input->shape) / outer));
   CudaSource source(launch, kThreads);
+  source.line("using Index = ", reachOf(launch) < INT32_MAX ? "u32" : "u64",
+              ";");
   source.define("kCount", count);
   source.define("kSpan", count / outer);
+  source.define("kWidth", width);
   source.defineView("Result", std::ssize(launch.inputs));
-  source.line("INLINE void copyElement(Result::Element &to, "
-              "const Arguments &arguments, u64 row, u64 column) {");
+  source.line(
+      "template <typename Wide>\nINLINE void loadPart(Wide (&to)[kWidth], "
+      "const Arguments &arguments, Index row, Index column) {");
   for (size_t index = 0; index < launch.inputs.size(); ++index) {
     const View &input = *launch.inputs[index];
     const int64_t span = countElements(input.shape) / outer;
-    source.line("  if (column < ", span, ") return narrow(to, widen(View<",
-                index, ", ", cudaTypeOf(input.dtype), ">::at(arguments)[",
-                offsetExpression(input, "row", "column", span), "]));");
-    source.line("  column -= ", span, ";");
+    const std::string start = concat(
+        "View<", index, ", ", cudaTypeOf(input.dtype), ">::at(arguments)");
+    source.line("  if (column < ", span, ") {");
+    if (hasAlignedPacks(input, width))
+      source.line("    loadPack(to, ", start, " + (",
+                  offsetExpression(input, "row", "column", span), "));");
+    else
+      source.line("    EACH_IN_PACK to[j] = widen(", start, "[",
+                  offsetExpression(input, "row", "column + j", span), "]);");
+    source.line("    return;\n  }\n  column -= ", span, ";");
   }
   source.line("}\n", getKernelText("Concat"));
-  source.dispatch("concat", count);
+  source.dispatch("concat", count / width);
   return source;
 }
 
@@ -92,27 +104,34 @@ CudaSource generateCumulativeSum(const Launch &launch) {
 }
 
 CudaSource generateSquaredNorm(const Launch &launch) {
+  constexpr int64_t kChunkSize = 16 * kThreads;
   requireForm(launch, launch.workspace != nullptr);
   const int64_t blocks = bytesOf(*launch.workspace) / sizeOf(DType::F32);
   const int64_t tensors = std::ssize(launch.inputs);
   std::string types;
   std::string counts;
   std::string packed;
+  std::string firstChunks = "0";
+  int64_t chunks = 0;
   for (const auto &input : launch.inputs) {
     const int64_t count = countElements(input->shape);
     types += concat(static_cast<int>(input->dtype), ", ");
     counts += concat(count, ", ");
+    chunks += ceilDiv(count, kChunkSize);
+    firstChunks += concat(", ", chunks);
     packed +=
         concat(offsetDivisorOf(*input) % 8 == 0 ? count / 8 * 8 : 0, ", ");
   }
   CudaSource source(launch, kThreads);
   source.define("kBlocks", blocks);
   source.define("kTensors", tensors);
+  source.define("kChunkSize", kChunkSize);
   source.define("kBf16", static_cast<int>(DType::BF16));
   source.define("kF16", static_cast<int>(DType::F16));
   source.line("__constant__ int kTypes[] = {", types, "};");
   source.line("__constant__ u64 kCounts[] = {", counts, "};");
   source.line("__constant__ u64 kPacked[] = {", packed, "};");
+  source.line("__constant__ u64 kFirstChunks[] = {", firstChunks, "};");
   source.defineView("Result", tensors);
   source.line("using Partials = View<", tensors + 1, ", float>;");
   source.line(getKernelText("SquaredNorm"));

@@ -285,6 +285,8 @@ Program buildProgram(ModuleOp planned) {
   program.bandwidth = target.bandwidth;
   program.ranks = ranksOf(planned);
   program.arena_bytes = getInteger(planned, attributes::kArena);
+  program.inbox_bytes = getInteger(planned, attributes::kInbox);
+  program.branches = getInteger(planned, attributes::kBranches) > 0;
   program.persistent_bytes = getInteger(planned, attributes::kPersistent);
   program.host_bytes = getInteger(planned, attributes::kHost);
   program.host_persistent_bytes =

@@ -4,6 +4,7 @@
 #include "cuda/Toolkit.h"
 #include "format/Error.h"
 #include "format/Files.h"
+#include "format/Program.h"
 #include "memopt/Support/Limits.h"
 #include "memopt/Support/Module.h"
 
@@ -14,9 +15,6 @@ using namespace mlir;
 
 namespace memopt {
 namespace {
-
-/// The driver maps device memory in pages of this size.
-constexpr int64_t kPageBytes = 2 * kMiB;
 
 /// Names the fields once, for JSON files and for module attributes.
 template <typename Profile, typename Visitor>

@@ -2,6 +2,7 @@
 
 #include "PlanSearch.h"
 
+#include "Overlap.h"
 #include "Rewriting.h"
 #include "format/Error.h"
 #include "memopt/Analysis/MemoryReport.h"
@@ -199,6 +200,15 @@ OwningOpRef<ModuleOp> plan(ModuleOp imported, const PlanOptions &options,
     OwningOpRef<ModuleOp> module =
         planWithBuckets(imported, shorter, options,
                         wantsSmallest ? std::nullopt : std::optional(limit));
+    if (!wantsSmallest && !options.predictOnly) {
+      overlapUpload(module, limit, [&](int64_t rest) {
+        // Quantizing more to make room would change the model.
+        return options.quantize == "auto"
+                   ? module->clone()
+                   : planWithBuckets(imported, shorter, options, rest);
+      });
+      overlapKernels(*module, limit);
+    }
     const MemoryReport report(*module);
     if (!wantsSmallest && report.peakBytes > limit)
       refuseBudget(imported, limit, report, options);

@@ -1,5 +1,6 @@
 #include "memopt/Transforms/Passes.h"
 
+#include "FusedBuilder.h"
 #include "FusionGroups.h"
 #include "Rewriting.h"
 #include "format/Error.h"
@@ -24,17 +25,13 @@ int64_t chooseParts(const FusionGroup &group) {
   // once.
   const int64_t most = std::clamp<int64_t>((1 << 20) / group.columns, 1,
                                            group.rows > 1 << 16 ? 1024 : 512);
-  return ceilDiv(group.rows, std::max<int64_t>(16, ceilDiv(group.rows, most)));
+  return ceilDiv(group.rows, std::max<int64_t>(8, ceilDiv(group.rows, most)));
 }
 
-/// Collects the operands and the body of one fused op.
-class BodyBuilder {
+/// Turns ops on tensors into ops on scalars.
+class BodyBuilder : public FusedBuilder {
 public:
-  BodyBuilder(MLIRContext *context, int64_t rows, int64_t columns)
-      : rows(rows), columns(columns), body(std::make_unique<Block>()),
-        b(context) {
-    b.setInsertionPointToEnd(body.get());
-  }
+  using FusedBuilder::FusedBuilder;
 
   Value scalarOf(Value operand) {
     if (const std::optional<Number> number = splatOf(operand))
@@ -48,12 +45,7 @@ public:
         layout.offsetDivisor() == 0 &&
         layout.flatten() == Factors{{rows, 1}, {columns, 0}})
       return scalarOf(layout.root);
-    for (const auto [input, argument] : llvm::zip(inputs, body->getArguments()))
-      if (readAlike(layoutOf(input), layout))
-        return argument;
-    inputs.push_back(operand);
-    return body->addArgument(scalarTypeOf(elementOf(operand)),
-                             b.getUnknownLoc());
+    return argumentFor(operand);
   }
 
   Value sumColumns(Value operand) {
@@ -80,27 +72,8 @@ public:
     scalars[op->getResult(0)] = scalar;
   }
 
-  void addResult(Value scalar, Type type) {
-    yielded.push_back(scalar);
-    types.push_back(type);
-  }
-
-  FusedOp finish(graph::Builder &outer, int64_t parts) {
-    YieldOp::create(b, b.getUnknownLoc(), yielded);
-    auto fused = outer.make<FusedOp>(types, inputs, rows, columns, parts);
-    fused.getScalars().push_back(body.release());
-    return fused;
-  }
-
 private:
-  int64_t rows;
-  int64_t columns;
-  std::unique_ptr<Block> body;
-  OpBuilder b;
-  SmallVector<Value> inputs;
   DenseMap<Value, Value> scalars;
-  SmallVector<Value> yielded;
-  SmallVector<Type> types;
 };
 
 void fuse(const FusionGroup &group) {

@@ -5,6 +5,7 @@
 #include "FusionGroups.h"
 
 #include "memopt/Dialect/Graph/Constants.h"
+#include "memopt/Support/Registers.h"
 
 #include <list>
 
@@ -17,8 +18,6 @@ using namespace graph;
 
 /// Bounds a kernel's registers and arguments.
 constexpr size_t kMostMembers = 160;
-/// A kernel that reduces rows keeps its column sums in registers.
-constexpr int64_t kMostColumnsInRegisters = 8192;
 
 /// The positions that a kernel runs over.
 struct Space {

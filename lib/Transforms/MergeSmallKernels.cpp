@@ -1,6 +1,8 @@
 #include "memopt/Transforms/Passes.h"
 
+#include "FusedBuilder.h"
 #include "Rewriting.h"
+#include "format/Program.h"
 #include "memopt/Analysis/Storage.h"
 #include "memopt/Dialect/Graph/Functions.h"
 
@@ -53,7 +55,7 @@ struct Load {
 
   /// Moving these bytes costs at most one of the driver's pages. A pack takes
   /// eight registers, and a kernel that spilled would need a stack.
-  bool fits() const { return bytes <= 2 << 20 && packs <= 12 && ops <= 256; }
+  bool fits() const { return bytes <= kPageBytes && packs <= 12 && ops <= 256; }
 
   int64_t bytes = 0;
   int64_t packs = 0;
@@ -77,8 +79,9 @@ public:
         continue;
       pinThoseBefore(&op);
       if (auto kernel = dyn_cast<FusedOp>(op);
-          kernel && Load(kernel).fits() && kernel.getOps<RowReduceOp>().empty())
-        place(kernel);
+          kernel && kernel.getOps<RowReduceOp>().empty())
+        if (const Load load(kernel); load.fits())
+          place(kernel, load);
       // Nothing should outlast a loop, which is where a tight plan peaks.
       if (isa<LoopOp>(op))
         latest.clear();
@@ -107,17 +110,17 @@ private:
            llvm::none_of(kernel.getOutputs(), findAssignment);
   }
 
-  void place(FusedOp kernel) {
+  void place(FusedOp kernel, const Load &load) {
     Batch *&batch = latest[{kernel.getRows(), kernel.getColumns(),
                             kernel.getParts(), Load::sumsColumns(kernel)}];
-    const bool hasRoom = batch && (batch->load + Load(kernel)).fits();
+    const bool hasRoom = batch && (batch->load + load).fits();
     if (!hasRoom || !canRunAt(kernel, batch->anchor)) {
       if (!hasRoom || batch->isPinned)
         batch = &batches.emplace_back();
       batch->anchor = kernel;
     }
     batch->members.push_back(kernel);
-    batch->load = batch->load + Load(kernel);
+    batch->load = batch->load + load;
     owners[kernel] = batch;
     for (const Value input : kernel.getInputs())
       if (auto read = sourceOf(input).getDefiningOp<ReadOp>())
@@ -132,42 +135,24 @@ private:
 };
 
 void merge(const Batch &batch) {
-  auto body = std::make_unique<Block>();
-  OpBuilder inner = OpBuilder(batch.anchor->getContext());
-  inner.setInsertionPointToEnd(body.get());
-  SmallVector<Value> inputs;
+  FusedOp first = batch.members.front();
+  FusedBuilder body(first.getContext(), first.getRows(), first.getColumns());
   SmallVector<Value> outputs;
-  SmallVector<Value> yielded;
   for (FusedOp member : batch.members) {
     IRMapping scalars;
     for (const auto [input, argument] :
-         llvm::zip(member.getInputs(), member.getBody()->getArguments())) {
-      const Layout layout = layoutOf(input);
-      const size_t position =
-          llvm::find_if(inputs,
-                        [&](Value earlier) {
-                          return readAlike(layoutOf(earlier), layout);
-                        }) -
-          inputs.begin();
-      if (position == inputs.size()) {
-        inputs.push_back(input);
-        body->addArgument(argument.getType(), argument.getLoc());
-      }
-      scalars.map(argument, body->getArgument(position));
-    }
+         llvm::zip(member.getInputs(), member.getBody()->getArguments()))
+      scalars.map(argument, body.argumentFor(input));
     for (Operation &op : member.getBody()->without_terminator())
-      inner.clone(op, scalars);
-    for (const Value scalar : member.getBody()->getTerminator()->getOperands())
-      yielded.push_back(scalars.lookup(scalar));
+      body.b.clone(op, scalars);
+    for (const auto [scalar, output] :
+         llvm::zip(member.getBody()->getTerminator()->getOperands(),
+                   member.getOutputs()))
+      body.addResult(scalars.lookup(scalar), output.getType());
     llvm::append_range(outputs, member.getOutputs());
   }
-  YieldOp::create(inner, inner.getUnknownLoc(), yielded);
-  FusedOp first = batch.members.front();
-  auto merged =
-      graph::Builder(batch.anchor)
-          .make<FusedOp>(ValueRange(outputs).getTypes(), inputs,
-                         first.getRows(), first.getColumns(), first.getParts());
-  merged.getScalars().push_back(body.release());
+  graph::Builder outer(batch.anchor);
+  FusedOp merged = body.finish(outer, first.getParts());
   for (auto [before, after] : llvm::zip(outputs, merged.getOutputs()))
     before.replaceAllUsesWith(after);
   for (FusedOp member : batch.members)

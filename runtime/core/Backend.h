@@ -19,6 +19,20 @@ struct MemoryUse {
   bool estimated = false;
 };
 
+/// Carries the next training batch to a device that is still busy.
+class BatchChannel {
+public:
+  virtual ~BatchChannel() = default;
+
+  /// Host memory for all the inputs, or none. Waits until the last batch has
+  /// left it.
+  virtual std::span<std::byte> takeRoom() = 0;
+  /// Follows the filling of the room.
+  virtual void send() = 0;
+  /// Writes a range of what was sent, in order with the back end's other calls.
+  virtual void deliver(Address to, int64_t offset, int64_t size) = 0;
+};
+
 /// Runs a program's entries on one device. Calls take effect in order.
 class Backend {
 public:
@@ -38,9 +52,8 @@ public:
   virtual void read(Address from, std::span<std::byte> data) = 0;
   virtual void fill(Address to, int64_t size, std::byte value) = 0;
 
-  /// Host memory for all the inputs of the training entry, from which `write`
-  /// is fastest. Empty where that would gain nothing.
-  virtual std::span<std::byte> roomForBatch() { return {}; }
+  /// Null where it would gain nothing over `write`.
+  virtual BatchChannel *batchChannel() { return nullptr; }
 
   /// For an entry with no streamed output.
   virtual void run(const Entry &entry) = 0;

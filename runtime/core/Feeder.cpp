@@ -9,12 +9,12 @@ void Feeder::feed(const Entry &entry, const Dataset &dataset,
   const bool isPrepared = prepared.entry == &entry &&
                           prepared.dataset == dataset.identity() &&
                           std::ranges::equal(prepared.rows, rows);
-  std::span<const std::byte> room = backend.roomForBatch();
+  int64_t start = 0;
   for (const auto &port : entry.inputs) {
     Address input = backend.addressOf(entry, *port->view);
     if (isPrepared) {
-      backend.write(input, room.first(bytesOf(*port->view)));
-      room = room.subspan(bytesOf(*port->view));
+      backend.batchChannel()->deliver(input, start, bytesOf(*port->view));
+      start += bytesOf(*port->view);
     } else {
       dataset.gather(*port, rows, backend.peers().rank(),
                      [&](int64_t offset, auto piece) {
@@ -26,7 +26,9 @@ void Feeder::feed(const Entry &entry, const Dataset &dataset,
 
 void Feeder::prepare(const Entry &entry, const Dataset &dataset,
                      std::span<const int64_t> rows) {
-  std::span<std::byte> room = backend.roomForBatch();
+  BatchChannel *channel = backend.batchChannel();
+  std::span<std::byte> room =
+      channel ? channel->takeRoom() : std::span<std::byte>();
   if (room.empty())
     return;
   prepared = {};
@@ -37,6 +39,7 @@ void Feeder::prepare(const Entry &entry, const Dataset &dataset,
                    });
     room = room.subspan(bytesOf(*port->view));
   }
+  channel->send();
   prepared = {&entry, dataset.identity(), {rows.begin(), rows.end()}};
 }
 

@@ -15,7 +15,8 @@ public:
             std::span<const int64_t> rows);
 
   /// Collects a batch of the training entry while the device is busy, if the
-  /// back end has room for it. Feeding the same rows next is then one copy.
+  /// back end has a channel for it. Feeding the same rows next is then one
+  /// copy.
   void prepare(const Entry &entry, const Dataset &dataset,
                std::span<const int64_t> rows);
 

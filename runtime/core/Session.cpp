@@ -61,7 +61,7 @@ memopt_info Session::info() {
           .device_name = deviceName.c_str(),
           .batch_rows = trains() ? batchRowsOf(*program.entries[0]) : 0,
           .steps_done = progress.stepsDone,
-          .arena_bytes = program.arena_bytes,
+          .arena_bytes = program.arena_bytes + program.inbox_bytes,
           .peak_bytes = program.peak_bytes,
           .budget_bytes = program.budget_bytes,
           .device_bytes = use.bytes,

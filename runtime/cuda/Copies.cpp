@@ -12,10 +12,10 @@ namespace {
 class CopyKernels final : public KernelProvider {
 public:
   explicit CopyKernels(Device &device)
-      : kernels(device.stream()), toHost(makeStream()), toDevice(makeStream()),
-        ready(makeEvent()) {
+      : kernels(device.stream()), toHost(makeStream(cleanups)),
+        toDevice(makeStream(cleanups)), ready(makeEvent(cleanups)) {
     if (device.peers().count() > 1)
-      communicator.emplace(device, toPeers = makeStream());
+      communicator.emplace(device, toPeers = makeStream(cleanups));
   }
 
   Kernel prepare(const Launch &launch) override {
@@ -47,24 +47,10 @@ private:
         };
   }
 
-  CUstream makeStream() {
-    CUstream stream = nullptr;
-    MEMOPT_DRIVER(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
-    cleanups.add(MEMOPT_FUNCTION(Driver, cuStreamDestroy), stream);
-    return stream;
-  }
-
-  CUevent makeEvent() {
-    CUevent event = nullptr;
-    MEMOPT_DRIVER(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
-    cleanups.add(MEMOPT_FUNCTION(Driver, cuEventDestroy), event);
-    return event;
-  }
-
   /// The last address is a destination, which nothing else that runs has.
   CUevent arrivalOf(std::span<Address> addresses) {
     CUevent &event = arrivals[addresses.back()];
-    event = event ? event : makeEvent();
+    event = event ? event : makeEvent(cleanups);
     return event;
   }
 

@@ -1,3 +1,5 @@
+#include "cuda/BatchPipe.h"
+#include "cuda/Branches.h"
 #include "cuda/Kernel.h"
 #include "cuda/TimedRecording.h"
 
@@ -10,12 +12,6 @@
 
 namespace memopt::cuda {
 namespace {
-
-/// The driver maps device memory in pages of this size.
-constexpr int64_t kPageBytes = int64_t{2} << 20;
-
-/// Collecting a smaller batch takes too little time to be worth hiding.
-constexpr int64_t kLargeBatchBytes = kMiB;
 
 int64_t measureBatch(const Program &program) {
   int64_t bytes = 0;
@@ -38,24 +34,31 @@ public:
           kernels[launch] = providerOf(*launch).prepare(*launch);
     if (program.host_bytes > 0)
       hostArena = device.allocatePinned(program.host_bytes);
-    if (const int64_t bytes = measureBatch(program); bytes >= kLargeBatchBytes)
-      batchRoom = device.allocateOutbox(bytes);
     if (separateBuffers) {
       allocateSeparately();
       return;
     }
-    checkRoomFor(ceilDiv(program.arena_bytes, kPageBytes) * kPageBytes);
-    arena = device.allocate(program.arena_bytes);
+    const int64_t size = checkedSum(program.arena_bytes, program.inbox_bytes);
+    checkRoomFor(checkedProduct(ceilDiv(size, kPageBytes), kPageBytes));
+    arena = device.allocate(size);
+    if (const int64_t batch = measureBatch(program); batch >= kLargeBatchBytes)
+      pipe.emplace(device, batch,
+                   batch <= program.inbox_bytes ? arena + program.arena_bytes
+                                                : nullptr);
     rehearse();
     // Only training is worth a graph's memory.
     for (const auto &entry : program.entries) {
-      const auto enqueueAll = [&] { enqueue(*entry); };
       if (kindOf(*entry) == entries::kTrain)
-        training.try_emplace(entry.get(), device, enqueueAll)
+        training
+            .try_emplace(entry.get(), device,
+                         [&] {
+                           program.branches ? enqueueSideBySide(*entry)
+                                            : enqueue(*entry);
+                         })
             .first->second.upload();
       else
-        Recording(device,
-                  enqueueAll); // NOLINT(bugprone-unused-raii): loads kernels
+        // NOLINTNEXTLINE(bugprone-unused-raii): loads kernels
+        Recording(device, [&] { enqueue(*entry); });
     }
     device.synchronize();
     checkRoomFor(0);
@@ -101,7 +104,7 @@ public:
     active().fill(to, size, value);
   }
 
-  std::span<std::byte> roomForBatch() override { return batchRoom; }
+  BatchChannel *batchChannel() override { return pipe ? &*pipe : nullptr; }
 
   void run(const Entry &entry) override {
     device.activate();
@@ -242,6 +245,45 @@ private:
         enqueue(entry, step);
   }
 
+  std::vector<Lanes::Access> listAccesses(const Entry &entry,
+                                          const Step &step) {
+    const Launch &launch = *step.launch;
+    if (needsAwait(launch.kernel) || launch.kernel == kAwait)
+      return {Lanes::kEverything};
+    const KernelProvider &provider = providerOf(launch);
+    std::vector<Lanes::Access> accesses;
+    const auto add = [&](const View &view, bool writes) {
+      if (view.buffer == kSequence)
+        return;
+      int64_t last = 0;
+      for (size_t axis = 0; axis < view.shape.size(); ++axis)
+        last += (view.shape[axis] - 1) * view.strides[axis];
+      const auto begin =
+          std::bit_cast<uintptr_t>(Backend::addressOf(entry, view, step.turn));
+      accesses.push_back(
+          {begin, begin + (last + 1) * sizeOf(view.dtype), writes});
+    };
+    for (const auto &input : launch.inputs)
+      add(*input, false);
+    for (const auto &output : launch.outputs)
+      add(*output, true);
+    if (launch.workspace && provider.usesWorkspace(launch))
+      add(*launch.workspace, true);
+    if (const auto state = std::bit_cast<uintptr_t>(&provider);
+        !provider.isReentrant())
+      accesses.push_back({state, state + 1, true});
+    return accesses;
+  }
+
+  /// Small kernels then fill what large ones leave idle.
+  void enqueueSideBySide(const Entry &entry) {
+    Branches branches(device.stream());
+    for (const Step &step : stepsOf(entry))
+      if (step.launch->kernel != kEmit)
+        branches.add(listAccesses(entry, step), [&] { enqueue(entry, step); });
+    branches.join();
+  }
+
   const Program &program;
   bool separateBuffers;
   Device device;
@@ -254,7 +296,7 @@ private:
   std::map<const Entry *, TimedRecording> timed;
   Address arena = nullptr;
   Address hostArena = nullptr;
-  std::span<std::byte> batchRoom;
+  std::optional<BatchPipe> pipe;
   /// By variable or by buffer.
   std::map<const void *, Address> separate;
 };

@@ -13,6 +13,20 @@ namespace memopt::cuda {
 
 constexpr size_t kStagingBytes = size_t{8} << 20U;
 
+CUstream makeStream(Cleanups &cleanups) {
+  CUstream stream = nullptr;
+  MEMOPT_DRIVER(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  cleanups.add(MEMOPT_FUNCTION(Driver, cuStreamDestroy), stream);
+  return stream;
+}
+
+CUevent makeEvent(Cleanups &cleanups) {
+  CUevent event = nullptr;
+  MEMOPT_DRIVER(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
+  cleanups.add(MEMOPT_FUNCTION(Driver, cuEventDestroy), event);
+  return event;
+}
+
 static int chooseOrdinal(int64_t localRank) {
   int count = 1;
   if (findGpu())
@@ -74,8 +88,7 @@ Device::Device(Peers &peers) : others(peers) {
   MEMOPT_DRIVER(cuMemAllocHost, &pinned, kStagingBytes);
   cleanups.add(MEMOPT_FUNCTION(Driver, cuMemFreeHost), pinned);
   staging = {static_cast<std::byte *>(pinned), kStagingBytes};
-  MEMOPT_DRIVER(cuStreamCreate, &queue, CU_STREAM_NON_BLOCKING);
-  cleanups.add(MEMOPT_FUNCTION(Driver, cuStreamDestroy), queue);
+  queue = makeStream(cleanups);
 }
 
 void Device::openMonitor(CUdevice device) {
@@ -135,23 +148,10 @@ Address Device::allocatePinned(int64_t size) {
   return pinnedArena.data();
 }
 
-std::span<std::byte> Device::allocateOutbox(int64_t size) {
-  void *memory = nullptr;
-  if (size > HostMemory().available / 2 ||
-      MEMOPT_FUNCTION(Driver, cuMemAllocHost)(&memory, size) != CUDA_SUCCESS)
-    return {};
-  cleanups.add(MEMOPT_FUNCTION(Driver, cuMemFreeHost), memory);
-  return outbox = {static_cast<std::byte *>(memory), static_cast<size_t>(size)};
-}
-
-static bool holds(std::span<const std::byte> range, const std::byte *address) {
-  return reinterpret_cast<uintptr_t>(address) -
-             reinterpret_cast<uintptr_t>(range.data()) <
-         range.size();
-}
-
 bool Device::waitIfPinned(Address address) const {
-  const bool isPinned = holds(pinnedArena, address);
+  const bool isPinned = reinterpret_cast<uintptr_t>(address) -
+                            reinterpret_cast<uintptr_t>(pinnedArena.data()) <
+                        pinnedArena.size();
   if (isPinned)
     synchronize();
   return isPinned;
@@ -211,11 +211,6 @@ void Device::write(Address to, std::span<const std::byte> data) {
   if (waitIfPinned(to)) {
     std::ranges::copy(data, to);
     return;
-  }
-  if (holds(outbox, data.data())) {
-    MEMOPT_DRIVER(cuMemcpyHtoDAsync, toDevicePointer(to), data.data(),
-                  data.size(), queue);
-    return synchronize();
   }
   for (size_t done = 0; done < data.size();) {
     const std::span piece = takeStaging(data.size() - done);

@@ -33,6 +33,10 @@ private:
   std::vector<std::function<void()>> actions;
 };
 
+CUstream makeStream(Cleanups &cleanups);
+/// It orders work, and keeps no time.
+CUevent makeEvent(Cleanups &cleanups);
+
 inline CUdeviceptr toDevicePointer(Address address) {
   return reinterpret_cast<CUdeviceptr>(address);
 }
@@ -61,9 +65,6 @@ public:
   /// Kernels can read pinned memory at the same address. There is one such
   /// range.
   Address allocatePinned(int64_t size);
-  /// Host memory that `write` sends without a copy between; empty if the host
-  /// will not pin that much. There is one such range.
-  std::span<std::byte> allocateOutbox(int64_t size);
   int64_t freeBytes() const;
   MemoryUse memoryUse() const;
   /// The figure of the new context, before its stack was trimmed.
@@ -90,7 +91,6 @@ private:
   int64_t usedBeforeStart = 0;
   int64_t startup = 0;
   std::span<std::byte> pinnedArena;
-  std::span<std::byte> outbox;
   /// Pinned host memory, handed out in order so that copies need not wait.
   std::span<std::byte> staging;
   size_t stagingUsed = 0;

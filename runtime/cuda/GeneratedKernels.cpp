@@ -64,6 +64,8 @@ public:
     };
   }
 
+  bool isReentrant() const override { return true; }
+
 private:
   Device &device;
   Cleanups cleanups;

@@ -18,6 +18,10 @@ public:
   /// Whether a kernel sets itself up in its first run, which therefore must not
   /// be captured. Such a kernel can run on any bytes.
   virtual bool needsRehearsal() const { return false; }
+  /// Whether two of its kernels may run at once.
+  virtual bool isReentrant() const { return false; }
+  /// Whether a prepared launch touches the workspace that was planned for it.
+  virtual bool usesWorkspace(const Launch & /*launch*/) const { return true; }
 };
 
 std::unique_ptr<KernelProvider> createGeneratedKernels(Device &device,

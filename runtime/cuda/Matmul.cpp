@@ -66,6 +66,8 @@ public:
                   workspaceBytes, stream);
   }
 
+  bool usesWorkspace() const { return workspaceBytes > 0; }
+
 private:
   template <typename T>
   void setAttribute(cublasLtMatmulDescAttributes_t attribute, T value) {
@@ -137,6 +139,7 @@ private:
     if (found == 0)
       fail("cuBLASLt has no kernel for ", signatureOf(launch));
     algorithm = best.algo;
+    workspaceBytes = best.workspaceSize;
   }
 
   cublasLtHandle_t handle;
@@ -163,6 +166,11 @@ public:
     return [this, &product](std::span<Address> addresses) {
       product.run(addresses, device.stream());
     };
+  }
+
+  bool isReentrant() const override { return true; }
+  bool usesWorkspace(const Launch &launch) const override {
+    return products.at(signatureOf(launch)).usesWorkspace();
   }
 
 private:

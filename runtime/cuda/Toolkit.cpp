@@ -70,7 +70,9 @@ std::vector<uint8_t> compileToCubin(const std::string &source,
   const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(
       &program, MEMOPT_FUNCTION(Nvrtc, nvrtcDestroyProgram));
 
-  const std::string target = concat("--gpu-architecture=sm_", architecture);
+  // Only this form of sm_90 has the products of warp groups.
+  const std::string target = concat("--gpu-architecture=sm_", architecture,
+                                    architecture == 90 ? "a" : "");
   const std::array options = {target.c_str(), "--std=c++17",
                               "--device-as-default-execution-space",
                               "--disable-warnings"};

@@ -25,6 +25,13 @@ constexpr uint32_t kProgramVersion = 1;
 /// Every buffer starts at a multiple of this, which cuBLASLt assumes.
 constexpr int64_t kAlignment = 256;
 
+/// The driver maps device memory in pages of this size.
+constexpr int64_t kPageBytes = int64_t{2} << 20;
+
+/// Collecting and uploading a smaller batch takes too little time to be worth
+/// hiding.
+constexpr int64_t kLargeBatchBytes = int64_t{1} << 20;
+
 /// The `buffer` of a view of the sequence 0, 1, 2, ...
 constexpr int32_t kSequence = -1;
 

@@ -240,6 +240,9 @@ void verifyProgram(const Program &program) {
               program.host_persistent_bytes >= 0 &&
               program.host_persistent_bytes <= program.host_bytes,
           "the persistent region is larger than the arena");
+  require(program.inbox_bytes >= 0 &&
+              program.inbox_bytes <= program.arena_bytes,
+          "the room for the next batch is larger than the arena");
   for (const auto &variable : program.variables)
     verifyVariable(*variable, program);
   for (const auto &entry : program.entries) {

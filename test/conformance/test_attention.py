@@ -47,12 +47,15 @@ CASES = {
     "small_blocks": Case(150, 150, size=24, dropout=0.5, pattern=lists(150, 12)),
     "wide_blocks": Case(300, 300, size=96, pattern=lists(300, 128)),
     "across": Case(70, 133, size=80, dropout=0.1),
+    "mostly_dropped": Case(192, 192, causal=True, dropout=0.7),
     "one_query": Case(1, 90),
     "causal_grouped": Case(136, 136, size=128, heads=4, causal=True),
 }
 # The architecture decides how the tiles multiply.
 CARDS = {
     "plain": (90, "fp32"),
+    "hopper": (90, "bf16"),
+    "hopper_fp16": (90, "fp16"),
     "ampere": (80, "bf16"),
     "ampere_fp16": (80, "fp16"),
     "turing": (75, "fp16"),

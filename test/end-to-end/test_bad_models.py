@@ -54,7 +54,7 @@ def test_external_data_stays_in_the_folder(location, tmp_path):
     (tmp_path / "secret").write_bytes(WEIGHT.tobytes())
     model = write_external(tmp_path / "model/model.onnx", location=location.format(tmp_path))
     (tmp_path / "model/link").symlink_to("../secret")
-    assert re.search("model.onnx.*(outside its|not inside the)", call("import", model, status=1))
+    assert re.search("model.onnx.*outside its folder", call("import", model, status=1))
 
 
 def test_a_hub_cache_works_through_its_links(tmp_path):

@@ -64,6 +64,23 @@ def test_losses_in_chunks(loss, device, tmp_path):
     assert report["savings"]["chunking"] >= 1000 * CLASSES * 4
 
 
+@pytest.mark.parametrize(
+    ("loss", "bias", "length"),
+    [
+        ("plain", True, 1010),
+        ("plain", False, 256),
+        ("shifted", True, 300),
+        ("soft cap", True, 1010),
+    ],
+)
+def test_classes_that_a_gpu_pads_get_no_share(loss, bias, length, device, tmp_path):
+    module, batch = Head(LOSSES[loss], CLASSES + 3, bias), make_batch(2, length)
+    model = export_plainly(module, batch, tmp_path / "model.onnx", dynamo=False)
+    check_gradients(module, batch, model, tmp_path, device, "--target=h100", "--precision=fp32")
+    call("opt", model, "-o", tmp_path / "plan.mlir", "--target=h100", "--budget=1GiB")
+    assert f"x{CLASSES + 8}xbf16" in (tmp_path / "plan.mlir").read_text()
+
+
 def test_a_tight_budget_takes_smaller_chunks_of_a_prime_length(tmp_path):
     module, batch = Head(plain), make_batch(1, 1531)
     model = export_plainly(module, batch, tmp_path / "model.onnx", dynamo=False)
@@ -80,9 +97,9 @@ def test_logits_that_are_needed_whole_stay_whole(tmp_path):
     )
 
 
-@pytest.mark.parametrize("length", [400, 367])
-def test_a_tied_head_with_an_adapter(length, device, tmp_path):
-    model = tiny_llama(vocab_size=CLASSES, tie_word_embeddings=True, num_hidden_layers=1)
+@pytest.mark.parametrize(("length", "classes"), [(400, CLASSES), (367, CLASSES + 1)])
+def test_a_tied_head_with_an_adapter(length, classes, device, tmp_path):
+    model = tiny_llama(vocab_size=classes, tie_word_embeddings=True, num_hidden_layers=1)
     rows = padded_rows(4, length)
     batch = {name: column[:3] for name, column in rows.items()}
     memopt.export(model, batch, tmp_path / "model.onnx")

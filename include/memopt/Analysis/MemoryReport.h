@@ -32,6 +32,9 @@ struct MemoryReport {
   double stepSeconds = 0;
   int64_t launches = 0;
   int64_t recomputedLaunches = 0;
+  /// The inputs, and how long the step waits for their upload.
+  int64_t batchBytes = 0;
+  double uploadSeconds = 0;
   /// What each GPU sends, and the time for that, which kernels partly hide.
   int64_t sentBytes = 0;
   double sendingSeconds = 0;

@@ -28,6 +28,11 @@ constexpr llvm::StringLiteral kSplitOutputs = "memopt.split_outputs";
 constexpr llvm::StringLiteral kNotes = "memopt.notes";
 constexpr llvm::StringLiteral kBudget = "memopt.budget_bytes";
 constexpr llvm::StringLiteral kArena = "memopt.arena_bytes";
+/// Room after the arena, into which the next batch is uploaded during a step.
+constexpr llvm::StringLiteral kInbox = "memopt.inbox_bytes";
+/// What the driver may take so that kernels run side by side; without it, they
+/// run in a row.
+constexpr llvm::StringLiteral kBranches = "memopt.branch_bytes";
 constexpr llvm::StringLiteral kPersistent = "memopt.persistent_bytes";
 constexpr llvm::StringLiteral kHost = "memopt.host_bytes";
 constexpr llvm::StringLiteral kHostPersistent = "memopt.host_persistent_bytes";

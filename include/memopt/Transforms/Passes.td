@@ -131,7 +131,9 @@ def FlattenLogits : ModulePass<"flatten-logits"> {
   let description = [{
     Needs a raised graph, not yet differentiated. Where a loss or an output
     reads a product that widens more than `rows` rows, views of the result move
-    to the product's input, which is padded if no chunk size divides it.
+    to the product's input, which is padded if no chunk size divides it. On a
+    GPU, a loss whose chunks have 512 rows or more gets hidden classes up to a
+    multiple of 8, which the fast products need.
   }];
   let options = [Option<"rows", "rows", "int64_t", "1024", "The most per chunk">,
                  Option<"batches", "batches", "int64_t", "1",

@@ -42,7 +42,7 @@ struct Accumulator {
 // One query and one key of one head.
 struct Pair {
   INLINE float score() const {
-    const float bias = of.bias(query, key) + of.listingBias(query, key);
+    const float bias = of.bias(query, key);
     if (bias == -infinity())
       return bias;
     return bias + kScale * dot<kKeySize>(

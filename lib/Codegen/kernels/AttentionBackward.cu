@@ -20,7 +20,7 @@ INLINE Slopes findSlopes(const Pair &pair) {
           kScale * share * (slope - meanSlopeOf(pair.of, pair.query))};
 }
 
-KERNEL NAME_queries(Arguments arguments) {
+INLINE void queries(const Arguments &arguments) {
   const Owner<kHeads, kQueries> own;
   if (own.batch >= kBatch)
     return;
@@ -43,7 +43,7 @@ KERNEL NAME_queries(Arguments arguments) {
   gradient.store(QueryGradient::at(arguments, own.batch, query, own.head));
 }
 
-KERNEL NAME_keys(Arguments arguments) {
+INLINE void keys(const Arguments &arguments) {
   const Owner<kKeyHeads, kKeys> own;
   if (own.batch >= kBatch)
     return;

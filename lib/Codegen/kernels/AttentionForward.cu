@@ -1,5 +1,5 @@
 // An online softmax (Milakov and Gimelshein, 2018) over 32 keys at a time.
-KERNEL NAME_forward(Arguments arguments) {
+INLINE void forward(const Arguments &arguments) {
   const Owner<kHeads, kQueries> own;
   if (own.batch >= kBatch)
     return;

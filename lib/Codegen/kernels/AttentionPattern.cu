@@ -43,20 +43,33 @@ struct Head {
     return kBlockSize == 0 ? 0 : logf(countListings(query, key));
   }
 
-  // The rest of what is added. Minus infinity where the key is hidden, or
-  // either is past the end.
+  INLINE Bias::Element loadBias(int query, int key) const {
+    if constexpr (!kHasBias)
+      return {};
+    return Bias::at(arguments, batch, head,
+                    min(query, kLastQuery))[min(key, kLastKey)];
+  }
+
+  // Minus infinity where the key is hidden or past the end.
+  static INLINE float decodeBias(Bias::Element loaded, int key) {
+    const float bias = widen(loaded);
+    return key > kLastKey || bias <= kHiddenBias ? -infinity() : bias;
+  }
+
+  INLINE float storedBias(int query, int key) const {
+    return decodeBias(loadBias(query, key), key);
+  }
+
+  // All that is added to the score of one pair.
   INLINE float bias(int query, int key) const {
-    float bias = 0;
-    if constexpr (kHasBias)
-      bias = widen(Bias::at(arguments, batch, head,
-                            min(query, kLastQuery))[min(key, kLastKey)]);
-    const bool isHidden = query > kLastQuery || key > kLastKey ||
-                          !areNear(query, query, key, key) ||
-                          bias <= kHiddenBias;
-    return isHidden ? -infinity() : bias;
+    return query > kLastQuery || !areNear(query, query, key, key)
+               ? -infinity()
+               : storedBias(query, key) + listingBias(query, key);
   }
 
   INLINE i64 randomKey() const {
+    if constexpr (kDropThreshold == 0)
+      return 0;
     return widen(*RandomKeys::at(arguments, batch, head));
   }
 
@@ -70,6 +83,14 @@ struct Head {
     return (!kCausal || key <= lastQuery) &&
            (kReach == 0 || lastKey > kLastQuery ||
             (key - lastQuery <= kReach && query - lastKey <= kReach));
+  }
+
+  // Whether each of these queries is near each of these keys.
+  static INLINE bool areAllNear(int query, int lastQuery, int key, int lastKey) {
+    constexpr int kReach = kWindow;
+    return (!kCausal || lastKey <= query) &&
+           (kReach == 0 || key > kLastQuery ||
+            (lastKey - query <= kReach && lastQuery - key <= kReach));
   }
 };
 

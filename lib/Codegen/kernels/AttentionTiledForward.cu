@@ -1,15 +1,19 @@
-KERNEL NAME_forward(Arguments arguments) {
+INLINE void forward(const Arguments &arguments) {
   __shared__ Tile<kOwn> queries;
   __shared__ KeySteps steps;
   const Owner<kHeads, kQueries, kCausal> own;
   const Head head{arguments, own.batch, own.head};
-  loadOwn<Query, kQueries>(queries, arguments, own.batch, own.head, own.first);
+  Staged<kOwn> ownQueries;
+  ownQueries.load<Query, kQueries>(arguments, own.batch, own.head, own.first);
+  const auto start = [&] { ownQueries.store(queries); };
 
+  Keeps<kOwn, kStep> keeps;
   Strip<kDepth> output;
   float largest[2] = {-infinity(), -infinity()}, total[2] = {};
-  steps.forEach(head, own.first, [&](int firstKey) {
-    Strip<kStep> weights =
-        scoreStep<false>(head, queries, own.first, steps.keys, firstKey);
+  steps.forEach(head, own.first, keeps, output, start, [&](int firstKey) {
+    Strip<kStep> weights = multiplyRows(queries, steps.keys);
+    awaitProducts(weights);
+    steps.score(weights, head, own.first, firstKey);
     float next[2] = {largest[0], largest[1]}, shrink[2];
     EACH_OF(kStep) next[e / 2] = fmaxf(next[e / 2], weights.at[n][e]);
   UNROLL for (int row = 0; row < 2; ++row) {
@@ -23,7 +27,7 @@ KERNEL NAME_forward(Arguments arguments) {
     EACH_OF(kStep) {
       const float weight = twoToThe(weights.at[n][e] - next[e / 2]);
       total[e / 2] += weight;
-      weights.at[n][e] = weight * steps.keeps.gain(rowOf(e), columnOf(n, e));
+      weights.at[n][e] = keeps.keep(weight, rowOf(e), columnOf(n, e));
     }
     mixRows(output, weights, steps.values);
   });
@@ -34,7 +38,7 @@ KERNEL NAME_forward(Arguments arguments) {
     if (lane() % 4 == 0 && query < kQueries)
       *LogSumExp::at(arguments, own.batch, own.head, query) =
           largest[row] / kLog2E + logf(sum);
-    total[row] = sum == 0 ? 0 : 1 / sum;
+    total[row] = sum == 0 ? 0 : kGain / sum;
   }
   EACH_OF(kDepth) output.at[n][e] *= total[e / 2];
   storeStrip<Output, kQueries>(output, arguments, own.batch, own.head,

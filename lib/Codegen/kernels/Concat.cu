@@ -1,6 +1,9 @@
-KERNEL NAME_concat(Arguments arguments) {
-  const u64 position = globalThread();
-  if (position < kCount)
-    copyElement(Result::at(arguments)[position], arguments, position / kSpan,
-                position % kSpan);
+// One thread copies one pack, which lies within one input.
+INLINE void concat(const Arguments &arguments) {
+  if (globalThread() * kWidth >= kCount)
+    return;
+  const Index position = globalThread() * kWidth;
+  decltype(widen(Result::Element())) values[kWidth];
+  loadPart(values, arguments, position / Index{kSpan}, position % Index{kSpan});
+  storePack(Result::at(arguments) + position, values);
 }

@@ -1,5 +1,5 @@
 // One warp scans one row, 32 elements at a time.
-KERNEL NAME_cumsum(Arguments arguments) {
+INLINE void cumsum(const Arguments &arguments) {
   const u64 row = globalThread() / 32;
   const int lane = threadIdx.x % 32;
   if (row >= kRows)

@@ -14,7 +14,7 @@ INLINE float scaleOf(const unsigned char *stored, u64 block) {
 }
 
 // A thread asks for all its packs before it needs the first.
-KERNEL NAME_dequantize(Arguments arguments) {
+INLINE void dequantize(const Arguments &arguments) {
   using Codes = Pack<unsigned char, kIsInt8 ? kWidth : (kWidth + 1) / 2>;
   const unsigned char *stored = Stored::at(arguments);
   __shared__ float book[16];

@@ -1,5 +1,5 @@
 // One thread copies one pack of a row.
-KERNEL NAME_gather(Arguments arguments) {
+INLINE void gather(const Arguments &arguments) {
   const u64 first = globalThread() * kWidth;
   if (first >= kOuter * kIndices * kInner)
     return;

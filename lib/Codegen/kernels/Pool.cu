@@ -11,7 +11,7 @@ INLINE int startOf(int window) {
   return window * Axis::kStride - Axis::kPadding;
 }
 
-KERNEL NAME_pool(Arguments arguments) {
+INLINE void pool(const Arguments &arguments) {
   if (globalThread() >= kBatch * kWindows * kPacks)
     return;
   const Index thread = globalThread();

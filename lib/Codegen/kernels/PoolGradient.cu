@@ -17,7 +17,7 @@ INLINE void forEachReader(int at, Visitor visit) {
   }
 }
 
-KERNEL NAME_pool(Arguments arguments) {
+INLINE void pool(const Arguments &arguments) {
   if (globalThread() >= kBatch * kPositions * kPacks)
     return;
   const Index thread = globalThread();

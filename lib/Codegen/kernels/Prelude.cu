@@ -11,11 +11,22 @@ struct f16 {
   unsigned short bits;
 };
 
+// A program that is planned for another card keeps to that card's instructions.
+#define HAS_WARP_GROUPS (PLANNED_ARCH == 900 && __CUDA_ARCH__ == 900)
+
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
-// Without the 1, the compiler spills to gain occupancy, and any stack costs
-// memory for every thread that the chip can hold.
-#define KERNEL extern "C" __global__ void __launch_bounds__(kThreads, 1)
+// Unless it is told how many blocks must fit a multiprocessor, the compiler
+// spills to gain occupancy, and any stack costs memory for every thread that
+// the chip can hold.
+#define KERNEL(blocks)                                                         \
+  extern "C" __global__ void __launch_bounds__(kThreads, blocks)
+// A kernel that indexes its arguments would otherwise copy them to its stack.
+#if __CUDA_ARCH__ >= 700
+#define IN_PLACE __grid_constant__
+#else
+#define IN_PLACE
+#endif
 // Over the elements that a thread of a fused kernel holds.
 #define EACH_CHUNK UNROLL for (int k = 0; k < kChunks; ++k)
 #define EACH_IN_PACK UNROLL for (int j = 0; j < kWidth; ++j)
@@ -48,15 +59,24 @@ template <typename Stored, typename Wide>
 INLINE void narrow(Stored &to, Wide x) {
   to = static_cast<Stored>(x);
 }
+
+// Rounding two values takes a quarter of the time of the instruction for one.
+INLINE u32 packBf16(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  const auto round = [](float x) {
+    const u32 bits = __float_as_uint(x);
+    return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  };
+  return round(high) << 16 | round(low);
+#endif
+}
 template <typename Wide>
 INLINE void narrow(bf16 &to, Wide x) {
-  const float wide = x;
-#if __CUDA_ARCH__ >= 800
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"(wide));
-#else
-  const u32 bits = __float_as_uint(wide);
-  to.bits = wide != wide ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-#endif
+  to.bits = packBf16(x, 0);
 }
 template <typename Wide>
 INLINE void narrow(f16 &to, Wide x) {
@@ -68,6 +88,10 @@ INLINE Wide roundTo(Wide x) {
   Stored stored;
   narrow(stored, x);
   return widen(stored);
+}
+template <>
+INLINE float roundTo<bf16>(float x) {
+  return __uint_as_float(packBf16(0, x));
 }
 
 // Neighbouring elements, moved 16 bytes at a time.
@@ -82,11 +106,27 @@ INLINE void loadPack(Wide (&to)[Width], const T *from) {
   UNROLL for (int j = 0; j < Width; ++j) to[j] = widen(pack.values[j]);
 }
 
+INLINE void prefetch(const void *address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 template <typename Wide, int Width, typename T>
 INLINE void storePack(T *to, const Wide (&from)[Width]) {
   Pack<T, Width> pack;
   UNROLL for (int j = 0; j < Width; ++j) narrow(pack.values[j], from[j]);
   *reinterpret_cast<Pack<T, Width> *>(to) = pack;
+}
+
+template <int Width>
+INLINE void storePack(bf16 *to, const float (&from)[Width]) {
+  if constexpr (Width == 1) {
+    narrow(*to, from[0]);
+  } else {
+    Pack<u32, Width / 2> pack;
+    UNROLL for (int j = 0; j < Width; j += 2)
+      pack.values[j / 2] = packBf16(from[j], from[j + 1]);
+    *reinterpret_cast<Pack<u32, Width / 2> *>(to) = pack;
+  }
 }
 
 // One of a kernel's arguments, with the strides of its leading axes.
@@ -114,6 +154,12 @@ struct Max {
   INLINE T operator()(T a, T b) const {
     return a > b || a != a ? a : b;
   }
+#if __CUDA_ARCH__ >= 800
+  INLINE float operator()(float a, float b) const {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
 };
 struct Min {
   template <typename T>
@@ -166,35 +212,47 @@ INLINE void storeColumnSums(T *to, i64 count, const float (&sums)[Width]) {
   }
 }
 
-// Eight draws of 16 bits: the values of RandomDraws in format/Random.h.
+// Eight draws of 16 bits, those from index 8 * `counter` on: the values of
+// RandomDraws in format/Random.h.
 struct Draws {
-  INLINE Draws(i64 key, u64 index) {
-    u32 a = index / 8, b = index / 8 >> 32, c = 0, d = 0;
+  INLINE Draws(i64 key, u64 counter) {
+    u32 a = counter, b = counter >> 32, c = 0, d = 0;
     u32 keyLow = key, keyHigh = static_cast<u64>(key) >> 32;
     UNROLL for (int round = 0; round < 7; ++round) {
-      const u64 first = 0xD2511F53ULL * a, second = 0xCD9E8D57ULL * c;
-      a = static_cast<u32>(second >> 32) ^ b ^ keyLow;
-      b = second;
-      c = static_cast<u32>(first >> 32) ^ d ^ keyHigh;
-      d = first;
+      const uint2 first = multiply(0xD2511F53, a), second = multiply(0xCD9E8D57, c);
+      a = second.y ^ b ^ keyLow;
+      b = second.x;
+      c = first.y ^ d ^ keyHigh;
+      d = first.x;
       keyLow += 0x9E3779B9;
       keyHigh += 0xBB67AE85;
     }
-    low = u64{b} << 32 | a;
-    high = u64{d} << 32 | c;
+    pairs = {a, b, c, d};
+  }
+  INLINE u32 pairAt(u32 index) const {
+    return index < 2 ? (index == 0 ? pairs.x : pairs.y) : (index == 2 ? pairs.z : pairs.w);
   }
   INLINE i64 operator[](u32 slot) const {
-    return (slot < 4 ? low : high) >> slot % 4 * 16 & 0xFFFF;
+    return pairAt(slot / 2) >> slot % 2 * 16 & 0xFFFF;
   }
-  u64 low, high;
+
+  // Written in C++, this can become a product of 64-bit numbers.
+  static INLINE uint2 multiply(u32 a, u32 b) {
+    uint2 halves;
+    asm("{ .reg .u64 wide; mul.wide.u32 wide, %2, %3; mov.b64 {%0, %1}, wide; }"
+        : "=r"(halves.x), "=r"(halves.y) : "r"(a), "r"(b));
+    return halves;
+  }
+
+  uint4 pairs;
 };
 
-INLINE i64 draw(i64 key, u64 index) { return Draws(key, index)[index % 8]; }
+INLINE i64 draw(i64 key, u64 index) { return Draws(key, index / 8)[index % 8]; }
 
 // `first` is a multiple of `Width`, which divides 8.
 template <int Width>
 INLINE void drawPack(i64 (&to)[Width], i64 key, u64 first) {
-  const Draws draws(key, first);
+  const Draws draws(key, first / 8);
   UNROLL for (int j = 0; j < Width; ++j)
     to[j] = draws[(Width == 8 ? 0 : first % 8) + j];
 }

@@ -1,11 +1,11 @@
-KERNEL NAME_clear(Arguments arguments) {
+INLINE void clear(const Arguments &arguments) {
   const float zeros[kWidth] = {};
   if (globalThread() * kWidth < kOuter * kEntries * kInner)
     storePack(Table::at(arguments) + globalThread() * kWidth, zeros);
 }
 
 // Atomic, so the last bits of a repeated index's sum vary from run to run.
-KERNEL NAME_add(Arguments arguments) {
+INLINE void add(const Arguments &arguments) {
   const u64 position = globalThread();
   if (position >= kOuter * kIndices * kInner)
     return;

@@ -1,36 +1,46 @@
-// `packed` elements can be read 16 bytes at a time.
+// Of the chunk that starts at `first`. `packed` elements can be read 16 bytes
+// at a time.
 template <typename T>
-INLINE float sumSquares(const void *address, u64 count, u64 packed) {
+INLINE float sumSquares(const void *address, u64 first, u64 count, u64 packed) {
   const T *data = static_cast<const T *>(address);
   float sum = 0;
-  for (u64 i = globalThread() * 8; i < packed; i += kBlocks * kThreads * 8) {
-    float values[8];
-    loadPack(values, data + i);
-  UNROLL for (int j = 0; j < 8; ++j) sum += values[j] * values[j];
+  if (first + kChunkSize <= packed) {
+    constexpr int kWidth = 16 / sizeof(T);
+  UNROLL for (int start = 0; start < kChunkSize; start += kThreads * kWidth) {
+      float values[kWidth];
+      loadPack(values, data + first + start + threadIdx.x * kWidth);
+      EACH_IN_PACK sum += values[j] * values[j];
+    }
+    return sum;
   }
-  for (u64 i = packed + globalThread(); i < count; i += kBlocks * kThreads)
+#pragma unroll 8
+  for (u64 i = first + threadIdx.x; i < min(count, first + u64{kChunkSize}); i += kThreads)
     sum += widen(data[i]) * widen(data[i]);
   return sum;
 }
 
-// Every block takes a share of every tensor.
-KERNEL NAME_partial(const Arguments arguments) {
+// The blocks take the chunks of all tensors in turn.
+INLINE void partial(const Arguments &arguments) {
   float sum = 0;
-  for (int i = 0; i < kTensors; ++i) {
+  int i = 0;
+  for (u64 chunk = blockIdx.x; chunk < kFirstChunks[kTensors]; chunk += kBlocks) {
+    while (kFirstChunks[i + 1] <= chunk)
+      i += i + 16 < kTensors && kFirstChunks[i + 16] <= chunk ? 16 : 1;
     const void *data = arguments.at[i];
+    const u64 first = (chunk - kFirstChunks[i]) * kChunkSize;
     if (kTypes[i] == kBf16)
-      sum += sumSquares<bf16>(data, kCounts[i], kPacked[i]);
+      sum += sumSquares<bf16>(data, first, kCounts[i], kPacked[i]);
     else if (kTypes[i] == kF16)
-      sum += sumSquares<f16>(data, kCounts[i], kPacked[i]);
+      sum += sumSquares<f16>(data, first, kCounts[i], kPacked[i]);
     else
-      sum += sumSquares<float>(data, kCounts[i], kPacked[i]);
+      sum += sumSquares<float>(data, first, kCounts[i], kPacked[i]);
   }
   sum = reduceThreads<kThreads>(sum, Sum());
   if (threadIdx.x == 0)
     Partials::at(arguments)[blockIdx.x] = sum;
 }
 
-KERNEL NAME_total(Arguments arguments) {
+INLINE void total(const Arguments &arguments) {
   float sum = 0;
   for (int i = threadIdx.x; i < kBlocks; i += kThreads)
     sum += Partials::at(arguments)[i];

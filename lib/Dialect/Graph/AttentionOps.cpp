@@ -111,9 +111,12 @@ void chooseAttentionKernel(Op op, const Target &target) {
   const bool suitsTiles = target.isGpu() && !elementOf(op.getQuery()).isF32() &&
                           n.keySize == n.valueSize && n.keySize % 8 == 0 &&
                           n.keySize <= 128;
-  op.setCudnn(suitsTiles && target.hasCudnnAttention && op.getWindow() == 0 &&
-              !op.getBlocks() && n.queries > 1 && n.keys > 1 &&
-              (!op.getBias() || n.keys % 8 == 0));
+  // Dropout slows cuDNN more than it slows our products by warp groups.
+  const bool tilesAreFaster =
+      target.architecture == 90 && n.keySize == 64 && op.getDropout() > 0;
+  op.setCudnn(suitsTiles && !tilesAreFaster && target.hasCudnnAttention &&
+              op.getWindow() == 0 && !op.getBlocks() && n.queries > 1 &&
+              n.keys > 1 && (!op.getBias() || n.keys % 8 == 0));
   op.setTiled(suitsTiles && !op.getCudnn());
   if (op.getTiled() && target.architecture >= 75)
     op.setMmaDepth(target.architecture >= 80 ? 16 : 8);
@@ -139,7 +142,7 @@ double countKeysVisited(Op op) {
 template <typename Op>
 double attentionFlops(Op op) {
   const Sizes n(op);
-  const double slowdown = !op.getTiled() ? 1 : op.getMmaDepth() > 0 ? 9 : 30;
+  const double slowdown = !op.getTiled() ? 1 : op.getMmaDepth() > 0 ? 4 : 30;
   return 2 * slowdown * countKeysVisited(op) *
          static_cast<double>(n.batch * n.heads * n.queries) *
          static_cast<double>(n.keySize + n.valueSize);

@@ -1,4 +1,5 @@
 #include "memopt/Dialect/Graph/Builder.h"
+#include "memopt/Support/Registers.h"
 
 #include "format/Error.h"
 
@@ -59,7 +60,10 @@ void MatmulOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
     out.add(getBias(), [&] { return narrow; });
   else if (getBias())
     out.add(getBias(), [&] {
-      return b.reshape(b.reduce(Reduction::Sum, cotangent, 0),
+      // A kernel over rows this long cannot sum columns too, so it would store
+      // the cotangent in f32 for that sum alone.
+      const bool isLong = shapeOf(cotangent).back() > kMostColumnsInRegisters;
+      return b.reshape(b.reduce(Reduction::Sum, isLong ? narrow : cotangent, 0),
                        shapeOf(getBias()));
     });
   // The weight's gradient comes first, since it frees the saved activation.
@@ -125,7 +129,17 @@ void MatmulOp::specialize(const Target &target) {
 int64_t MatmulOp::getWorkspaceBytes() { return getWorkspace(); }
 
 double MatmulOp::getFlops() {
-  return 2.0 * static_cast<double>(countOf(getResult())) *
+  const auto hasUnalignedRows = [](Value matrix) {
+    const std::optional<Shape> strides = layoutOf(matrix).strides();
+    return strides && std::max(strides->back(), strides->end()[-2]) % 8 != 0;
+  };
+  // The fast kernels for 16 bits need rows that start at multiples of 16 bytes.
+  const bool isSlow =
+      !elementOf(getLhs()).isF32() &&
+      (hasUnalignedRows(getLhs()) || hasUnalignedRows(getRhs()) ||
+       hasUnalignedRows(getResult()));
+  return (isSlow ? 2.7 : 1.0) * 2.0 *
+         static_cast<double>(countOf(getResult())) *
          static_cast<double>(shapeOf(getLhs()).back());
 }
 

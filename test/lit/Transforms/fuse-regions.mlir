@@ -4,15 +4,15 @@
 
 // A row reduction, its broadcast and a sum down the columns are one kernel. The
 // bf16 value is never stored, but is still rounded. A second kernel adds up the
-// 8 parts of the column sum.
+// 16 parts of the column sum.
 // CHECK-LABEL: @reductions
-// CHECK: graph.fused %{{.*}} attributes {columns = 8 : i64, parts = 8 : i64, rows = 128 : i64} : (tensor<128x8xf32>) -> (tensor<128x8xf32>, tensor<8x8xf32>)
+// CHECK: graph.fused %{{.*}} attributes {columns = 8 : i64, parts = 16 : i64, rows = 128 : i64} : (tensor<128x8xf32>) -> (tensor<128x8xf32>, tensor<16x8xf32>)
 // CHECK: math.exp
 // CHECK-NEXT: graph.round %{{.*}} to bf16
 // CHECK-NEXT: graph.row_reduce sum
 // CHECK-NEXT: arith.divf
 // CHECK-NEXT: graph.column_sum
-// CHECK: graph.fused {{.*}} (tensor<8x8xf32>) -> tensor<1x8xf32>
+// CHECK: graph.fused {{.*}} (tensor<16x8xf32>) -> tensor<1x8xf32>
 // CHECK-NOT: graph.fused
 graph.entry @reductions {
   %x = graph.input "x" : !x

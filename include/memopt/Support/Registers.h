@@ -1,0 +1,14 @@
+#ifndef MEMOPT_SUPPORT_REGISTERS_H
+#define MEMOPT_SUPPORT_REGISTERS_H
+
+#include <cstdint>
+
+namespace memopt {
+
+/// A fused kernel reads a longer row again for each reduction, and then cannot
+/// also sum columns.
+constexpr int64_t kMostColumnsInRegisters = 8192;
+
+} // namespace memopt
+
+#endif
