@@ -31,7 +31,8 @@ def freeze(folder, work):
     text = (folder / "model.mlir").read_text().replace(str(work), "/absent")
     (folder / "model.mlir").write_text(text)
     # For this card a program holds its kernels as source only, which is smaller.
-    options = ("--target=v100", "--precision=fp32", "--budget=min")
+    # The budget must also hold on the GPU that runs the tests.
+    options = ("--target=v100", "--precision=fp32", "--budget=1GiB")
     call("compile", folder / "model.mlir", *options, "-o", folder / "model.mopt")
     tensors = model.state_dict() | dict(model.named_buffers())
     weights = write_rows(tensors, folder / "weights.safetensors")
