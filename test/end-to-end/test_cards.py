@@ -8,7 +8,7 @@ import memopt
 import pytest
 
 from long_models import make_example, tiny_longformer
-from models import padded_rows, torch_gradients
+from models import padded_rows, tiny_llama, torch_gradients
 from tools import HAS_CUDA, Run, call, compile_model, write_rows
 
 
@@ -37,6 +37,28 @@ def compile_for(architecture, model, folder, *options):
 def test_kernels_compile(architecture, longformer, tmp_path):
     program = compile_for(architecture, longformer, tmp_path, "--lora-rank=4", "--quantize=nf4")
     assert re.search(b"-arch sm_%da? " % architecture, program)
+
+
+@pytest.mark.parametrize(
+    ("size", "is_masked", "dropout", "kernel"),
+    [
+        (16, False, 0.0, "tiled"),
+        (16, True, 0.0, "cudnn"),
+        (64, True, 0.1, "tiled"),
+        (128, False, 0.0, "cudnn"),
+    ],
+)
+def test_the_attention_of_an_h100(size, is_masked, dropout, kernel, tmp_path):
+    sizes = {"hidden_size": 2 * size, "num_attention_heads": 2, "num_key_value_heads": 2}
+    model = tiny_llama(num_hidden_layers=1, attention_dropout=dropout, **sizes)
+    rows = padded_rows(2, 24)
+    if not is_masked:
+        del rows["attention_mask"]
+    memopt.export(model, rows, tmp_path / "model.onnx")
+    plan = tmp_path / "plan.mlir"
+    call("opt", tmp_path / "model.onnx", "-o", plan, "--target=h100", "--budget=1GiB")
+    (options,) = re.findall(r'"attention_grad" ({[^}]*})', plan.read_text())
+    assert kernel in options
 
 
 def open_cuda_12_nvrtc():
