@@ -280,3 +280,6 @@ attention("one_head", 32, 32, key_mask(32), heads=1, key_heads=1)
 attention("grouped", 136, 136, key_mask(136), heads=4, causal=True, size=128)
 attention("dense_mask", 16, 16, integers(3, 4, 1, 16, 16) > 0)
 attention("dense_bias", 16, 24, integers(5, 4, 2, 16, 24) / 2)
+# With such lengths, our tiles take a bias for each pair.
+attention("dense_bias_odd_length", 16, 21, integers(5, 4, 2, 16, 21) / 2)
+attention("dense_bias_odd_length_wide", 70, 67, integers(5, 4, 2, 70, 67) / 2, size=64)

@@ -47,7 +47,8 @@ CASES = {
     "small_blocks": Case(150, 150, size=24, dropout=0.5, pattern=lists(150, 12)),
     "wide_blocks": Case(300, 300, size=96, pattern=lists(300, 128)),
     "across": Case(70, 133, size=80, dropout=0.1),
-    "mostly_dropped": Case(192, 192, causal=True, dropout=0.7),
+    "mostly_dropped": Case(192, 192, dropout=0.7),
+    "causal": Case(192, 192, causal=True),
     "one_query": Case(1, 90),
     "causal_grouped": Case(136, 136, size=128, heads=4, causal=True),
 }

@@ -36,7 +36,8 @@ def compile_for(architecture, model, folder, *options):
 @pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 120])
 def test_kernels_compile(architecture, longformer, tmp_path):
     program = compile_for(architecture, longformer, tmp_path, "--lora-rank=4", "--quantize=nf4")
-    assert re.search(b"-arch sm_%da? " % architecture, program)
+    suffix = "a" if architecture == 90 else ""
+    assert f"-arch sm_{architecture}{suffix} ".encode() in program
 
 
 @pytest.mark.parametrize(
