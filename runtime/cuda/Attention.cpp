@@ -88,12 +88,13 @@ private:
 
   int64_t extraId(Extra extra) const { return std::ssize(views) + extra; }
 
-  /// With a bias, cuDNN's backward pass scores the unused end of its last tile
-  /// of keys, which gives NaN for a query that sees little or nothing. Passing
-  /// the full lengths as padding prevents that. They start the workspace.
+  /// cuDNN's backward pass scores the unused end of its last tile of keys,
+  /// which can give NaN. Passing the full lengths as padding prevents that.
+  /// They start the workspace. Without ours, cudnn-frontend adds its own up to
+  /// cuDNN 9.15.0, copied from host memory that is freed before a graph
+  /// replays.
   int64_t bytesPerLengths() const {
-    const bool isNeeded =
-        form.isGradient && form.bias >= 0 && form.keys % 128 != 0;
+    const bool isNeeded = form.isGradient && form.keys % 128 != 0;
     return isNeeded ? ceilDiv(4 * form.batch, kAlignment) * kAlignment : 0;
   }
 

@@ -115,7 +115,7 @@ void chooseAttentionKernel(Op op, const Target &target) {
   const bool tilesAreFaster =
       target.architecture == 90 && n.keySize == 64 && op.getDropout() > 0;
   // In a CUDA graph, cuDNN's kernels for such heads have hung, faulted and
-  // given NaN at short lengths.
+  // given NaN at short lengths. The remedy is untested; see docs/limits.md.
   const bool cudnnIsUnsafe =
       target.architecture == 90 && n.keySize <= 64 && !op.getBias();
   op.setCudnn(suitsTiles && target.hasCudnnAttention && !tilesAreFaster &&
