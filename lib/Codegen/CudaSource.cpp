@@ -17,6 +17,10 @@ void CudaSource::define(std::string_view name, int64_t value) {
   line("constexpr i64 ", name, " = ", value, ";");
 }
 
+void CudaSource::defineIndex(int64_t reach) {
+  line("using Index = ", reach < INT32_MAX ? "u32" : "u64", ";");
+}
+
 void CudaSource::defineView(std::string_view name, int64_t position) {
   const View &view = *views.at(position);
   text += concat("using ", name, " = View<", position, ", ",

@@ -24,6 +24,8 @@ struct CudaSource {
     text += concat(parts..., "\n");
   }
   void define(std::string_view name, int64_t value);
+  /// Defines `Index` as the narrowest type for values up to `reach`.
+  void defineIndex(int64_t reach);
   /// Names the view at a position of viewsOf(launch).
   void defineView(std::string_view name, int64_t position);
 

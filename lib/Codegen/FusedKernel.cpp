@@ -196,8 +196,7 @@ private:
   }
 
   void writeHeader() {
-    const int64_t reach = std::max(form.rows * form.columns, reachOf(launch));
-    source.line("using Index = ", reach < INT32_MAX ? "u32" : "u64", ";");
+    source.defineIndex(std::max(form.rows * form.columns, reachOf(launch)));
     for (const auto &[name, value] :
          {std::pair("kRows", form.rows), std::pair("kColumns", form.columns),
           std::pair("kHeight", tiling.height),

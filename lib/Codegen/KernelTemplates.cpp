@@ -61,8 +61,7 @@ CudaSource generateConcat(const Launch &launch) {
   for (const auto &input : launch.inputs)
     width = std::min(width, packWidthOf(countElements(input->shape) / outer));
   CudaSource source(launch, kThreads);
-  source.line("using Index = ", reachOf(launch) < INT32_MAX ? "u32" : "u64",
-              ";");
+  source.defineIndex(reachOf(launch));
   source.define("kCount", count);
   source.define("kSpan", count / outer);
   source.define("kWidth", width);
@@ -179,7 +178,7 @@ CudaSource generatePool(const Launch &launch) {
   const int64_t threads =
       form.batch * (form.isGradient ? form.positions : form.windows) * packs;
   CudaSource source(launch, kThreads);
-  source.line("using Index = ", threads < INT32_MAX ? "u32" : "u64", ";");
+  source.defineIndex(threads);
   source.define("kBatch", form.batch);
   source.define("kPositions", form.positions);
   source.define("kWindows", form.windows);

@@ -119,8 +119,7 @@ int64_t Target::overheadOf(int64_t launches, int64_t pinnedBytes) const {
 }
 
 int64_t Target::runningBytes(int64_t plannedBytes) const {
-  return isGpu() ? runtimeBytes + ceilDiv(plannedBytes, kPageBytes) * kPageBytes
-                 : plannedBytes;
+  return isGpu() ? runtimeBytes + roundToPages(plannedBytes) : plannedBytes;
 }
 
 int64_t Target::plannedLimit(int64_t runningBytes) const {

@@ -1,6 +1,5 @@
 #include "Overlap.h"
 
-#include "format/Error.h"
 #include "format/Program.h"
 #include "memopt/Analysis/MemoryReport.h"
 #include "memopt/Support/Module.h"
@@ -9,10 +8,6 @@
 using namespace mlir;
 
 namespace memopt {
-
-static int64_t roundToPages(int64_t bytes) {
-  return ceilDiv(bytes, kPageBytes) * kPageBytes;
-}
 
 void overlapUpload(OwningOpRef<ModuleOp> &planned, int64_t limit,
                    function_ref<OwningOpRef<ModuleOp>(int64_t)> planFor) {
@@ -34,7 +29,7 @@ void overlapKernels(ModuleOp planned, int64_t limit) {
   constexpr int64_t kBytesPerLaunch = int64_t{28} * 1024;
   int64_t launches = 0;
   for (exec::EntryOp entry : planned.getOps<exec::EntryOp>())
-    if (entry.getSymName().split('/').first == StringRef(entries::kTrain))
+    if (entries::kindOf(entry.getSymName()) == entries::kTrain)
       entry.walk(
           [&](exec::LaunchOp launch) { launches += exec::turnsOf(launch); });
   const int64_t bytes = roundToPages(launches * kBytesPerLaunch);

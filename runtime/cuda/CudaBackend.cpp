@@ -39,7 +39,7 @@ public:
       return;
     }
     const int64_t size = checkedSum(program.arena_bytes, program.inbox_bytes);
-    checkRoomFor(checkedProduct(ceilDiv(size, kPageBytes), kPageBytes));
+    checkRoomFor(roundToPages(size));
     arena = device.allocate(size);
     if (const int64_t batch = measureBatch(program); batch >= kLargeBatchBytes)
       pipe.emplace(device, batch,
@@ -48,7 +48,7 @@ public:
     rehearse();
     // Only training is worth a graph's memory.
     for (const auto &entry : program.entries) {
-      if (kindOf(*entry) == entries::kTrain)
+      if (entries::kindOf(entry->name) == entries::kTrain)
         training
             .try_emplace(entry.get(), device,
                          [&] {
@@ -255,13 +255,10 @@ private:
     const auto add = [&](const View &view, bool writes) {
       if (view.buffer == kSequence)
         return;
-      int64_t last = 0;
-      for (size_t axis = 0; axis < view.shape.size(); ++axis)
-        last += (view.shape[axis] - 1) * view.strides[axis];
       const auto begin =
           std::bit_cast<uintptr_t>(Backend::addressOf(entry, view, step.turn));
       accesses.push_back(
-          {begin, begin + (last + 1) * sizeOf(view.dtype), writes});
+          {begin, begin + extentOf(view) * sizeOf(view.dtype), writes});
     };
     for (const auto &input : launch.inputs)
       add(*input, false);

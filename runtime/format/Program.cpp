@@ -86,6 +86,10 @@ Program loadProgram(const std::filesystem::path &path) {
   return parseProgram(MappedFile(path).text(), concat(path));
 }
 
+int64_t roundToPages(int64_t bytes) {
+  return checkedSum(bytes, kPageBytes - 1) / kPageBytes * kPageBytes;
+}
+
 int64_t bytesOf(const Variable &variable) {
   return checkedProduct(variable.share > 0 ? variable.share
                                            : countElements(variable.shape),
@@ -94,6 +98,14 @@ int64_t bytesOf(const Variable &variable) {
 
 int64_t bytesOf(const View &view) {
   return checkedProduct(countElements(view.shape), sizeOf(view.dtype));
+}
+
+int64_t extentOf(const View &view) {
+  int64_t extent = 1;
+  for (size_t axis = 0; axis < view.shape.size(); ++axis)
+    extent = checkedSum(
+        extent, checkedProduct(view.shape[axis] - 1, view.strides[axis]));
+  return extent;
 }
 
 bool isDense(const View &view) {
@@ -149,16 +161,12 @@ std::vector<Launch *> launchesOf(const Entry &entry) {
   return launches;
 }
 
-std::string_view kindOf(const Entry &entry) {
-  return std::string_view(entry.name).substr(0, entry.name.find('/'));
-}
-
 const Entry &findBucket(const Program &program, const Entry &entry,
                         int64_t length) {
   const Entry *best = &entry;
   int64_t shortest = INT64_MAX;
   for (const auto &other : program.entries) {
-    if (other.get() == &entry || kindOf(*other) != entry.name)
+    if (other.get() == &entry || entries::kindOf(other->name) != entry.name)
       continue;
     const std::string &name = other->name;
     int64_t own = 0;

@@ -27,6 +27,7 @@ constexpr int64_t kAlignment = 256;
 
 /// The driver maps device memory in pages of this size.
 constexpr int64_t kPageBytes = int64_t{2} << 20;
+int64_t roundToPages(int64_t bytes);
 
 /// Collecting and uploading a smaller batch takes too little time to be worth
 /// hiding.
@@ -79,6 +80,11 @@ constexpr std::string_view kScored = "scored";
 inline std::string nameBucket(std::string_view entry, int64_t length) {
   return std::string(entry) + "/" + std::to_string(length);
 }
+
+/// An entry's name, without the length of a bucket.
+inline std::string_view kindOf(std::string_view name) {
+  return name.substr(0, name.find('/'));
+}
 } // namespace entries
 
 /// The scalars of the control block. A replayed CUDA graph has fixed
@@ -108,6 +114,8 @@ Program loadProgram(const std::filesystem::path &path);
 /// What one rank stores of it.
 int64_t bytesOf(const Variable &variable);
 int64_t bytesOf(const View &view);
+/// The elements from a view's first to its last, with those that it skips.
+int64_t extentOf(const View &view);
 bool isDense(const View &view);
 
 bool isParameter(const Variable &variable);
@@ -129,8 +137,6 @@ struct Step {
 std::vector<Step> stepsOf(const Entry &entry);
 /// Each of an entry's launches once.
 std::vector<Launch *> launchesOf(const Entry &entry);
-/// An entry's name, without the length of a bucket.
-std::string_view kindOf(const Entry &entry);
 /// The shortest bucket of an entry that takes rows of that length, else itself.
 const Entry &findBucket(const Program &program, const Entry &entry,
                         int64_t length);

@@ -81,14 +81,12 @@ void verifyView(const View &view, const Entry &entry, int64_t turns,
   require(view.shape.size() == view.strides.size() && view.offset >= 0 &&
               view.step >= 0 && view.rank_step >= 0 && bytesOf(view) > 0,
           "a view is malformed");
-  int64_t last = checkedSum(view.offset, checkedProduct(view.step, turns - 1));
-  last = checkedSum(last, checkedProduct(view.rank_step, ranks - 1));
-  for (size_t axis = 0; axis < view.shape.size(); ++axis) {
-    require(view.strides[axis] >= 0, "a view has a negative stride");
-    last = checkedSum(last,
-                      checkedProduct(view.shape[axis] - 1, view.strides[axis]));
-  }
-  const int64_t end = checkedProduct(checkedSum(last, 1), sizeOf(view.dtype));
+  for (const int64_t stride : view.strides)
+    require(stride >= 0, "a view has a negative stride");
+  int64_t start = checkedSum(view.offset, checkedProduct(view.step, turns - 1));
+  start = checkedSum(start, checkedProduct(view.rank_step, ranks - 1));
+  const int64_t end =
+      checkedProduct(checkedSum(start, extentOf(view)), sizeOf(view.dtype));
   if (view.buffer == kSequence)
     return;
   require(view.buffer >= 0 && view.buffer < std::ssize(entry.buffers),
@@ -212,8 +210,8 @@ void verifyAdapter(const LowRank &layer, const Program &program) {
 
 /// Data is checked against the longest entry only.
 void verifyBucket(const Entry &bucket, const Program &program) {
-  const auto longest =
-      std::ranges::find(program.entries, kindOf(bucket), &Entry::name);
+  const auto longest = std::ranges::find(
+      program.entries, entries::kindOf(bucket.name), &Entry::name);
   require(longest != program.entries.end() &&
               std::ranges::equal(bucket.inputs, (*longest)->inputs,
                                  [](const auto &own, const auto &full) {
