@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <future>
 #include <numeric>
 
 namespace memopt {
@@ -20,7 +21,7 @@ static std::string describeEnds(const SafetensorsFile &file) {
 
 Dataset::Dataset(const std::filesystem::path &path)
     : path(path), file(path), serial(++opened), ends(describeEnds(file)),
-      changed(file.mapping().checkSize()) {
+      changed(file.mapping().changeStamp()) {
   for (const auto &[name, tensor] : file.tensors())
     if (!tensor.shape.empty())
       rowCount = tensor.shape[0];
@@ -29,7 +30,8 @@ Dataset::Dataset(const std::filesystem::path &path)
 /// A newer time alone is no fault: people touch files to keep them on scratch
 /// disks.
 void Dataset::noticeChanges() {
-  const int64_t time = file.mapping().checkSize();
+  file.mapping().checkSize();
+  const int64_t time = file.mapping().changeStamp();
   if (time == changed)
     return;
   if (describeEnds(file) != ends)
@@ -176,39 +178,85 @@ Dataset::lengthsOf(std::span<const int64_t> selected) const {
   return lengths;
 }
 
+namespace {
+
+/// Where the rows of one rank's batch lie in a stored tensor.
+struct BatchRows {
+  BatchRows(const StoredTensor &tensor, const View &view,
+            std::span<const int64_t> selected, int64_t rank)
+      : tensor(tensor), selected(selected),
+        count(view.shape.empty() ? 1 : view.shape[0]),
+        width(countElements(view.shape) / count), first(rank * count),
+        stride(view.shape.empty() ? 0
+                                  : std::ssize(tensor.data) / tensor.shape[0]) {
+  }
+
+  const std::byte *at(int64_t row) const {
+    return tensor.data.data() +
+           selected[(first + row) % selected.size()] * stride;
+  }
+  bool isFiller(int64_t row) const {
+    return first + row >= std::ssize(selected);
+  }
+
+  const StoredTensor &tensor;
+  std::span<const int64_t> selected;
+  int64_t count;
+  int64_t width;
+  int64_t first;
+  int64_t stride;
+};
+
+/// One thread copies a batch of images about as slowly as a GPU trains on it. A
+/// few use up the memory's bandwidth.
+int64_t countCopyingThreads(int64_t bytes) {
+  constexpr int64_t kLeastBytesEach = 4 * kMiB;
+  constexpr int64_t kMost = 4;
+  return std::clamp<int64_t>(bytes / kLeastBytesEach, 1, kMost);
+}
+
+} // namespace
+
+void Dataset::gatherInto(const Port &port, std::span<const int64_t> selected,
+                         int64_t rank, std::span<std::byte> batch) const {
+  const DType type = port.view->dtype;
+  const BatchRows rows(*file.find(port.name), *port.view, selected, rank);
+  const int64_t threads = countCopyingThreads(bytesOf(*port.view));
+  const auto copyShare = [&](int64_t share) {
+    for (int64_t row = share; row < rows.count; row += threads) {
+      std::byte *to = batch.data() + row * rows.width * sizeOf(type);
+      if (const std::optional<int64_t> ignored = port.ignored;
+          ignored && rows.isFiller(row))
+        convert(&*ignored, DType::I64, 0, to, type, rows.width);
+      else
+        convert(rows.at(row), rows.tensor.dtype, 1, to, type, rows.width);
+    }
+  };
+  std::vector<std::future<void>> helpers;
+  // A share whose thread cannot start is copied when its result is asked for.
+  for (int64_t share = 1; share < threads; ++share)
+    helpers.push_back(std::async(std::launch::async | std::launch::deferred,
+                                 copyShare, share));
+  copyShare(0);
+  for (std::future<void> &helper : helpers)
+    helper.get();
+}
+
 void Dataset::gather(const Port &port, std::span<const int64_t> selected,
                      int64_t rank, const PieceWriter &write) const {
   constexpr int64_t kLargeRowBytes = int64_t{64} << 10;
-  const StoredTensor &tensor = *file.find(port.name);
-  const View &view = *port.view;
-  const int64_t batchRows = view.shape.empty() ? 1 : view.shape[0];
-  const int64_t width = countElements(view.shape) / batchRows;
-  const int64_t rowBytes =
-      view.shape.empty() ? 0 : width * sizeOf(tensor.dtype);
-  const int64_t stride =
-      view.shape.empty() ? 0 : std::ssize(tensor.data) / rowCount;
-  const int64_t first = rank * batchRows;
-  const auto storedRow = [&](int64_t row) {
-    return tensor.data.subspan(selected[(first + row) % selected.size()] *
-                               stride);
-  };
+  const DType type = port.view->dtype;
+  const BatchRows rows(*file.find(port.name), *port.view, selected, rank);
+  const int64_t rowBytes = rows.width * sizeOf(type);
   // Rows as large as images go straight from the file, with no copy between.
-  if (rowBytes >= kLargeRowBytes && tensor.dtype == view.dtype &&
-      view.dtype != DType::Bool && !port.ignored) {
-    for (int64_t row = 0; row < batchRows; ++row)
-      write(row * rowBytes, storedRow(row).first(rowBytes));
+  if (rowBytes >= kLargeRowBytes && rows.tensor.dtype == type &&
+      type != DType::Bool && !port.ignored) {
+    for (int64_t row = 0; row < rows.count; ++row)
+      write(row * rowBytes, std::span(rows.at(row), rowBytes));
     return;
   }
-  std::vector<std::byte> batch(bytesOf(view));
-  for (int64_t row = 0; row < batchRows; ++row) {
-    std::byte *to = batch.data() + row * width * sizeOf(view.dtype);
-    if (first + row >= std::ssize(selected) && port.ignored) {
-      const int64_t ignored = *port.ignored;
-      convert(&ignored, DType::I64, 0, to, view.dtype, width);
-    } else {
-      convert(storedRow(row).data(), tensor.dtype, 1, to, view.dtype, width);
-    }
-  }
+  std::vector<std::byte> batch(bytesOf(*port.view));
+  gatherInto(port, selected, rank, batch);
   write(0, batch);
 }
 

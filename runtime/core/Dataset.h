@@ -37,12 +37,16 @@ public:
   /// the file does not say.
   std::vector<int64_t> lengthsOf(std::span<const int64_t> selected) const;
 
-  /// Takes the bytes of a batch from an offset on.
-  using PieceWriter = std::function<void(int64_t, std::span<const std::byte>)>;
-
   /// One rank's rows of a batch of an input. A short batch is filled up with
   /// its own rows again; in an input of labels those hold the ignored value. A
   /// bucket takes the start of each row.
+  void gatherInto(const Port &port, std::span<const int64_t> selected,
+                  int64_t rank, std::span<std::byte> batch) const;
+
+  /// Takes the bytes of a batch from an offset on.
+  using PieceWriter = std::function<void(int64_t, std::span<const std::byte>)>;
+
+  /// The same bytes, for a batch that is not in the host's memory.
   void gather(const Port &port, std::span<const int64_t> selected, int64_t rank,
               const PieceWriter &write) const;
   std::vector<std::byte> readWhole(const Port &port) const;

@@ -33,10 +33,7 @@ void Feeder::prepare(const Entry &entry, const Dataset &dataset,
     return;
   prepared = {};
   for (const auto &port : entry.inputs) {
-    dataset.gather(*port, rows, backend.peers().rank(),
-                   [&](int64_t offset, auto piece) {
-                     std::ranges::copy(piece, room.begin() + offset);
-                   });
+    dataset.gatherInto(*port, rows, backend.peers().rank(), room);
     room = room.subspan(bytesOf(*port->view));
   }
   channel->send();

@@ -42,13 +42,21 @@ MappedFile::~MappedFile() {
     munmap(const_cast<std::byte *>(contents.data()), contents.size());
 }
 
-int64_t MappedFile::checkSize() const {
+static struct stat statusOf(int descriptor, const std::filesystem::path &path) {
   struct stat status{};
   if (fstat(descriptor, &status) != 0)
     fail("cannot read ", path, ": ", std::strerror(errno));
-  if (status.st_size != std::ssize(contents))
+  return status;
+}
+
+void MappedFile::checkSize() const {
+  if (statusOf(descriptor, path).st_size != std::ssize(contents))
     fail(path, " was written anew while it was in use");
-  return status.st_mtim.tv_sec ^ (status.st_mtim.tv_nsec << 32);
+}
+
+int64_t MappedFile::changeStamp() const {
+  const timespec time = statusOf(descriptor, path).st_mtim;
+  return time.tv_sec ^ (time.tv_nsec << 32);
 }
 
 std::string_view MappedFile::text() const {

@@ -26,8 +26,10 @@ public:
 
   const std::filesystem::path &name() const { return path; }
   /// Fails if the file's size has changed, since touching a page past its end
-  /// would kill the process. Returns the time of its last change.
-  int64_t checkSize() const;
+  /// would kill the process.
+  void checkSize() const;
+  /// Differs after each write to the file.
+  int64_t changeStamp() const;
 
 private:
   std::filesystem::path path;
