@@ -102,10 +102,9 @@ private:
   }
 
   cudnnRNNDataDescriptor_t describeSequence(int64_t width) {
-    constexpr int64_t kMostSteps = 65535;
-    if (form.steps > kMostSteps)
+    if (form.steps > kMostCudnnSteps)
       fail("a recurrence has ", form.steps, " steps, and cuDNN runs at most ",
-           kMostSteps);
+           kMostCudnnSteps);
     cudnnRNNDataDescriptor_t sequence = nullptr;
     MEMOPT_CUDNN(cudnnCreateRNNDataDescriptor, &sequence);
     cleanups.add(MEMOPT_FUNCTION(Cudnn, cudnnDestroyRNNDataDescriptor),

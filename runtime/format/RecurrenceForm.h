@@ -5,6 +5,8 @@
 
 namespace memopt {
 
+constexpr int64_t kMostCudnnSteps = 65535;
+
 /// The sizes of one recurrent layer, and where its weights lie in their vector.
 struct RecurrenceSizes {
   enum class Cell : uint8_t { Relu, Tanh, Lstm, Gru };

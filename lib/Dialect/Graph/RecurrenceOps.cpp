@@ -112,7 +112,14 @@ RecurrenceOp RecurrenceOp::make(Builder &b, Cell kind, Value input,
 }
 
 LogicalResult RecurrenceOp::verify() {
-  return verifyRecurrence(*this, {getCell(), getLastCell()});
+  if (failed(verifyRecurrence(*this, {getCell(), getLastCell()})))
+    return failure();
+  if (const int64_t steps = sizesOf(*this).steps;
+      getCudnn() && steps > kMostCudnnSteps)
+    return emitError() << "a recurrence has " << steps
+                       << " steps, and cuDNN runs at most " << kMostCudnnSteps
+                       << "; cut the sequences, or use --target=cpu";
+  return success();
 }
 
 void RecurrenceOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
