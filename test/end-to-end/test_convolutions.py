@@ -282,3 +282,16 @@ def test_cudnn_fits_the_planned_workspace(sweep, precision, tmp_path):
     data = write_rows(batch, tmp_path / "batch")
     run = Run(tmp_path / "model.mopt", data, tmp_path / "run", "--steps=2", "--eval-data", data)
     assert run.losses[0] == pytest.approx(model(**batch).item(), rel=1e-2)
+
+
+def test_a_recurrence_too_long_for_cudnn_is_refused_when_compiling(tmp_path):
+    def export(steps):
+        module, batch = Sweep([(nn.LSTM(1, 1), (steps, 1, 1))]), {"x": torch.ones(1, 1)}
+        return export_plainly(module, batch, tmp_path / f"{steps}.onnx", dynamo=False)
+
+    program, too_long = tmp_path / "model.mopt", export(65536)
+    message = call("compile", too_long, "--target=h100", "-o", program, status=1)
+    assert "a recurrence has 65536 steps, and cuDNN runs at most 65535" in message
+    assert not program.exists()
+    compile_model(too_long, program, "--target=cpu")
+    compile_model(export(65535), program, "--target=h100")
