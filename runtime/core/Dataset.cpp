@@ -207,8 +207,8 @@ struct BatchRows {
   int64_t stride;
 };
 
-/// One thread copies a batch of images about as slowly as a GPU trains on it. A
-/// few use up the memory's bandwidth.
+/// The copy must end before the running step does. The threads are few, since
+/// every rank of a machine copies at once.
 int64_t countCopyingThreads(int64_t bytes) {
   constexpr int64_t kLeastBytesEach = 4 * kMiB;
   constexpr int64_t kMost = 4;
