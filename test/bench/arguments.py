@@ -1,9 +1,9 @@
 """Runs workloads in memopt and in PyTorch on one card, and compares step time and memory.
 
 It first prepares them in parallel, and checks memopt's loss against PyTorch's. A workload that
-fails there is not timed. Then each side runs alone, in a process of its own, and its figures are
-added to the results. Exports, programs and logs stay under $MEMOPT_CACHE/bench. Arguments after
-`--` go to memopt-run.
+fails there is not timed. Then memopt runs alone. The peers warm up side by side, and each is timed
+while the others are paused. Exports, programs and logs stay under $MEMOPT_CACHE/bench. Arguments
+after `--` go to memopt-run.
 """
 
 import argparse
@@ -26,7 +26,7 @@ def parse_arguments(words):
     add("--target", help="for memopt-compile; default: this card")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="default: cuda")
     add("--small", action="store_true", help="tiny models, to try the benchmark itself")
-    add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="for preparing")
+    add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes at once")
     add("--prepare", action="store_true", help="only export and compile; with --target, anywhere")
     add("--results", type=Path, default=ROOT / "build/bench.json", help="the file to add to")
     add("--resume", action="store_true", help="leave out what the results already have")

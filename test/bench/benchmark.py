@@ -7,7 +7,7 @@ import results
 from arguments import parse_arguments
 from checking import check, prepare_check
 from machine import describe_machine
-from peers import PEERS, fill_compile_cache, measure_peer
+from peers import PEERS, warm_up_peer
 from preparing import make_programs
 from processes import Processes, Task
 from running import measure_memopt
@@ -88,14 +88,9 @@ class Benchmark:
         ]
 
     def list_preparations(self):
-        """PyTorch's compilations take the longest, so they start first."""
-        theirs, ours, checks, machine = [], [], [], self.machine
+        ours, checks, machine = [], [], self.machine
         for workload in self.workloads:
             name, gib = workload.name, workload.peer_gib
-            for peer in self.list_peers(workload):
-                if PEERS[peer].compile_mode and not self.arguments.prepare:
-                    what = (workload, peer, machine)
-                    theirs.append(Task(f"{name} {peer} kernels", fill_compile_cache, what, gib))
             if not (plans := self.list_plans(workload)):
                 continue
             ours.append(Task(f"{name} programs", make_programs, (workload, machine, plans)))
@@ -103,7 +98,7 @@ class Benchmark:
                 checks.append(Task(f"{name} shallow program", prepare_check, (workload, machine)))
             elif not self.is_known(workload, "check"):
                 checks.append(Task(f"{name} check", check, (workload, machine), gib))
-        return theirs + ours + checks
+        return ours + checks
 
     def keep(self, record, result, task=None):
         record |= result | {"time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())}
@@ -128,12 +123,12 @@ class Benchmark:
                 print(f"{task.name}: {outcome} [{result['wall_seconds']:.0f} s]", flush=True)
                 if "error" in result:
                     self.fail(task)
-            if "error" in result and task.function is not fill_compile_cache:
+            if "error" in result:
                 self.programs.pop(workload.name, None)
             elif "programs" in result and workload.name in self.programs:
                 self.programs[workload.name] = result["programs"]
 
-    def time(self, workload):
+    def time_memopt(self, workload):
         device, options = self.machine.device, self.arguments.run_options
         for budget, compiled in self.programs[workload.name].items():
             record = self.start_record(workload, "memopt", budget)
@@ -145,10 +140,19 @@ class Benchmark:
             self.keep(record, self.processes.run_alone(task), task)
             if options:
                 print(task.log.read_text(errors="replace"), flush=True)
-        for peer in self.list_peers(workload):
-            task = Task(f"{workload.name} {peer}", measure_peer, (workload, peer, device))
-            record = self.start_record(workload, "pytorch", peer)
-            self.keep(record, self.processes.run_alone(task), task)
+
+    def time_peers(self):
+        """They warm up side by side, and those that compile, which takes minutes, start first."""
+        tasks = [
+            Task(f"{w.name} {peer}", warm_up_peer, (w, peer, self.machine.device), w.peer_gib)
+            for w in self.workloads
+            if w.name in self.programs
+            for peer in self.list_peers(w)
+        ]
+        tasks.sort(key=lambda task: not PEERS[task.arguments[1]].compile_mode)
+        for task, result in self.processes.run_together(tasks, self.arguments.jobs):
+            workload, peer, _ = task.arguments
+            self.keep(self.start_record(workload, "pytorch", peer), result, task)
 
     def run(self):
         """Returns the status to exit with."""
@@ -157,12 +161,14 @@ class Benchmark:
             if workload.name not in self.programs:
                 print(f"{workload.name} is left out, for the error above", flush=True)
             elif not self.arguments.prepare:
-                self.time(workload)
+                self.time_memopt(workload)
             else:
                 for budget, compiled in self.programs[workload.name].items():
                     if "error" in compiled:
                         print(f"{workload.name} {budget}: {compiled['error']}")
                         self.has_failed = True
+        if not self.arguments.prepare:
+            self.time_peers()
         return int(self.has_failed)
 
 

@@ -93,8 +93,8 @@ def check(workload, machine):
             recipe = (f"--steps={steps}", f"--lr={peers.RATE}", "--schedule=constant")
             ours = Run(*start, *weights, *recipe).metrics
             # Autocast may give cuDNN's LSTM fp16, in which gradients this small underflow.
-            theirs = peers.train(model, batch, device, 2, is_exact=workload.family.is_recurrent)
-            compared = _compare_training(ours, theirs)
+            theirs = peers.train(model, batch, device, is_exact=workload.family.is_recurrent)
+            compared = _compare_training(ours, [next(theirs), next(theirs)])
         else:
             ours = Run(*start, *weights, "--predict").predictions["logits"]
             compared = _compare_logits(ours, peers.predict(model, batch))

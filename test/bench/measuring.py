@@ -19,17 +19,24 @@ def open_gpu():
 
 
 def watch(is_running):
-    """The highest figure that was seen for any process, in bytes.
+    """The highest figure of any process that has left the GPU when `is_running` ends, in bytes.
 
-    Nothing else may use the GPU meanwhile: in a container, the driver has other process numbers.
+    They cannot be told by their numbers, since in a container the driver has others. So no other
+    process may leave meanwhile.
     """
-    highest = 0
+    highest = {}
     with open_gpu() as gpu:
         while is_running():
-            users = pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)
-            highest = max([highest, *(user.usedGpuMemory or 0 for user in users)])
+            for user in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu):
+                highest[user.pid] = max(highest.get(user.pid, 0), user.usedGpuMemory or 0)
             time.sleep(0.001)
-    return highest
+        # The driver may list a process for a moment after its end.
+        for _ in range(200):
+            present = {user.pid for user in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)}
+            if gone := highest.keys() - present:
+                return max(highest[pid] for pid in gone)
+            time.sleep(0.01)
+    return 0
 
 
 def run_and_watch(arguments):

@@ -10,6 +10,7 @@ import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 import torch
 import torch._dynamo
@@ -17,6 +18,8 @@ import torch.utils.checkpoint
 from memopt import cache
 
 RATE = 5e-5
+# A peer is timed for at least these.
+TIMED_STEPS, TIMED_SECONDS = 3, 2
 
 
 @dataclass(frozen=True)
@@ -132,13 +135,13 @@ def load_batch(workload, device):
     }
 
 
-def train(model, batch, device, steps, is_exact=False):
-    """Returns what memopt writes to metrics.jsonl."""
+def train(model, batch, device, is_exact=False):
+    """Takes steps without end, and yields what memopt writes to metrics.jsonl."""
     model.train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=RATE, weight_decay=0, fused=True)
-    casts, metrics = choose_dtype(device) == torch.bfloat16 and not is_exact, []
-    for _ in range(steps):
+    casts = choose_dtype(device) == torch.bfloat16 and not is_exact
+    while True:
         start = time.perf_counter()
         with torch.autocast(device, torch.bfloat16, enabled=casts):
             loss = model(**batch).loss
@@ -148,8 +151,7 @@ def train(model, batch, device, steps, is_exact=False):
         optimizer.zero_grad()
         # Reading the loss waits for all that was queued, the update too.
         step = {"loss": loss.item(), "seconds": time.perf_counter() - start}
-        metrics.append(step | {"grad_norm": norm.item()})
-    return metrics
+        yield step | {"grad_norm": norm.item()}
 
 
 @torch.inference_mode()
@@ -165,7 +167,23 @@ def _describe_compilation():
     return {"remark": f"PyTorch left {skips} of its graphs out of CUDA graphs"} if skips else {}
 
 
-def measure_peer(workload, name, device, steps=None):
+def _time_steps(steps, most, figures):
+    seconds = []
+    for step in islice(steps, most):
+        seconds.append(step["seconds"])
+        if len(seconds) >= TIMED_STEPS and sum(seconds) >= TIMED_SECONDS:
+            break
+    return figures | {"seconds": statistics.median(seconds)}
+
+
+def _repeat_prediction(model, batch, times):
+    for _ in range(times):
+        predict(model, batch)
+    return {}
+
+
+def warm_up_peer(workload, name, device):
+    """Returns the function that measures it."""
     peer = PEERS[name]
     if peer.liger:
         from liger_kernel.transformers import apply_liger_kernel_to_llama
@@ -173,25 +191,19 @@ def measure_peer(workload, name, device, steps=None):
         apply_liger_kernel_to_llama()
     model, batch = make_base(workload, device), load_batch(workload, device)
     if not workload.trains:
-        for _ in range(workload.steps):
-            predict(model, batch)
-        return {}
+        return partial(_repeat_prediction, model, batch, workload.steps)
     if peer.checkpoints:
         _enable_checkpointing(model, workload.family.segments)
     if workload.lora:
         model = add_adapters(model, workload.lora)
     if peer.compile_mode:
         model = _compile(model, peer)
-    metrics = train(model, batch, device, steps or workload.steps)
-    timed = metrics[workload.warm_up :] or metrics
-    figures = {"seconds": statistics.median(step["seconds"] for step in timed)}
-    remark = _describe_compilation() if peer.compile_mode else {}
-    return figures | {"loss": metrics[0]["loss"]} | remark
-
-
-def fill_compile_cache(workload, name, machine):
-    """One step, so that the timed process finds its kernels compiled."""
-    shape = (workload.name, workload.rows, workload.length, workload.config)
-    key = (shape, name, machine.card, torch.__version__)
-    cache.fill("bench/warmed", key, lambda _: measure_peer(workload, name, machine.device, steps=1))
-    return {}
+    steps = train(model, batch, device)
+    figures = {"loss": next(steps)["loss"]}
+    # What compiling and tuning took is not counted against the peer.
+    torch.cuda.empty_cache()
+    # CUDA graphs are recorded in the second step and replayed from the third.
+    for _ in range(3 if peer.compile_mode else 1):
+        next(steps)
+    figures |= _describe_compilation() if peer.compile_mode else {}
+    return partial(_time_steps, steps, workload.steps, figures)

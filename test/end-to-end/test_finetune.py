@@ -20,7 +20,8 @@ from tools import call
 ENCODER, CHAT = "distilbert/distilbert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = ["card", "bank", "transfer", "lost", "please", "unbelievably", "money", "help", "today"]
 INTENTS = ["lost card", "refund", "top-up"]
-QUICK = {"batch_size": 4, "epochs": 1, "lr": 1e-3}
+# A GPU would compute in bf16, which is too coarse to compare with transformers.
+QUICK = {"batch_size": 4, "epochs": 1, "lr": 1e-3, "precision": "fp32"}
 SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
@@ -241,7 +242,8 @@ def test_any_module(tmp_path):
     torch.manual_seed(0)
     model, x = Regression(), torch.randn(32, 3)
     rows = {"x": x, "y": x @ torch.tensor([1.0, -2.0, 0.5])}
-    result = memopt.finetune(model, rows, tmp_path / "run", rows, lr=0.1, epochs=40)
+    recipe = {"lr": 0.1, "epochs": 40, "precision": "fp32"}
+    result = memopt.finetune(model, rows, tmp_path / "run", rows, **recipe)
     assert result.eval_loss == pytest.approx(model(**rows).item(), abs=1e-6)
     assert result.eval_loss < 1e-3 and result.eval_accuracy is None
     assert memopt.plan(model, rows, target="h100")["target"] == "h100"
