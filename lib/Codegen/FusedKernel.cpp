@@ -1,18 +1,15 @@
 // Writes a fused body as a CUDA kernel.
 //
-// A run of threads works on one row, and a block holds one or more runs. Each
-// thread holds `kChunks` packs of neighbouring elements. A row that fits in
-// registers is loaded once; a longer one is read again for each reduction.
 // Threads past an edge load from the first row or column and store nothing, so
 // that all of them reach every barrier.
 
 #include "CudaSource.h"
-
-#include "memopt/Support/Registers.h"
+#include "FusedTiling.h"
+#include "RowPasses.h"
+#include "ScalarExpressions.h"
 
 #include <algorithm>
-#include <bit>
-#include <map>
+#include <utility>
 
 namespace memopt::codegen {
 namespace {
@@ -20,142 +17,19 @@ namespace {
 using Level = FusedForm::Level;
 using Op = format::ScalarOpT;
 
-/// Whether a kernel adds up columns that are too few to fill a GPU.
-bool sumsFewColumns(const FusedForm &form) {
-  return form.sumsColumns && !form.reducesRows && form.parts == 1 &&
-         form.rows >= 32 && form.columns < 32768;
-}
-
-/// A thread's pack is 16 bytes of the type that most of the tensors have.
-int64_t choosePackWidth(const Launch &launch, const FusedForm &form) {
-  int64_t wideMajority = 0;
-  for (const View *view : viewsOf(launch))
-    if (view->buffer != kSequence && !view->shape.empty() &&
-        !std::ranges::count(view->strides, 0))
-      wideMajority += sizeOf(view->dtype) >= 4 ? 1 : -1;
-  const bool reduces = form.reducesRows || form.sumsColumns;
-  const bool isHalved = reduces ? sumsFewColumns(form) : wideMajority >= 0;
-  return std::min<int64_t>(packWidthOf(form.columns), isHalved ? 4 : 8);
-}
-
-struct Tiling {
-  Tiling(const Launch &launch, const FusedForm &form)
-      : width(choosePackWidth(launch, form)) {
-    const int64_t packs = form.columns / width;
-    int64_t most = 128;
-    if (form.reducesRows)
-      most = form.columns > 4096 ? 512 : 256;
-    else if (sumsFewColumns(form))
-      most = 4; // Narrow tiles make enough blocks out of few columns.
-
-    const int64_t passes = ceilDiv(packs, most);
-    const int64_t wanted = ceilDiv(packs, passes);
-    threads = wanted > 32
-                  ? ceilDiv(wanted, 32) * 32
-                  : static_cast<int64_t>(std::bit_ceil<uint64_t>(wanted));
-    runs = std::max<int64_t>((form.sumsColumns ? 256 : 128) / threads, 1);
-    streams = form.reducesRows && form.columns > kMostColumnsInRegisters;
-    chunks = form.reducesRows && !streams ? passes : 1;
-    tiles = form.reducesRows ? 1 : ceilDiv(packs, threads);
-    height = form.sumsColumns ? form.rowsPerPart : runs;
-    bands = form.sumsColumns ? form.parts : ceilDiv(form.rows, runs);
-  }
-
-  int64_t width;
-  int64_t threads = 0;
-  int64_t runs = 0;
-  int64_t chunks = 0;
-  bool streams = false;
-  /// The grid is `bands` of `height` rows, by `tiles` across the columns.
-  int64_t tiles = 0;
-  int64_t bands = 0;
-  int64_t height = 0;
-};
-
-/// `$a`, `$b` and `$c` stand for the operands.
-const std::map<std::string, std::string_view> &scalarExpressions() {
-  static const std::map<std::string, std::string_view> expressions = {
-      {"addf", "$a + $b"},
-      {"subf", "$a - $b"},
-      {"mulf", "$a * $b"},
-      {"divf", "$a / $b"},
-      {"remf", "fmodf($a, $b)"},
-      {"powf", "powf($a, $b)"},
-      {"maximumf", "Max()($a, $b)"},
-      {"minimumf", "Min()($a, $b)"},
-      {"negf", "-$a"},
-      {"absf", "fabsf($a)"},
-      {"exp", "expf($a)"},
-      {"log", "logf($a)"},
-      {"sqrt", "sqrtf($a)"},
-      {"rsqrt", "rsqrtf($a)"},
-      {"tanh", "tanhf($a)"},
-      {"erf", "erff($a)"},
-      {"sin", "sinf($a)"},
-      {"cos", "cosf($a)"},
-      {"floor", "floorf($a)"},
-      {"ceil", "ceilf($a)"},
-      {"tan", "tanf($a)"},
-      {"asin", "asinf($a)"},
-      {"acos", "acosf($a)"},
-      {"atan", "atanf($a)"},
-      {"sinh", "sinhf($a)"},
-      {"cosh", "coshf($a)"},
-      {"asinh", "asinhf($a)"},
-      {"acosh", "acoshf($a)"},
-      {"atanh", "atanhf($a)"},
-      {"expm1", "expm1f($a)"},
-      {"log1p", "log1pf($a)"},
-      {"roundeven", "rintf($a)"},
-      {"addi", "u64($a) + $b"},
-      {"subi", "u64($a) - $b"},
-      {"muli", "u64($a) * $b"},
-      {"divsi", "$b == 0 ? 0 : $a / $b"},
-      {"remsi", "$b == 0 ? 0 : $a % $b"},
-      {"maxsi", "Max()($a, $b)"},
-      {"minsi", "Min()($a, $b)"},
-      {"divui", "$b == 0 ? 0 : u64($a) / u64($b)"},
-      {"remui", "$b == 0 ? 0 : u64($a) % u64($b)"},
-      {"maxui", "Max()(u64($a), u64($b))"},
-      {"minui", "Min()(u64($a), u64($b))"},
-      {"shli", "u64($b) > 63 ? 0 : u64($a) << $b"},
-      {"shrui", "u64($b) > 63 ? 0 : u64($a) >> $b"},
-      {"shrsi", "$a >> Min()(u64($b), u64(63))"},
-      {"absi", "llabs($a)"},
-      {"andi", "$a & $b"},
-      {"ori", "$a | $b"},
-      {"xori", "$a ^ $b"},
-      {"cmpf.oeq", "$a == $b"},
-      {"cmpf.une", "$a != $b"},
-      {"cmpf.olt", "$a < $b"},
-      {"cmpf.ole", "$a <= $b"},
-      {"cmpi.eq", "$a == $b"},
-      {"cmpi.ne", "$a != $b"},
-      {"cmpi.slt", "$a < $b"},
-      {"cmpi.sle", "$a <= $b"},
-      {"cmpi.ult", "u64($a) < u64($b)"},
-      {"cmpi.ule", "u64($a) <= u64($b)"},
-      {"extui", "$a"},
-      {"sitofp", "$a"},
-      {"uitofp", "u64($a)"},
-      {"fptosi", "$a != $a ? 0 : i64($a)"},
-      {"select", "$a ? $b : $c"},
-      {"random", "draw($a, $b)"}};
-  return expressions;
-}
-
 class FusedWriter {
 public:
   explicit FusedWriter(const Launch &launch)
       : launch(launch), form(launch), ops(launch.body->ops),
         tiling(launch, form), source(launch, tiling.threads * tiling.runs),
-        written(ops.size()), isUniform(ops.size()) {
+        isQuick(allowsQuickMath(launch, form)), written(ops.size()),
+        isUniform(ops.size()) {
     requireForm(launch, !(tiling.streams && form.sumsColumns));
   }
 
   CudaSource write() {
     writeHeader();
-    if (sumsFewColumns(form) && launch.inputs.size() <= 4)
+    if (tiling.unrollsRows)
       source.line("#pragma unroll 4");
     source.line(
         "  for (Index first = band * kHeight; first < end; first += kRuns) {");
@@ -165,6 +39,8 @@ public:
     for (size_t index = 0; index < ops.size(); ++index)
       if (ops[index]->name == "load" && (isPerRow(index) || !tiling.streams))
         writeOp(index);
+    if (tiling.streams)
+      writePasses();
     for (size_t index = 0; index < ops.size(); ++index)
       if (isPerRow(index))
         writeOp(index);
@@ -205,13 +81,13 @@ private:
           std::pair("kChunks", tiling.chunks),
           std::pair("kWidth", tiling.width)})
       source.line("constexpr Index ", name, " = ", value, ";");
+    source.line("constexpr Index kSpan = kChunks * kRunThreads * kWidth;");
     source.line("INLINE void fused(const Arguments &arguments) {");
     source.line("  const Index run = threadIdx.x / kRunThreads;");
     source.line("  const Index thread = threadIdx.x % kRunThreads;");
     source.line("  const Index band = blockIdx.x / kTiles;");
     source.line("  const Index end = min((band + 1) * kHeight, kRows);");
-    source.line(
-        "  const Index start = blockIdx.x % kTiles * kRunThreads * kWidth;");
+    source.line("  const Index start = blockIdx.x % kTiles * kSpan;");
     if (!tiling.streams)
       writeColumns("start");
     for (size_t index = 0; index < ops.size(); ++index)
@@ -224,7 +100,7 @@ private:
     source.line("  EACH_CHUNK {");
     source.line("    const Index at = ", start,
                 " + (k * kRunThreads + thread) * kWidth;");
-    source.line("    hasColumn[k] = at < kColumns;");
+    source.line("    hasColumn[k] = kColumns % kSpan == 0 || at < kColumns;");
     source.line("    column[k] = hasColumn[k] ? at : 0;\n  }");
   }
 
@@ -235,10 +111,14 @@ private:
     if (!tiling.streams)
       return visit();
     const std::vector<bool> before = written;
-    source.line("#pragma unroll 2");
-    source.line("    for (Index at0 = 0; at0 < kColumns; at0 += kRunThreads * "
-                "kWidth) {");
-    writeColumns("at0");
+    const int64_t steps =
+        ceilDiv(form.columns, tiling.chunks * tiling.threads * tiling.width);
+    source.line("#pragma unroll 1");
+    source.line("    for (Index step = 0; step < ", steps, "; ++step) {");
+    // Each pass starts where the last ended, on what is still in the cache.
+    writeColumns(std::exchange(goesBack, !goesBack)
+                     ? concat("(", steps - 1, " - step) * kSpan")
+                     : "step * kSpan");
     visit();
     source.line("    }");
     written = before;
@@ -249,7 +129,9 @@ private:
       return;
     const Op &op = *ops[index];
     if (isRowReduction(op)) {
-      writeRowReduction(index);
+      startReduction(index);
+      accumulate(index);
+      finishReduction(index);
     } else {
       for (const int32_t operand : op.operands)
         writeOp(operand);
@@ -308,7 +190,8 @@ private:
                 ";");
   }
 
-  std::string expressionOf(const Op &op) const {
+  std::string expressionOf(size_t index) const {
+    const Op &op = *ops[index];
     if (op.name == "constant")
       return op.type == DType::F32
                  ? floatLiteral(op.real)
@@ -316,10 +199,7 @@ private:
     if (op.name == "round")
       return concat("roundTo<", cudaTypeOf(static_cast<DType>(op.integer)),
                     ">(", elementOf(op.operands.at(0)), ")");
-    const auto found = scalarExpressions().find(op.name);
-    if (found == scalarExpressions().end())
-      fail("the scalar op '", op.name, "' has no CUDA form");
-    std::string text(found->second);
+    std::string text(findExpression(op.name, isQuick && !isPerRow(index)));
     for (size_t at = text.find('$'); at != std::string::npos;
          at = text.find('$'))
       text.replace(at, 2, elementOf(op.operands.at(text[at + 1] - 'a')));
@@ -346,7 +226,7 @@ private:
     }
     if (isPerRow(index)) {
       source.line("    const ", typeOf(op), " v", index, " = ",
-                  expressionOf(op), ";");
+                  expressionOf(index), ";");
       return;
     }
     source.line("    ", typeOf(op), " v", index, "[kChunks][kWidth];");
@@ -359,29 +239,80 @@ private:
                   "[k], ", elementOf(op.operands[0]), ", ",
                   elementOf(op.operands[1]), "); }");
     else
-      source.line("    EACH ", elementOf(index), " = ", expressionOf(op), ";");
+      source.line("    EACH ", elementOf(index), " = ", expressionOf(index),
+                  ";");
   }
 
-  void writeRowReduction(size_t index) {
+  static std::string_view combinerOf(const Op &op) {
+    return op.name == "row_max"   ? "Max()"
+           : op.name == "row_min" ? "Min()"
+                                  : "Sum()";
+  }
+
+  void startReduction(size_t index) {
     const Op &op = *ops[index];
     const bool onFloats = op.type == DType::F32;
-    std::string_view combine = "Sum()";
     std::string_view neutral = "0";
-    if (op.name == "row_max") {
-      combine = "Max()";
+    if (op.name == "row_max")
       neutral = onFloats ? "-infinity()" : "i64(1ULL << 63)";
-    } else if (op.name == "row_min") {
-      combine = "Min()";
+    else if (op.name == "row_min")
       neutral = onFloats ? "infinity()" : "i64(~0ULL >> 1)";
-    }
     source.line("    ", typeOf(op), " v", index, " = ", neutral, ";");
-    overRow([&] {
-      writeOp(op.operands.at(0));
-      source.line("    EACH if (hasColumn[k]) v", index, " = ", combine, "(v",
-                  index, ", ", elementOf(op.operands[0]), ");");
-    });
+  }
+
+  void accumulate(size_t index) {
+    const Op &op = *ops[index];
+    writeOp(op.operands.at(0));
+    source.line("    EACH if (hasColumn[k]) v", index, " = ", combinerOf(op),
+                "(v", index, ", ", elementOf(op.operands[0]), ");");
+  }
+
+  void finishReduction(size_t index) {
     source.line("    v", index, " = reduceThreads<kRunThreads, kRuns>(v", index,
-                ", ", combine, ");");
+                ", ", combinerOf(*ops[index]), ");");
+    written[index] = isUniform[index] = true;
+  }
+
+  /// A thread's sum is of exp(x - its own maximum so far), which is `level`.
+  void accumulateBelow(size_t peak, size_t index) {
+    source.line("    v", index, " *= raiseLevel(level", index, ", v", peak,
+                ");");
+    source.line("    EACH if (hasColumn[k]) v", index,
+                " += ", isQuick ? "quickExp(" : "expf(",
+                elementOf(ops[peak]->operands[0]), " - level", index, ");");
+  }
+
+  void writePass(const RowPasses &passes, int pass) {
+    const std::vector<size_t> reductions = passes.reductionsOf(pass);
+    for (const size_t index : reductions) {
+      startReduction(index);
+      if (passes.findPeakOf(index))
+        source.line("    float level", index, " = kLowestFloat;");
+    }
+    overRow([&] {
+      for (const size_t index : reductions) {
+        if (const std::optional<size_t> peak = passes.findPeakOf(index))
+          accumulateBelow(*peak, index);
+        else
+          accumulate(index);
+      }
+    });
+    for (const size_t index : reductions) {
+      if (const std::optional<size_t> peak = passes.findPeakOf(index))
+        source.line("    v", index, " *= expf(level", index, " - v", *peak,
+                    ");");
+      finishReduction(index);
+    }
+  }
+
+  void writePasses() {
+    const RowPasses passes(launch);
+    for (int pass = 0; pass < passes.count(); ++pass) {
+      for (size_t index = 0; index < ops.size(); ++index)
+        if (isPerRow(index) && passes.neededBy(index) <= pass)
+          writeOp(index);
+      writePass(passes, pass);
+    }
   }
 
   void writeStores() {
@@ -426,6 +357,8 @@ private:
   const std::vector<std::unique_ptr<Op>> &ops;
   Tiling tiling;
   CudaSource source;
+  bool isQuick;
+  bool goesBack = false;
   /// By op: whether it is in scope, and whether a pack's elements are all
   /// equal.
   std::vector<bool> written;

@@ -175,10 +175,7 @@ CudaSource generatePool(const Launch &launch) {
   const PoolForm form(launch);
   const int64_t width = packWidthOf(form.channels);
   const int64_t packs = form.channels / width;
-  const int64_t threads =
-      form.batch * (form.isGradient ? form.positions : form.windows) * packs;
   CudaSource source(launch, kThreads);
-  source.defineIndex(threads);
   source.define("kBatch", form.batch);
   source.define("kPositions", form.positions);
   source.define("kWindows", form.windows);
@@ -187,14 +184,21 @@ CudaSource generatePool(const Launch &launch) {
   source.define("kWidth", width);
   source.define("kTakesMaximum", form.takesMaximum);
   const std::array names = {"Depth", "Height", "Width"};
+  int64_t threads = form.batch * packs;
   for (size_t index = 0; index < names.size(); ++index) {
     const WindowForm::Axis &axis = form.axes[index];
+    const bool isPaired = axis.stride == 2;
+    const int64_t cells =
+        isPaired ? ceilDiv(axis.size + axis.padding, 2) : axis.size;
+    threads *= form.isGradient ? cells : axis.windows;
     source.line("struct ", names[index],
                 " { static constexpr int kSize = ", axis.size,
                 ", kWindows = ", axis.windows, ", kTaps = ", axis.taps,
                 ", kStride = ", axis.stride, ", kDilation = ", axis.dilation,
-                ", kPadding = ", axis.padding, "; };");
+                ", kPadding = ", axis.padding, ", kCell = ", isPaired ? 2 : 1,
+                ", kCells = ", cells, "; };");
   }
+  source.defineIndex(threads);
   const int64_t pooled = form.isGradient ? 0 : 1;
   source.defineView("Image", form.isGradient ? std::ssize(launch.inputs) : 0);
   source.defineView("Pooled", pooled);

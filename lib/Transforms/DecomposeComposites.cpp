@@ -1,6 +1,9 @@
 #include "memopt/Transforms/Passes.h"
 
 #include "Rewriting.h"
+#include "memopt/Support/Registers.h"
+
+#include <map>
 
 using namespace mlir;
 
@@ -9,6 +12,33 @@ namespace memopt {
 #include "memopt/Transforms/Passes.h.inc"
 
 namespace {
+
+bool reducesLongRows(Operation *op) {
+  auto reduce = dyn_cast<graph::ReduceOp>(op);
+  return reduce && !reduce.reduces(0) &&
+         shapeOf(reduce.getInput()).back() > kMostColumnsInRegisters;
+}
+
+/// A gradient repeats its op's reductions, which for a long row means reading
+/// it again. Only they are shared: a shared elementwise op would be stored.
+void shareLongReductions(ModuleOp module) {
+  std::map<std::vector<const void *>, Value> firsts;
+  DenseMap<Value, Value> equals;
+  rewriteEach(module, [&](graph::Builder &, Operation *op) -> Value {
+    if (!isPure(op) || op->getNumResults() != 1 || op->getNumRegions() > 0)
+      return nullptr;
+    const Value result = op->getResult(0);
+    std::vector<const void *> key = {
+        op->getBlock(), op->getName().getAsOpaquePointer(),
+        op->getAttrDictionary().getAsOpaquePointer(),
+        result.getType().getAsOpaquePointer()};
+    for (const Value operand : op->getOperands())
+      key.push_back(equals.lookup_or(operand, operand).getAsOpaquePointer());
+    const Value first = firsts.emplace(std::move(key), result).first->second;
+    equals[result] = first;
+    return first != result && reducesLongRows(op) ? first : nullptr;
+  });
+}
 
 struct DecomposeComposites
     : impl::DecomposeCompositesBase<DecomposeComposites> {
@@ -24,6 +54,7 @@ struct DecomposeComposites
             return b.cast(expanded, elementOf(op->getResult(0)));
           });
     }
+    shareLongReductions(getOperation());
   }
 };
 

@@ -105,6 +105,7 @@ for name, shape, axes in (
 case("mean", lambda x: x.mean(-1), (3, 4, 5))
 case("amax", lambda x: x.amax(1) + x.amin(0).sum(), (6, 40), smooth=False)
 case("argmax", lambda x: x * x.argmax(1, keepdim=True), ODD, smooth=False)
+case("argmax_streamed", lambda x: x * x.argmax(1, keepdim=True), (3, 40_000), smooth=False)
 case("integer_sum", lambda x, k: x * k.sum(1, keepdim=True), ODD, integers(9, *ODD))
 case("norm", lambda x: x.norm(dim=1), ODD)
 case("cumsum", lambda x: x.cumsum(1) + x.cumsum(0), (3, 70), kernel="cumsum")
@@ -216,6 +217,14 @@ case(
 )
 case("softmax", lambda x: x.softmax(-1), (3, 50))
 case("softmax_of_columns", lambda x: x.softmax(0), ODD)
+# Whole steps of the kernel's pass see nothing but masked elements.
+LATE = torch.stack([torch.arange(20_000) < hidden for hidden in (0, 9000, 19_999)])
+case(
+    "softmax_streamed",
+    lambda x, k: (4 * x).masked_fill(k, -torch.inf).softmax(-1),
+    *((3, 20_000), LATE),
+)
+case("layer_norm_streamed", lambda x: nn.layer_norm(x, [9000]), (3, 9000))
 case("log_softmax", lambda x: x.log_softmax(-1), (3, 50))
 
 LABELS = torch.tensor([3, -100, 0, 4, 4, -100])

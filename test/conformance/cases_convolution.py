@@ -45,6 +45,8 @@ def pool(name, function, shape, *window, **options):
 pool("max_pool2d", nn.max_pool2d, IMAGE, 3, stride=2, padding=1)
 pool("max_pool1d_dilated", nn.max_pool1d, (2, 3, 14), 3, stride=2, dilation=2, ceil_mode=True)
 pool("max_pool3d_large", nn.max_pool3d, (1, 2, 6, 7, 8), (5, 6, 5), stride=1)
+pool("max_pool3d_halving", nn.max_pool3d, (2, 8, 5, 6, 7), (3, 2, 4), stride=2, padding=(1, 0, 2))
+pool("max_pool2d_with_gaps", nn.max_pool2d, IMAGE, (1, 2), stride=(2, 3), dilation=(1, 2))
 pool("avg_pool2d", nn.avg_pool2d, IMAGE, 3, stride=2, padding=1, ceil_mode=True)
 pool("avg_pool1d_inside", nn.avg_pool1d, (2, 3, 9), 4, stride=3, padding=2, count_include_pad=False)
 case("global_avg_pool", lambda x: nn.adaptive_avg_pool2d(x, 1), IMAGE)

@@ -26,7 +26,7 @@ from node_cases import (
     render_page,
     write_model,
 )
-from tools import HAS_GPU, command
+from tools import HAS_GPU, command, describe_card
 
 REFUSED = read_refused()
 OPTIONS = ("--predict", "--precision=fp32", "--round-as-declared")
@@ -63,10 +63,7 @@ def target(tmp_path_factory):
     if not HAS_GPU:
         return "cpu"
     torch.zeros(1, device="cuda")
-    major, minor = torch.cuda.get_device_capability()
-    profile = tmp_path_factory.mktemp("nodes") / "card.json"
-    profile.write_text(f'{{"architecture": {10 * major + minor}}}')
-    return profile
+    return describe_card(tmp_path_factory.mktemp("nodes"))
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_kernels_compile(architecture, longformer, tmp_path):
 @pytest.mark.parametrize(
     ("size", "is_masked", "dropout", "kernel"),
     [
-        (16, False, 0.0, "tiled"),
+        (16, False, 0.0, "cudnn"),
         (16, True, 0.0, "cudnn"),
         (64, True, 0.1, "tiled"),
         (128, False, 0.0, "cudnn"),

@@ -12,7 +12,7 @@ import torch
 import transformers
 from adapters import PROJECTIONS, adapter_gradients, peft_gradients, wrap
 
-from models import padded_rows, tiny_distilbert, tiny_llama
+from models import export_plainly, padded_rows, tiny_distilbert, tiny_llama
 from tools import (
     GRADIENT_PLAN,
     HAS_GPU,
@@ -86,6 +86,36 @@ def test_a_target_that_allows_too_little_is_refused(classifier, tmp_path):
     compile_model(classifier.onnx, program, "--budget=64MiB", "--target", tmp_path / "card.json")
     message = call("run", program, "--data", classifier.data, "--out", tmp_path / "run", status=3)
     assert "above its budget of 64.00 MiB" in message and "memopt-run --probe" in message
+
+
+class Attending(torch.nn.Module):
+    def __init__(self, size, is_causal):
+        super().__init__()
+        self.projection, self.is_causal = torch.nn.Linear(8, 6 * size), is_causal
+
+    def forward(self, x):
+        q, k, v = self.projection(x).unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        y = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=self.is_causal)
+        return (y - 1).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("size", "length", "is_causal"),
+    [(16, 24, True), (16, 24, False), (64, 72, True), (128, 24, True), (128, 136, False)],
+)
+def test_cudnn_replays_a_partial_tile_of_keys(size, length, is_causal, tmp_path):
+    """Up to cuDNN 9.15.0, lengths that cudnn-frontend adds are freed before a graph replays."""
+    torch.manual_seed(0)
+    batch, program = {"x": torch.randn(4, length, 8)}, tmp_path / "model.mopt"
+    onnx = export_plainly(Attending(size, is_causal), batch, tmp_path / "model.onnx", dynamo=False)
+    compile_model(onnx, program, "--target=h100", "--optimizer=sgd")
+    assert b"attention_grad" in program.read_bytes() and b"_keys(" not in program.read_bytes()
+    data, recipe = write_rows(batch, tmp_path / "rows"), ("--steps=20", "--lr=1")
+    ours, expected = (
+        [step["grad_norm"] for step in Run(program, data, tmp_path / on, on, *recipe).metrics]
+        for on in ("--device=cuda", "--device=cpu")
+    )
+    assert ours == pytest.approx(expected, rel=0.02)
 
 
 def test_two_layers_of_llama_8b_in_bf16(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from models import assert_gradients_agree, export_plainly, torch_gradients
-from tools import GRADIENT_PLAN, call, compile_model, first_gradients, write_rows
+from tools import GRADIENT_PLAN, call, compile_model, describe_card, first_gradients, write_rows
 
 SHAPES = [(6, 4, 8), (24, 8), (4, 48), (8, 6, 4), (2, 96), (96, 2), (192,)]
 
@@ -56,8 +56,7 @@ def test_gradients_agree_with_and_without_recomputation(seed, device, tmp_path):
     call("import", onnx, "-o", model)
     on_cpu = device == "--device=cpu"
     # A launch takes more memory than these tensors do, so none would be recomputed.
-    (tmp_path / "card.json").write_text('{"bytes_per_launch": 0}')
-    target = "cpu" if on_cpu else tmp_path / "card.json"
+    target = "cpu" if on_cpu else describe_card(tmp_path, bytes_per_launch=0)
     options = ("--target", target, "--precision=fp32", *GRADIENT_PLAN)
     start = {name: weight.clone() for name, weight in module.state_dict().items()}
     _, exact = torch_gradients(module.double(), {"x": batch["x"].double()})

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -44,6 +45,13 @@ def compile_model(model, program, *options):
     report = program.with_suffix(".json")
     call("compile", model, "-o", program, f"--report={report}", *options)
     return json.loads(report.read_text())
+
+
+def describe_card(folder, **fields):
+    """A profile with this GPU's architecture, for which the runtime need not compile again."""
+    major, minor = torch.cuda.get_device_capability()
+    (folder / "card.json").write_text(json.dumps({"architecture": 10 * major + minor, **fields}))
+    return folder / "card.json"
 
 
 def patch_program(program, old, new):

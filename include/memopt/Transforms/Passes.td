@@ -280,7 +280,10 @@ def AddOptimizer : ModulePass<"add-optimizer"> {
 
 def DecomposeComposites : ModulePass<"decompose-composites"> {
   let summary = "Expand composites into elementwise ops and simple reductions";
-  let description = "Guarantees that each op is a view, a kernel or fusible.";
+  let description = [{
+    Guarantees that each op is a view, a kernel or fusible, and that no reduction
+    of long rows is repeated.
+  }];
 }
 
 def ResolveLayouts : ModulePass<"resolve-layouts"> {

@@ -94,6 +94,27 @@ INLINE float roundTo<bf16>(float x) {
   return __uint_as_float(packBf16(0, x));
 }
 
+// These three are within about 1e-6, in a third of the instructions.
+INLINE float quickDivide(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+INLINE float quickExp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+INLINE float quickExp(float x) { return quickExp2(x * 1.44269504f); }
+INLINE float quickErf(float x) {
+  // A minimax fit of log2(erfc(a)) / a, which falls without end.
+  const float a = fabsf(x);
+  const float slope =
+      (((-0.00294415767f * a + 0.0295900423f) * a - 0.148665622f) * a -
+       0.918509364f) *
+          a -
+      1.62788904f;
+  return a < 0x1p-7f ? 1.12837917f * x : copysignf(1 - quickExp2(slope * a), x);
+}
+
 // Neighbouring elements, moved 16 bytes at a time.
 template <typename T, int Width>
 struct alignas(sizeof(T) * Width < 16 ? sizeof(T) * Width : 16) Pack {
@@ -167,6 +188,16 @@ struct Min {
     return a < b || a != a ? a : b;
   }
 };
+
+// Finite, so that a masked element less this level is no NaN.
+constexpr float kLowestFloat = -0x1.fffffep127f;
+
+// Returns what scales a sum of exp(x - level) to the new level.
+INLINE float raiseLevel(float &level, float peak) {
+  const float before = level;
+  level = Max()(level, peak);
+  return expf(before - level);
+}
 
 // Combines the values of each run of `Threads` threads, in a fixed order. That
 // is a power of two or a multiple of 32, and a block has `Runs` runs.

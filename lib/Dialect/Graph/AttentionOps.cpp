@@ -114,14 +114,9 @@ void chooseAttentionKernel(Op op, const Target &target) {
   // Dropout slows cuDNN more than it slows our products by warp groups.
   const bool tilesAreFaster =
       target.architecture == 90 && n.keySize == 64 && op.getDropout() > 0;
-  // In a CUDA graph, cuDNN's kernels for such heads have hung, faulted and
-  // given NaN at short lengths. The remedy is untested; see docs/limits.md.
-  const bool cudnnIsUnsafe =
-      target.architecture == 90 && n.keySize <= 64 && !op.getBias();
   op.setCudnn(suitsTiles && target.hasCudnnAttention && !tilesAreFaster &&
-              !cudnnIsUnsafe && op.getWindow() == 0 && !op.getBlocks() &&
-              n.queries > 1 && n.keys > 1 &&
-              (!op.getBias() || n.keys % 8 == 0));
+              op.getWindow() == 0 && !op.getBlocks() && n.queries > 1 &&
+              n.keys > 1 && (!op.getBias() || n.keys % 8 == 0));
   op.setTiled(suitsTiles && !op.getCudnn());
   if (op.getTiled() && target.architecture >= 75)
     op.setMmaDepth(target.architecture >= 80 ? 16 : 8);

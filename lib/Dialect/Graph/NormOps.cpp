@@ -61,7 +61,7 @@ namespace {
 /// The steps of a softmax that does not overflow.
 struct Exponentials {
   Exponentials(Builder &b, Value input)
-      : shifted(b.sub(input, b.reduceRows(Reduction::Max, input))),
+      : peak(b.reduceRows(Reduction::Max, input)), shifted(b.sub(input, peak)),
         terms(b.exp(shifted)), total(b.reduceRows(Reduction::Sum, terms)) {}
 
   Value probabilities(Builder &b) const {
@@ -69,6 +69,7 @@ struct Exponentials {
   }
   Value logTotal(Builder &b) const { return b.map(Function::Log, {total}); }
 
+  Value peak;
   Value shifted;
   Value terms;
   Value total;
@@ -124,10 +125,12 @@ static Value markLabels(Builder &b, CrossEntropyOp op) {
 
 Value CrossEntropyOp::decompose(Builder &b) {
   const Exponentials steps(b, getLogits());
+  // From the logits themselves, so that it need not wait for their maximum.
   const Value picked = b.reduceRows(
-      Reduction::Sum, b.select(markLabels(b, *this), steps.shifted, 0));
+      Reduction::Sum, b.select(markLabels(b, *this), getLogits(), 0));
   const Value losses =
-      b.reshape(b.sub(steps.logTotal(b), picked), getType().getShape());
+      b.reshape(b.add(steps.logTotal(b), b.sub(steps.peak, picked)),
+                getType().getShape());
   return b.select(b.eq(getLabels(), getIgnored()), 0, losses);
 }
 

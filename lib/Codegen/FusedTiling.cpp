@@ -1,0 +1,71 @@
+#include "FusedTiling.h"
+
+#include "CudaSource.h"
+
+#include "memopt/Support/Registers.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace memopt::codegen {
+namespace {
+
+/// Whether a kernel adds up columns that are too few to fill a GPU.
+bool sumsFewColumns(const FusedForm &form) {
+  return form.sumsColumns && !form.reducesRows && form.parts == 1 &&
+         form.rows >= 32 && form.columns < 32768;
+}
+
+/// A thread's pack is 16 bytes of the type that most of the tensors have.
+int64_t choosePackWidth(const Launch &launch, const FusedForm &form) {
+  int64_t wideMajority = 0;
+  for (const View *view : viewsOf(launch))
+    if (view->buffer != kSequence && !view->shape.empty() &&
+        !std::ranges::count(view->strides, 0))
+      wideMajority += sizeOf(view->dtype) >= 4 ? 1 : -1;
+  const bool reduces = form.reducesRows || form.sumsColumns;
+  const bool isHalved = reduces ? sumsFewColumns(form) : wideMajority >= 0;
+  return std::min<int64_t>(packWidthOf(form.columns), isHalved ? 4 : 8);
+}
+
+int64_t countDenseInputs(const Launch &launch, const FusedForm &form) {
+  return std::ranges::count_if(launch.inputs, [&](const auto &view) {
+    return view->buffer != kSequence && form.isPerElement(*view) &&
+           !std::ranges::count(view->strides, 0);
+  });
+}
+
+} // namespace
+
+Tiling::Tiling(const Launch &launch, const FusedForm &form)
+    : width(choosePackWidth(launch, form)),
+      streams(form.reducesRows && form.columns > kMostColumnsInRegisters),
+      unrollsRows(sumsFewColumns(form) && launch.inputs.size() <= 4) {
+  const int64_t packs = form.columns / width;
+  int64_t most = 128;
+  if (form.reducesRows)
+    most = form.columns > 4096 ? 512 : 256;
+  else if (sumsFewColumns(form))
+    most = 4; // Narrow tiles make enough blocks out of few columns.
+
+  const int64_t passes = ceilDiv(packs, most);
+  const int64_t wanted = ceilDiv(packs, passes);
+  threads = wanted > kWarp
+                ? ceilDiv(wanted, kWarp) * kWarp
+                : static_cast<int64_t>(std::bit_ceil<uint64_t>(wanted));
+  // Small blocks all fit the GPU at once, which matters most to short kernels.
+  const bool isLight = countDenseInputs(launch, form) <= 1;
+  const bool isLarge = form.sumsColumns &&
+                       (!isLight || form.reducesRows || sumsFewColumns(form));
+  runs = std::max<int64_t>((isLarge ? 256 : 128) / threads, 1);
+  if (streams)
+    chunks = isLight ? 2 : 1;
+  else if (form.reducesRows)
+    chunks = passes;
+  else
+    tiles = ceilDiv(packs, threads);
+  height = form.sumsColumns ? form.rowsPerPart : runs;
+  bands = form.sumsColumns ? form.parts : ceilDiv(form.rows, runs);
+}
+
+} // namespace memopt::codegen
