@@ -53,7 +53,7 @@ Tiling::Tiling(const Launch &launch, const FusedForm &form)
   threads = wanted > kWarp
                 ? ceilDiv(wanted, kWarp) * kWarp
                 : static_cast<int64_t>(std::bit_ceil<uint64_t>(wanted));
-  // Small blocks all fit the GPU at once, which matters most to short kernels.
+  // Column sums of one input measured faster in the smaller blocks.
   const bool isLight = countDenseInputs(launch, form) <= 1;
   const bool isLarge = form.sumsColumns &&
                        (!isLight || form.reducesRows || sumsFewColumns(form));

@@ -5,8 +5,8 @@
 
 namespace memopt::codegen {
 
-/// Whether a fused kernel's floats are all so coarse that an error of 1e-6
-/// cannot show, and it has no op that would magnify one.
+/// Whether a fused kernel's floats are all so coarse that an error of 1e-4
+/// hardly shows, and it has no op that would magnify one.
 bool allowsQuickMath(const Launch &launch, const FusedForm &form);
 
 /// The CUDA for a scalar op, in which `$a`, `$b` and `$c` are its operands.

@@ -94,7 +94,7 @@ INLINE float roundTo<bf16>(float x) {
   return __uint_as_float(packBf16(0, x));
 }
 
-// These three are within about 1e-6, in a third of the instructions.
+// Shorter than CUDA's functions, with a relative error below 1e-4.
 INLINE float quickDivide(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
