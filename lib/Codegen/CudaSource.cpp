@@ -71,6 +71,10 @@ bool hasAlignedPacks(const View &view, int64_t width) {
          std::all_of(view.strides.begin(), view.strides.end() - 1, isAligned);
 }
 
+bool isStoredWhole(const View &view) {
+  return view.buffer != kSequence && !std::ranges::count(view.strides, 0);
+}
+
 int64_t reachOf(const Launch &launch) {
   int64_t reach = 0;
   for (const View *view : viewsOf(launch))

@@ -54,6 +54,9 @@ int64_t packWidthOf(int64_t count);
 /// Whether a view can be read in whole packs of this width.
 bool hasAlignedPacks(const View &view, int64_t width);
 
+/// Whether a view reads stored elements, and none of them twice.
+bool isStoredWhole(const View &view);
+
 /// A bound on the positions and offsets in a launch's views.
 int64_t reachOf(const Launch &launch);
 

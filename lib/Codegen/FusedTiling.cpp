@@ -20,8 +20,7 @@ bool sumsFewColumns(const FusedForm &form) {
 int64_t choosePackWidth(const Launch &launch, const FusedForm &form) {
   int64_t wideMajority = 0;
   for (const View *view : viewsOf(launch))
-    if (view->buffer != kSequence && !view->shape.empty() &&
-        !std::ranges::count(view->strides, 0))
+    if (!view->shape.empty() && isStoredWhole(*view))
       wideMajority += sizeOf(view->dtype) >= 4 ? 1 : -1;
   const bool reduces = form.reducesRows || form.sumsColumns;
   const bool isHalved = reduces ? sumsFewColumns(form) : wideMajority >= 0;
@@ -30,8 +29,7 @@ int64_t choosePackWidth(const Launch &launch, const FusedForm &form) {
 
 int64_t countDenseInputs(const Launch &launch, const FusedForm &form) {
   return std::ranges::count_if(launch.inputs, [&](const auto &view) {
-    return view->buffer != kSequence && form.isPerElement(*view) &&
-           !std::ranges::count(view->strides, 0);
+    return form.isPerElement(*view) && isStoredWhole(*view);
   });
 }
 

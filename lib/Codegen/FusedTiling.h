@@ -16,7 +16,7 @@ struct Tiling {
   int64_t runs = 0;
   int64_t chunks = 1;
   /// The row does not fit a block's registers, so it is read again for each
-  /// reduction.
+  /// of its RowPasses.
   bool streams = false;
   bool unrollsRows = false;
   /// The grid is `bands` of `height` rows, by `tiles` across the columns.

@@ -1,8 +1,7 @@
 #include "ScalarExpressions.h"
 
-#include "format/Error.h"
+#include "CudaSource.h"
 
-#include <algorithm>
 #include <map>
 #include <set>
 
@@ -90,7 +89,7 @@ bool allowsQuickMath(const Launch &launch, const FusedForm &form) {
       return false;
   std::set<DType> types;
   for (const View *view : viewsOf(launch))
-    if (form.isPerElement(*view) && !std::ranges::count(view->strides, 0))
+    if (form.isPerElement(*view) && isStoredWhole(*view))
       types.insert(view->dtype);
   return (types.contains(DType::BF16) || types.contains(DType::F16)) &&
          !types.contains(DType::F32) && !types.contains(DType::F64);

@@ -18,7 +18,7 @@ import torch.utils.checkpoint
 from memopt import cache
 
 RATE = 5e-5
-# A peer is timed for at least these.
+# A peer is timed for these, unless the workload's steps end first.
 TIMED_STEPS, TIMED_SECONDS = 3, 2
 
 
@@ -120,7 +120,7 @@ def _compile(model, peer):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache.find_root() / "bench/inductor")
     # TORCH_COMPILE_DISABLE would leave the model as it is, without a word.
     torch._dynamo.config.disable = False
-    # Launch settings that were timed while others shared the card must not be kept.
+    # Launch settings are tuned while others share the card, so no later run may reuse them.
     torch._inductor.config.autotune_local_cache = False
     torch._functorch.config.activation_memory_budget = peer.activation_budget
     return torch.compile(model, mode=peer.compile_mode)

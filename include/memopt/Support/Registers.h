@@ -5,8 +5,8 @@
 
 namespace memopt {
 
-/// A fused kernel reads a longer row again for each reduction, and then cannot
-/// also sum columns.
+/// A fused kernel reads a longer row again for each pass over it, and then
+/// cannot also sum columns.
 constexpr int64_t kMostColumnsInRegisters = 8192;
 
 } // namespace memopt
