@@ -206,15 +206,34 @@ private:
     return text;
   }
 
+  /// Whether a pack holds consecutive integers.
+  bool countsUp(size_t index) const {
+    const Op &op = *ops[index];
+    return op.name == "load" && !isPerRow(index) &&
+           launch.inputs[op.integer]->buffer == kSequence &&
+           hasAlignedPacks(*launch.inputs[op.integer], tiling.width);
+  }
+
   /// Whether one call of the generator serves a whole pack.
   bool drawsPacks(const Op &op) const {
-    if (op.name != "random" || !isUniform[op.operands[0]] ||
-        isPerRow(op.operands[1]))
+    return op.name == "random" && isUniform[op.operands[0]] &&
+           countsUp(op.operands[1]);
+  }
+
+  /// Writes a test of positions against one value, such as a row's label, with
+  /// one 64-bit operation for a whole pack. Returns whether `index` is that.
+  bool writeMatch(size_t index) {
+    const Op &op = *ops[index];
+    if (op.name != "cmpi.eq")
       return false;
-    const Op &index = *ops[op.operands[1]];
-    return index.name == "load" &&
-           launch.inputs[index.integer]->buffer == kSequence &&
-           hasAlignedPacks(*launch.inputs[index.integer], tiling.width);
+    int32_t position = op.operands[0], wanted = op.operands[1];
+    if (!countsUp(position))
+      std::swap(position, wanted);
+    if (!countsUp(position) || !isUniform[wanted])
+      return false;
+    source.line("    EACH_CHUNK { const int j = 0; matchPack(v", index, "[k], ",
+                elementOf(position), ", ", elementOf(wanted), "); }");
+    return true;
   }
 
   void writeArithmetic(size_t index) {
@@ -238,7 +257,7 @@ private:
       source.line("    EACH_CHUNK { const int j = 0; drawPack(v", index,
                   "[k], ", elementOf(op.operands[0]), ", ",
                   elementOf(op.operands[1]), "); }");
-    else
+    else if (!writeMatch(index))
       source.line("    EACH ", elementOf(index), " = ", expressionOf(index),
                   ";");
   }

@@ -39,16 +39,20 @@ CudaSource generateGather(const Launch &launch) {
 }
 
 CudaSource generateScatterAdd(const Launch &launch) {
-  const IndexingForm form(launch, *launch.outputs.at(0), *launch.inputs.at(0));
+  const View &rows = *launch.inputs.at(0);
+  const IndexingForm form(launch, *launch.outputs.at(0), rows);
   const int64_t tableSize = form.outer * form.entries * form.inner;
   const int64_t width = std::min<int64_t>(packWidthOf(tableSize), 4);
   CudaSource source = startIndexing(launch, form, width);
+  const int64_t rowWidth = std::min(
+      {width, packWidthOf(form.inner), packWidthOf(offsetDivisorOf(rows))});
+  source.define("kRowWidth", rowWidth);
   source.define("kPaddingIndex", integerAttribute(launch, "padding_index"));
   source.defineView("Rows", 0);
   source.defineView("Table", 2);
   source.line(getKernelText("ScatterAdd"));
   source.dispatch("clear", tableSize / width);
-  source.dispatch("add", form.outer * form.indices * form.inner);
+  source.dispatch("add", form.outer * form.indices * form.inner / rowWidth);
   return source;
 }
 

@@ -288,6 +288,13 @@ INLINE void drawPack(i64 (&to)[Width], i64 key, u64 first) {
     to[j] = draws[(Width == 8 ? 0 : first % 8) + j];
 }
 
+// Which of the positions from `first` on is `wanted`.
+template <int Width>
+INLINE void matchPack(bool (&to)[Width], i64 first, i64 wanted) {
+  const u32 slot = Min()(u64(wanted) - u64(first), u64(Width));
+  UNROLL for (int j = 0; j < Width; ++j) to[j] = slot == j;
+}
+
 // The entry that an index names, counting from the end if it is negative, or -1
 // if there is none.
 INLINE i64 findEntry(i64 index, i64 entries) {
