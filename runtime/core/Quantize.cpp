@@ -80,7 +80,8 @@ void roundToHalf(std::span<float> weights) {
 }
 
 /// Double quantization: each scale's distance from the mean, in 8 bits.
-void encodeScales(std::vector<float> scales, Quantized &result) {
+void encodeScales(std::vector<float> scales, Quantized &result,
+                  cpu::ThreadPool &threads) {
   static const Rounder rounder(getScaleBook());
   const QuantizedLayout &layout = result.layout;
   std::byte *stored = result.bytes.data();
@@ -90,15 +91,16 @@ void encodeScales(std::vector<float> scales, Quantized &result) {
   std::memcpy(stored + layout.meanScale, &mean, sizeof(mean));
   for (float &scale : scales)
     scale -= mean;
-  for (int64_t first = 0; first < layout.blocks; first += kScaleGroup) {
+  threads.forEach(ceilDiv(layout.blocks, kScaleGroup), [&](int64_t index) {
+    const int64_t first = index * kScaleGroup;
     const auto group = std::span(scales).subspan(
         first, std::min(kScaleGroup, layout.blocks - first));
     const float largest = largestMagnitude(group);
-    std::memcpy(stored + layout.groupScales + 4 * (first / kScaleGroup),
-                &largest, sizeof(largest));
+    std::memcpy(stored + layout.groupScales + 4 * index, &largest,
+                sizeof(largest));
     rounder.encode(group, largest,
                    reinterpret_cast<uint8_t *>(stored + layout.scales + first));
-  }
+  });
 }
 
 } // namespace
@@ -142,7 +144,7 @@ Quantized quantize(const Variable &variable, const Values &values,
   if (!isInt8)
     std::memcpy(codes + layout.book, kNf4Book.data(), sizeof(kNf4Book));
   if (layout.encoding == Encoding::Nf4)
-    encodeScales(std::move(scales), result);
+    encodeScales(std::move(scales), result, threads);
   else
     std::memcpy(codes + layout.scales, scales.data(), 4 * scales.size());
   return result;

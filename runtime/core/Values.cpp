@@ -1,5 +1,6 @@
 #include "core/Values.h"
 
+#include "format/Error.h"
 #include "format/Random.h"
 
 #include <algorithm>
@@ -56,6 +57,18 @@ Values decodeValues(Quantized quantized, int64_t rows, bool transposed) {
     values = transposeValues(values, rows, held->layout.count / rows);
   values.quantized = held;
   return values;
+}
+
+Values spreadValues(Values values, cpu::ThreadPool &threads) {
+  static constexpr int64_t kTaskElements = int64_t{1} << 14;
+  return {[values = std::move(values), &threads](int64_t first, int64_t count,
+                                                 void *to, DType type) {
+    threads.forEach(ceilDiv(count, kTaskElements), [&](int64_t task) {
+      const int64_t from = task * kTaskElements;
+      values.read(first + from, std::min(kTaskElements, count - from),
+                  static_cast<std::byte *>(to) + from * sizeOf(type), type);
+    });
+  }};
 }
 
 std::vector<float> readFloats(const Values &values, int64_t count) {

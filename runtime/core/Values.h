@@ -1,6 +1,7 @@
 #ifndef MEMOPT_CORE_VALUES_H
 #define MEMOPT_CORE_VALUES_H
 
+#include "cpu/ThreadPool.h"
 #include "format/Quantization.h"
 
 #include <functional>
@@ -35,6 +36,8 @@ Values constantValues(double value);
 Values randomValues(uint64_t key, float bound);
 /// With `transposed`, the values are the transpose of the matrix of `rows`.
 Values decodeValues(Quantized quantized, int64_t rows, bool transposed);
+/// The same values, with each run divided among `threads`, for one reader.
+Values spreadValues(Values values, cpu::ThreadPool &threads);
 
 std::vector<float> readFloats(const Values &values, int64_t count);
 /// Holds the whole result.

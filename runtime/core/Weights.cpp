@@ -39,7 +39,7 @@ uint64_t initializeVariables(Backend &backend, const Program &program,
       if (variable.role == Role::Frozen)
         frozen += Checksum().add(variable.name).add(sample).value();
       if (variable.encoding == Encoding::Plain)
-        uploadVariable(backend, variable, values);
+        uploadVariable(backend, variable, spreadValues(values, threads));
       else
         uploadVariable(backend, variable,
                        viewValues(quantize(variable, values, threads).bytes,
