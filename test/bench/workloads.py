@@ -241,7 +241,7 @@ def _long(name, family, rows, budgets, peer_gib):
 
 
 def _llama(name, length, budgets, peers, **rest):
-    recipe = {"steps": 7, "warm_up": 2, "peer_gib": 20, "lora": QLORA, "bitsandbytes": True}
+    recipe = {"steps": 7, "warm_up": 2, "lora": QLORA, "bitsandbytes": True}
     return Workload(name, LLAMA, 1, length, budgets, peers, **recipe | rest)
 
 
@@ -256,16 +256,27 @@ _USUAL = [
     _long("longformer", LONGFORMER, 2, _sizes("2GiB", "3GiB", "8GiB"), peer_gib=13),
     _long("bigbird", BIGBIRD, 1, _sizes("1.75GiB", "2.5GiB", "8GiB"), peer_gib=12),
     _long("bigbird-seq2seq", BIGBIRD_SEQ2SEQ, 1, _sizes("3.25GiB", "5GiB", "12GiB"), peer_gib=17),
-    Workload("conv-lstm", CONV_LSTM, 64, 1000, _sizes("2.5GiB", "2.5GiB", "4.5GiB"), peer_gib=6),
+    Workload(
+        *("conv-lstm", CONV_LSTM, 64, 1000, _sizes("2.5GiB", "2.5GiB", "4.5GiB")),
+        # torch.compile leaves a module that calls an LSTM as it is.
+        peers=("eager", "checkpointing"),
+        peer_gib=6,
+    ),
     Workload(
         *("resnet50", RESNET, 128, 224, _sizes("2.5GiB", "2.5GiB", "6GiB")),
         peers=(*Workload.peers, "compile-0.3"),
         peer_gib=7,
     ),
     _llama(
-        "llama-4k", 4096, _sizes("6.5GiB", "8GiB", "16GiB"), ("eager", "checkpointing", "liger")
+        *("llama-4k", 4096, _sizes("6.5GiB", "8GiB", "16GiB")),
+        peers=("eager", "checkpointing", "liger"),
+        peer_gib=38,
     ),
-    _llama("llama-16k", 16384, _sizes("8GiB", "12GiB", "16GiB"), ("checkpointing", "liger")),
+    _llama(
+        *("llama-16k", 16384, _sizes("8GiB", "12GiB", "16GiB")),
+        peers=("checkpointing", "liger"),
+        peer_gib=41,
+    ),
 ]
 # These have no peer, and run only when they are named.
 _OTHERS = [
