@@ -293,3 +293,10 @@ def test_truncated_rows_are_counted(encoder, capfd, tmp_path):
     data = write_intents(tmp_path / "rows.csv", make_texts())
     preparing.prepare(str(encoder), [data], QUICK | {"max_length": 32})
     assert "22 rows, of which 1 are truncated to 32 tokens" in capfd.readouterr().err
+
+
+def test_the_command_runs_from_a_checkout_that_is_not_installed(monkeypatch, capsys):
+    monkeypatch.setattr("importlib.metadata.Distribution.discover", lambda **_: iter(()))
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert capsys.readouterr().out == "memopt (not installed)\n"

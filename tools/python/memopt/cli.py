@@ -3,7 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -50,9 +50,16 @@ def _add_options(parser: argparse.ArgumentParser, *kinds: type) -> None:
             group.add_argument(flag, default=argparse.SUPPRESS, help=_HELP.get(name), **how)
 
 
+def _find_version() -> str:
+    try:
+        return version("memopt")
+    except PackageNotFoundError:
+        return "(not installed)"
+
+
 def _make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="memopt", description="Fine-tunes a model within a GPU memory budget.")
-    parser.add_argument("--version", action="version", version=f"memopt {version('memopt')}")
+    parser.add_argument("--version", action="version", version=f"memopt {_find_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def add_command(name: str, summary: str) -> argparse.ArgumentParser:
