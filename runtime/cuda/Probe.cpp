@@ -106,7 +106,8 @@ public:
             {"single_flops", sustain(singleFlops)},
             {"bandwidth", sustain(measureBandwidth())},
             {"launch_seconds", shorten(kRamps * launchSeconds)},
-            {"host_bandwidth", sustain(hostBandwidth)},
+            // A copy has no shape that could slow it.
+            {"host_bandwidth", shorten(hostBandwidth)},
             {"host_bytes", spareHostBytes()},
             {"nccl_bytes", estimateNcclBytes(int64_t{gpu.multiprocessors} *
                                              gpu.threadsPerMultiprocessor)},
