@@ -9,6 +9,8 @@ build: setup
 	test -f build/build.ninja || cmake --preset default
 	cmake --build build
 
+# NVRTC would take a third of the tests' time, on kernels that seldom change.
+test: export MEMOPT_KERNEL_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/memopt/kernels
 test: build lint
 	scripts/setup --tests
 	ctest --test-dir build --output-on-failure --verbose

@@ -1,5 +1,6 @@
 #include "CudaSource.h"
 
+#include "CubinCache.h"
 #include "cuda/Toolkit.h"
 
 #include <atomic>
@@ -21,12 +22,13 @@ std::string replaceAll(std::string text, std::string_view from,
 }
 
 void compileModules(Program &program) {
+  const CubinCache cache;
   std::atomic<size_t> next = 0;
   const auto work = [&] {
     for (size_t index = next++; index < program.modules.size();
          index = next++) {
       format::ModuleT &module = *program.modules[index];
-      module.cubin = cuda::compileToCubin(module.source, module.architecture);
+      module.cubin = cache.compile(module.source, module.architecture);
     }
   };
   std::vector<std::future<void>> helpers;

@@ -19,6 +19,10 @@ std::vector<uint8_t> cuda::compileToCubin(const std::string & /*source*/,
   failWithoutCuda();
 }
 
+std::string cuda::describeCompilation(int /*architecture*/) {
+  failWithoutCuda();
+}
+
 std::string probeGpu() { failWithoutCuda(); }
 
 std::unique_ptr<Backend> createCudaBackend(const Program & /*program*/,

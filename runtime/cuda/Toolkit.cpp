@@ -62,6 +62,24 @@ bool canCompile(int architecture) {
   return std::ranges::count(known, architecture) > 0;
 }
 
+static std::vector<std::string> optionsFor(int architecture) {
+  // Only this form of sm_90 has the products of warp groups.
+  return {concat("--gpu-architecture=sm_", architecture,
+                 architecture == 90 ? "a" : ""),
+          "--std=c++17", "--device-as-default-execution-space",
+          "--disable-warnings"};
+}
+
+std::string describeCompilation(int architecture) {
+  int major = 0;
+  int minor = 0;
+  MEMOPT_NVRTC(nvrtcVersion, &major, &minor);
+  std::string description = concat("NVRTC ", major, ".", minor);
+  for (const std::string &option : optionsFor(architecture))
+    description += " " + option;
+  return description;
+}
+
 std::vector<uint8_t> compileToCubin(const std::string &source,
                                     int architecture) {
   nvrtcProgram program = nullptr;
@@ -70,15 +88,14 @@ std::vector<uint8_t> compileToCubin(const std::string &source,
   const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(
       &program, MEMOPT_FUNCTION(Nvrtc, nvrtcDestroyProgram));
 
-  // Only this form of sm_90 has the products of warp groups.
-  const std::string target = concat("--gpu-architecture=sm_", architecture,
-                                    architecture == 90 ? "a" : "");
-  const std::array options = {target.c_str(), "--std=c++17",
-                              "--device-as-default-execution-space",
-                              "--disable-warnings"};
+  const std::vector<std::string> texts = optionsFor(architecture);
+  std::vector<const char *> options(texts.size());
+  std::ranges::transform(texts, options.begin(),
+                         [](const std::string &text) { return text.c_str(); });
   size_t size = 0;
   if (MEMOPT_FUNCTION(Nvrtc, nvrtcCompileProgram)(
-          program, options.size(), options.data()) != NVRTC_SUCCESS) {
+          program, static_cast<int>(options.size()), options.data()) !=
+      NVRTC_SUCCESS) {
     MEMOPT_NVRTC(nvrtcGetProgramLogSize, program, &size);
     std::vector<char> log(size + 1);
     MEMOPT_NVRTC(nvrtcGetProgramLog, program, log.data());

@@ -45,6 +45,9 @@ bool canCompile(int architecture);
 std::vector<uint8_t> compileToCubin(const std::string &source,
                                     int architecture);
 
+/// All that a cubin depends on but its source: NVRTC's version and options.
+std::string describeCompilation(int architecture);
+
 } // namespace memopt::cuda
 
 #endif

@@ -108,7 +108,8 @@ def test_the_report_adds_up(classifier, tmp_path):
     assert min(breakdown.values()) == breakdown["runtime"] == report["host_bytes"] == 0
 
 
-def test_every_route_compiles_to_the_same_bytes(classifier, tmp_path):
+def test_every_route_compiles_to_the_same_bytes(classifier, tmp_path, monkeypatch):
+    monkeypatch.delenv("MEMOPT_KERNEL_CACHE", raising=False)
     options = ("--budget=min", "--target=h100")
     call("import", classifier.onnx, "-o", tmp_path / "model.mlir")
     call("opt", tmp_path / "model.mlir", *options, "-o", tmp_path / "planned.mlir")
