@@ -7,43 +7,24 @@
 #include "llvm/Support/CachePruning.h"
 
 #include <cstdlib>
-#include <cstring>
 
 namespace memopt::codegen {
 namespace {
 
 constexpr uint64_t kMostBytes = 1024 * kMiB;
 
-/// An entry is a cubin, and then this, which also ties it to its key.
-uint64_t sealOf(std::string_view key, std::span<const uint8_t> cubin) {
-  return Checksum().add(key).add(std::as_bytes(cubin)).value();
-}
-
 std::optional<std::vector<uint8_t>> readEntry(const std::filesystem::path &path,
                                               std::string_view key) {
   try {
     const MappedFile file(path);
-    const std::string_view entry = file.text();
-    uint64_t seal = 0;
-    if (entry.size() <= sizeof(seal))
+    const std::optional<std::string_view> cubin =
+        stripChecksum(file.text(), key);
+    if (!cubin || cubin->empty())
       return std::nullopt;
-    std::vector<uint8_t> cubin(entry.begin(), entry.end() - sizeof(seal));
-    std::memcpy(&seal, &entry[cubin.size()], sizeof(seal));
-    if (seal != sealOf(key, cubin))
-      return std::nullopt;
-    return cubin;
+    return std::vector<uint8_t>(cubin->begin(), cubin->end());
   } catch (const Error &) {
     return std::nullopt;
   }
-}
-
-void writeEntry(const std::filesystem::path &path, std::string_view key,
-                std::span<const uint8_t> cubin) {
-  const uint64_t seal = sealOf(key, cubin);
-  AtomicFile file(path);
-  file.write(cubin.data(), cubin.size());
-  file.write(&seal, sizeof(seal));
-  file.commit();
 }
 
 } // namespace
@@ -76,7 +57,7 @@ std::vector<uint8_t> CubinCache::compile(const std::string &source,
   if (std::optional<std::vector<uint8_t>> kept = readEntry(path, key))
     return std::move(*kept);
   std::vector<uint8_t> cubin = cuda::compileToCubin(source, architecture);
-  writeEntry(path, key, cubin);
+  writeFile(path, appendChecksum({cubin.begin(), cubin.end()}, key));
   return cubin;
 }
 

@@ -1,5 +1,6 @@
 #include "format/Checksum.h"
 
+#include <cstring>
 #include <xxhash.h>
 
 namespace memopt {
@@ -20,5 +21,24 @@ Checksum &Checksum::add(std::span<const std::byte> bytes) {
 }
 
 uint64_t Checksum::value() const { return XXH3_64bits_digest(state.get()); }
+
+std::string appendChecksum(std::string bytes, std::string_view key) {
+  const uint64_t checksum = Checksum().add(key).add(bytes).value();
+  bytes.append(reinterpret_cast<const char *>(&checksum), sizeof(checksum));
+  return bytes;
+}
+
+std::optional<std::string_view> stripChecksum(std::string_view bytes,
+                                              std::string_view key) {
+  uint64_t checksum = 0;
+  if (bytes.size() < sizeof(checksum))
+    return std::nullopt;
+  const std::string_view body =
+      bytes.substr(0, bytes.size() - sizeof(checksum));
+  std::memcpy(&checksum, &bytes[body.size()], sizeof(checksum));
+  if (checksum != Checksum().add(key).add(body).value())
+    return std::nullopt;
+  return body;
+}
 
 } // namespace memopt

@@ -3,7 +3,9 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 
 struct XXH3_state_s; // NOLINT(readability-identifier-naming): xxHash's name
@@ -27,6 +29,13 @@ private:
   };
   std::unique_ptr<XXH3_state_s, Release> state;
 };
+
+/// `bytes`, and then their checksum. That also covers `key`, which is not kept.
+std::string appendChecksum(std::string bytes, std::string_view key = {});
+
+/// The bytes that appendChecksum was given with `key`, unless they are damaged.
+std::optional<std::string_view> stripChecksum(std::string_view bytes,
+                                              std::string_view key = {});
 
 } // namespace memopt
 

@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <charconv>
-#include <cstring>
 
 namespace memopt {
 namespace {
@@ -45,12 +44,6 @@ std::string serializeProgram(const Program &program) {
        builder.GetSize()});
 }
 
-std::string appendChecksum(std::string bytes) {
-  const uint64_t checksum = Checksum().add(bytes).value();
-  bytes.append(reinterpret_cast<const char *>(&checksum), sizeof(checksum));
-  return bytes;
-}
-
 Program parseProgram(std::string_view bytes, const std::string &name) {
   if (bytes.size() < 8 || bytes.size() >= FLATBUFFERS_MAX_BUFFER_SIZE ||
       !format::ProgramBufferHasIdentifier(bytes.data()))
@@ -67,10 +60,7 @@ Program parseProgram(std::string_view bytes, const std::string &name) {
   if (stored->version() > kProgramVersion)
     fail(name, " has format version ", stored->version(),
          ", and this memopt reads up to version ", kProgramVersion);
-  uint64_t checksum = 0;
-  const size_t end = bytes.size() - sizeof(checksum);
-  std::memcpy(&checksum, &bytes[end], sizeof(checksum));
-  if (checksum != Checksum().add(bytes.substr(0, end)).value())
+  if (!stripChecksum(bytes))
     fail(name, " is cut short or corrupt: its checksum does not match");
   Program program;
   stored->UnPackTo(&program);

@@ -104,8 +104,6 @@ constexpr std::string_view kFiniteSteps = "control/finite_steps";
 } // namespace control
 
 std::string serializeProgram(const Program &program);
-/// Makes a program's FlatBuffer into its file.
-std::string appendChecksum(std::string bytes);
 
 /// Parses and verifies a program; `name` stands for it in errors.
 Program parseProgram(std::string_view bytes, const std::string &name);

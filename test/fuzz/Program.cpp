@@ -3,6 +3,7 @@
 
 #include "Fuzzing.h"
 #include "core/Session.h"
+#include "format/Checksum.h"
 
 using namespace memopt;
 using namespace memopt::fuzz;
