@@ -12,6 +12,45 @@ constexpr int64_t kThreads = 128;
 /// The queries or keys that a block of the tiled kernels owns.
 constexpr int64_t kTileRows = 64;
 
+/// How the blocks of a tiled kernel share out their tiles; see
+/// AttentionOwners.cu.
+struct Owners {
+  Owners(const AttentionForm &form, bool ownKeys)
+      : heads(form.batch * (ownKeys ? form.keyHeads : form.heads)),
+        tiles(ceilDiv(ownKeys ? form.keys : form.queries, kTileRows)) {
+    constexpr int64_t kMostParts = 4;
+    constexpr int64_t kLeastSteps = 8;
+    const bool hasGlobals =
+        form.blockSize > 0 || (ownKeys && form.keys > form.queries);
+    const bool isSparse = form.window > 0 || form.blockSize > 0;
+    if (form.keySize != 64 || form.causal || (isSparse && !hasGlobals))
+      return;
+    const int64_t most = (ownKeys ? form.queries : form.keys) / kTileRows;
+    const int64_t seen = 2 * form.window + form.listLength * form.blockSize;
+    const int64_t usual = isSparse ? seen / kTileRows + 2 : most;
+    // Sharing pays while a part has more steps than fall to each of the blocks
+    // that an H100's multiprocessors hold at once.
+    const int64_t ofQueries = form.isGradient ? 3 : 4;
+    const int64_t resident = 132 * (ownKeys ? 2 : ofQueries);
+    const auto pays = [&](int64_t steps) {
+      return steps >= kLeastSteps && steps * resident / usual >= heads * tiles;
+    };
+    while (parts < kMostParts && pays(most / (2 * parts)))
+      parts *= 2;
+    if (parts > 1)
+      shared = isSparse ? std::min<int64_t>(tiles, 2) : tiles;
+  }
+
+  int64_t countBlocks() const {
+    return ceilDiv(heads * (tiles + shared * (parts - 1)), parts) * parts;
+  }
+
+  int64_t heads;
+  int64_t tiles;
+  int64_t parts = 1;
+  int64_t shared = 0;
+};
+
 void defineConstants(CudaSource &source, const Launch &launch,
                      const AttentionForm &form) {
   for (const auto &[name, value] :
@@ -70,6 +109,42 @@ void defineViews(CudaSource &source, int64_t results,
   source.defineView("ValueGradient", results + 2);
 }
 
+void addPlainKernels(CudaSource &source, const AttentionForm &form) {
+  source.line(getKernelText("Attention"),
+              getKernelText(form.isGradient ? "AttentionBackward"
+                                            : "AttentionForward"));
+  source.dispatch(form.isGradient ? "queries" : "forward",
+                  form.batch * form.heads * form.queries * kWarp);
+  if (form.isGradient)
+    source.dispatch("keys", form.batch * form.keyHeads * form.keys * kWarp);
+}
+
+void addTiledKernels(CudaSource &source, const AttentionForm &form) {
+  const Owners queries(form, false);
+  const Owners keys(form, true);
+  source.define("kQueryParts", queries.parts);
+  source.define("kSharedQueryTiles", queries.shared);
+  source.define("kKeyParts", keys.parts);
+  source.define("kSharedKeyTiles", keys.shared);
+  source.line("#undef USES_WARP_GROUPS\n#define USES_WARP_GROUPS ",
+              form.keySize == 64 ? "HAS_WARP_GROUPS" : "0");
+  for (const char *part :
+       {"Tiles", "WarpProducts", "GroupProducts", "Dropout", "Owners", "Steps",
+        form.isGradient ? "TiledBackward" : "TiledForward"})
+    source.line(getKernelText(concat("Attention", part)));
+  const auto dispatch = [&](const char *suffix, const Owners &owners,
+                            const char *resident) {
+    source.dispatch(
+        suffix, owners.countBlocks() * kThreads,
+        concat("KERNEL(", resident, ")",
+               owners.parts > 1 ? concat(" CLUSTER(", owners.parts, ")") : ""));
+  };
+  dispatch(form.isGradient ? "queries" : "forward", queries,
+           "kResidentQueryBlocks");
+  if (form.isGradient)
+    dispatch("keys", keys, "kResidentKeyBlocks");
+}
+
 } // namespace
 
 CudaSource generateAttention(const Launch &launch) {
@@ -80,30 +155,10 @@ CudaSource generateAttention(const Launch &launch) {
   defineConstants(source, launch, form);
   defineViews(source, std::ssize(launch.inputs), form);
   source.line(getKernelText("AttentionPattern"));
-
-  const bool isTiled = integerAttribute(launch, "tiled") != 0;
-  if (isTiled)
-    source.line(
-        "#undef USES_WARP_GROUPS\n#define USES_WARP_GROUPS ",
-        form.keySize == 64 ? "HAS_WARP_GROUPS\n" : "0\n",
-        getKernelText("AttentionTiles"), getKernelText("AttentionWarpProducts"),
-        getKernelText("AttentionGroupProducts"),
-        getKernelText("AttentionDropout"), getKernelText("AttentionSteps"));
+  if (integerAttribute(launch, "tiled") != 0)
+    addTiledKernels(source, form);
   else
-    source.line(getKernelText("Attention"));
-  source.line(getKernelText(concat("Attention", isTiled ? "Tiled" : "",
-                                   form.isGradient ? "Backward" : "Forward")));
-
-  const auto threadsFor = [&](int64_t heads, int64_t positions) {
-    return form.batch * heads *
-           (isTiled ? ceilDiv(positions, kTileRows) * kThreads
-                    : positions * kWarp);
-  };
-  source.dispatch(form.isGradient ? "queries" : "forward",
-                  threadsFor(form.heads, form.queries),
-                  isTiled ? "kResidentQueryBlocks" : "1");
-  if (form.isGradient)
-    source.dispatch("keys", threadsFor(form.keyHeads, form.keys));
+    addPlainKernels(source, form);
   return source;
 }
 

@@ -31,12 +31,12 @@ void CudaSource::defineView(std::string_view name, int64_t position) {
 }
 
 void CudaSource::dispatch(const std::string &suffix, int64_t totalThreads,
-                          std::string_view resident) {
+                          std::string_view header) {
   const int64_t blocks = ceilDiv(totalThreads, threads);
   if (blocks > INT32_MAX)
     fail("a kernel needs ", blocks, " blocks, which is more than CUDA allows");
-  line("KERNEL(", resident, ") NAME_", suffix,
-       "(const IN_PLACE Arguments arguments) { ", suffix, "(arguments); }");
+  line(header, " NAME_", suffix, "(const IN_PLACE Arguments arguments) { ",
+       suffix, "(arguments); }");
   functions.push_back({suffix, blocks});
 }
 

@@ -30,9 +30,9 @@ struct CudaSource {
   void defineView(std::string_view name, int64_t position);
 
   /// Runs the function `suffix`, as a kernel with at least this many threads.
-  /// `resident` says how many of its blocks must fit a multiprocessor.
+  /// `header` starts its declaration.
   void dispatch(const std::string &suffix, int64_t totalThreads,
-                std::string_view resident = "1");
+                std::string_view header = "KERNEL(1)");
 
   struct Function {
     std::string suffix;

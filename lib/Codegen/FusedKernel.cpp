@@ -32,9 +32,10 @@ public:
     if (tiling.unrollsRows)
       source.line("#pragma unroll 4");
     source.line(
-        "  for (Index first = band * kHeight; first < end; first += kRuns) {");
-    source.line("    const bool hasRow = first + run < end;");
-    source.line("    const Index row = hasRow ? first + run : first;");
+        "  for (Index first = band * kRuns; first < kRows; first += kLeap) {");
+    source.line("    const bool hasRow = first + run < kRows;");
+    source.line("    const Index row = ", tiling.goesBack ? "kRows - 1 - " : "",
+                "(hasRow ? first + run : first);");
     // Loads come first, since a result may overwrite an operand.
     for (size_t index = 0; index < ops.size(); ++index)
       if (ops[index]->name == "load" && (isPerRow(index) || !tiling.streams))
@@ -75,7 +76,7 @@ private:
     source.defineIndex(std::max(form.rows * form.columns, reachOf(launch)));
     for (const auto &[name, value] :
          {std::pair("kRows", form.rows), std::pair("kColumns", form.columns),
-          std::pair("kHeight", tiling.height),
+          std::pair("kLeap", tiling.bands * tiling.runs),
           std::pair("kTiles", tiling.tiles), std::pair("kRuns", tiling.runs),
           std::pair("kRunThreads", tiling.threads),
           std::pair("kChunks", tiling.chunks),
@@ -86,7 +87,6 @@ private:
     source.line("  const Index run = threadIdx.x / kRunThreads;");
     source.line("  const Index thread = threadIdx.x % kRunThreads;");
     source.line("  const Index band = blockIdx.x / kTiles;");
-    source.line("  const Index end = min((band + 1) * kHeight, kRows);");
     source.line("  const Index start = blockIdx.x % kTiles * kSpan;");
     if (!tiling.streams)
       writeColumns("start");
@@ -116,7 +116,7 @@ private:
     source.line("#pragma unroll 1");
     source.line("    for (Index step = 0; step < ", steps, "; ++step) {");
     // Each pass starts where the last ended, on what is still in the cache.
-    writeColumns(std::exchange(goesBack, !goesBack)
+    writeColumns(passesWritten++ % 2 == 0
                      ? concat("(", steps - 1, " - step) * kSpan")
                      : "step * kSpan");
     visit();
@@ -149,6 +149,20 @@ private:
     return view.shape.empty() || view.shape.back() % tiling.width == 0;
   }
 
+  /// Of what a thread loads next: another row if it sums columns, and the next
+  /// step of a row that streams for the first time. Both go backwards.
+  void writePrefetch(size_t input, const std::string &current) {
+    if (!tiling.prefetches || passesWritten > 1)
+      return;
+    const std::string next = offsetExpression(
+        *launch.inputs[input], tiling.streams ? "row" : "(row - kLeap)",
+        tiling.streams ? "column[k] - kSpan" : "column[k]", form.columns);
+    if (next != current)
+      source.line("    EACH_CHUNK if (",
+                  tiling.streams ? "column[k] >= kSpan" : "row >= kLeap",
+                  ") prefetch(", pointerTo(input), " + (", next, "));");
+  }
+
   void writeLoad(size_t index) {
     const Op &op = *ops[index];
     const View &view = *launch.inputs[op.integer];
@@ -172,12 +186,7 @@ private:
     if (hasAlignedPacks(view, tiling.width) && view.buffer != kSequence) {
       source.line("    EACH_CHUNK loadPack(v", index, "[k], ",
                   pointerTo(op.integer), " + (", first, "));");
-      // A block that sums columns goes on to further rows.
-      const std::string next =
-          offsetExpression(view, "(row + kRuns)", "column[k]", form.columns);
-      if (tiling.height > tiling.runs && next != first)
-        source.line("    EACH_CHUNK if (row + kRuns < end) prefetch(",
-                    pointerTo(op.integer), " + (", next, "));");
+      writePrefetch(op.integer, first);
       return;
     }
     const int64_t stride = view.shape.empty() ? 0 : view.strides.back();
@@ -377,7 +386,7 @@ private:
   Tiling tiling;
   CudaSource source;
   bool isQuick;
-  bool goesBack = false;
+  int passesWritten = 0;
   /// By op: whether it is in scope, and whether a pack's elements are all
   /// equal.
   std::vector<bool> written;

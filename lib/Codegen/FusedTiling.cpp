@@ -38,10 +38,17 @@ int64_t countDenseInputs(const Launch &launch, const FusedForm &form) {
 Tiling::Tiling(const Launch &launch, const FusedForm &form)
     : width(choosePackWidth(launch, form)),
       streams(form.reducesRows && form.columns > kMostColumnsInRegisters),
+      goesBack(streams || form.sumsColumns),
       unrollsRows(sumsFewColumns(form) && launch.inputs.size() <= 4) {
   const int64_t packs = form.columns / width;
+  const int64_t denseInputs = countDenseInputs(launch, form);
+  const bool isLight = denseInputs <= 1;
+  // Fewer of the smaller blocks would not keep enough loads in flight.
+  constexpr int64_t kManyBlocks = 900;
   int64_t most = 128;
-  if (form.reducesRows)
+  if (streams && isLight && form.rows >= kManyBlocks)
+    most = 256;
+  else if (form.reducesRows)
     most = form.columns > 4096 ? 512 : 256;
   else if (sumsFewColumns(form))
     most = 4; // Narrow tiles make enough blocks out of few columns.
@@ -51,19 +58,20 @@ Tiling::Tiling(const Launch &launch, const FusedForm &form)
   threads = wanted > kWarp
                 ? ceilDiv(wanted, kWarp) * kWarp
                 : static_cast<int64_t>(std::bit_ceil<uint64_t>(wanted));
-  // Column sums of one input measured faster in the smaller blocks.
-  const bool isLight = countDenseInputs(launch, form) <= 1;
-  const bool isLarge = form.sumsColumns &&
-                       (!isLight || form.reducesRows || sumsFewColumns(form));
-  runs = std::max<int64_t>((isLarge ? 256 : 128) / threads, 1);
   if (streams)
     chunks = isLight ? 2 : 1;
   else if (form.reducesRows)
     chunks = passes;
   else
     tiles = ceilDiv(packs, threads);
-  height = form.sumsColumns ? form.rowsPerPart : runs;
+  // Column sums of one input measured faster in the smaller blocks.
+  const bool isLarge = form.sumsColumns && (!isLight || form.reducesRows ||
+                                            form.parts * tiles < kManyBlocks ||
+                                            sumsFewColumns(form));
+  runs = std::max<int64_t>((isLarge ? 256 : 128) / threads, 1);
   bands = form.sumsColumns ? form.parts : ceilDiv(form.rows, runs);
+  // Many inputs are enough loads at once, and would evict what was prefetched.
+  prefetches = streams ? isLight : bands * runs < form.rows && denseInputs <= 8;
 }
 
 } // namespace memopt::codegen

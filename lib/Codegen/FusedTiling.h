@@ -18,11 +18,15 @@ struct Tiling {
   /// The row does not fit a block's registers, so it is read again for each
   /// of its RowPasses.
   bool streams = false;
+  /// A reduction starts at the end of its operand, which the kernel before it
+  /// has left in the cache.
+  bool goesBack = false;
   bool unrollsRows = false;
-  /// The grid is `bands` of `height` rows, by `tiles` across the columns.
+  bool prefetches = false;
+  /// The grid is `bands` by `tiles` across the columns. The bands take `runs`
+  /// rows each in turn, so that together they read memory in order.
   int64_t tiles = 1;
   int64_t bands = 0;
-  int64_t height = 0;
 };
 
 } // namespace memopt::codegen

@@ -91,7 +91,7 @@ public:
     const int64_t runtimeBytes =
         device.memoryUse().bytes - kSlices * kSliceBytes + kCodeBytes;
     // A real kernel also takes time to fill the chip, and to drain it.
-    constexpr double kRamps = 2;
+    constexpr double kRamps = 1.5;
     constexpr int kLaunches = 8192;
     const double launchSeconds =
         time(*products, makeProduct(DType::F16, 16), kLaunches);
@@ -104,10 +104,10 @@ public:
              ceilDiv(graphBytes + 2 * kMiB, int64_t{kLaunches} * 1024) * 1024},
             {"half_flops", sustain(halfFlops)},
             {"single_flops", sustain(singleFlops)},
-            {"bandwidth", sustain(measureBandwidth())},
-            {"launch_seconds", shorten(kRamps * launchSeconds)},
             // A copy has no shape that could slow it.
+            {"bandwidth", shorten(measureBandwidth())},
             {"host_bandwidth", shorten(hostBandwidth)},
+            {"launch_seconds", shorten(kRamps * launchSeconds)},
             {"host_bytes", spareHostBytes()},
             {"nccl_bytes", estimateNcclBytes(int64_t{gpu.multiprocessors} *
                                              gpu.threadsPerMultiprocessor)},

@@ -62,12 +62,21 @@ bool canCompile(int architecture) {
   return std::ranges::count(known, architecture) > 0;
 }
 
-static std::vector<std::string> optionsFor(int architecture) {
+/// Told that spills fail, kernels may ask for so many resident blocks that
+/// their registers barely suffice. A spill would take memory beyond the plan.
+static std::vector<std::string> optionsFor(int architecture, bool spillsFail) {
   // Only this form of sm_90 has the products of warp groups.
-  return {concat("--gpu-architecture=sm_", architecture,
-                 architecture == 90 ? "a" : ""),
-          "--std=c++17", "--device-as-default-execution-space",
-          "--disable-warnings"};
+  std::vector<std::string> options = {
+      concat("--gpu-architecture=sm_", architecture,
+             architecture == 90 ? "a" : ""),
+      "--std=c++17", "--device-as-default-execution-space"};
+  if (spillsFail)
+    options.insert(options.end(),
+                   {"-DSPILLS_FAIL", "--ptxas-options=--warn-on-spills",
+                    "--ptxas-options=--warning-as-error"});
+  else
+    options.emplace_back("--disable-warnings");
+  return options;
 }
 
 std::string describeCompilation(int architecture) {
@@ -75,7 +84,7 @@ std::string describeCompilation(int architecture) {
   int minor = 0;
   MEMOPT_NVRTC(nvrtcVersion, &major, &minor);
   std::string description = concat("NVRTC ", major, ".", minor);
-  for (const std::string &option : optionsFor(architecture))
+  for (const std::string &option : optionsFor(architecture, true))
     description += " " + option;
   return description;
 }
@@ -88,14 +97,18 @@ std::vector<uint8_t> compileToCubin(const std::string &source,
   const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(
       &program, MEMOPT_FUNCTION(Nvrtc, nvrtcDestroyProgram));
 
-  const std::vector<std::string> texts = optionsFor(architecture);
-  std::vector<const char *> options(texts.size());
-  std::ranges::transform(texts, options.begin(),
-                         [](const std::string &text) { return text.c_str(); });
+  const auto compiles = [&](bool spillsFail) {
+    const std::vector<std::string> texts = optionsFor(architecture, spillsFail);
+    std::vector<const char *> options(texts.size());
+    std::ranges::transform(texts, options.begin(), [](const std::string &text) {
+      return text.c_str();
+    });
+    return MEMOPT_FUNCTION(Nvrtc, nvrtcCompileProgram)(
+               program, static_cast<int>(options.size()), options.data()) ==
+           NVRTC_SUCCESS;
+  };
   size_t size = 0;
-  if (MEMOPT_FUNCTION(Nvrtc, nvrtcCompileProgram)(
-          program, static_cast<int>(options.size()), options.data()) !=
-      NVRTC_SUCCESS) {
+  if (!compiles(/*spillsFail=*/true) && !compiles(/*spillsFail=*/false)) {
     MEMOPT_NVRTC(nvrtcGetProgramLogSize, program, &size);
     std::vector<char> log(size + 1);
     MEMOPT_NVRTC(nvrtcGetProgramLog, program, log.data());

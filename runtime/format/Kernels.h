@@ -65,7 +65,8 @@ struct FusedForm {
 
   int64_t rows = 0;
   int64_t columns = 0;
-  /// Column sums are taken over each of this many runs of `rowsPerPart` rows.
+  /// A column has this many partial sums. On the CPU each is of a run of
+  /// `rowsPerPart` rows.
   int64_t parts = 0;
   int64_t rowsPerPart = 0;
   std::vector<Level> levels;

@@ -200,6 +200,7 @@ for name, equation, *shapes in (
     )
 case("determinant", torch.det, (3, 4, 4))
 case("linear", nn.linear, (2, 5, 16), (24, 16), (24,), kernel="matmul")
+case("linear_of_one_input", nn.linear, (5, 1), (24, 1), (24,), kernel="matmul")
 case("linear_odd", nn.linear, (3, 9), (77, 9), (77,), kernel="matmul")
 
 for opset in (13, 17):

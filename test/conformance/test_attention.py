@@ -50,6 +50,12 @@ CASES = {
     "mostly_dropped": Case(192, 192, dropout=0.7),
     "causal": Case(192, 192, causal=True),
     "one_query": Case(1, 90),
+    # Several blocks share each tile that has this many partners.
+    "few_queries": Case(70, 4100, dropout=0.1, heads=1, key_heads=1),
+    "few_grouped_keys": Case(1100, 40, heads=2, key_heads=1),
+    "long_blocks": Case(1088, 1088, pattern=lists(1088, 64)),
+    "long_window_and_globals": Case(2100, 2170, heads=1, key_heads=1, pattern={"window": 70}),
+    "short_blocks_of_64": Case(200, 200, dropout=0.2, pattern=lists(200, 40)),
     "causal_grouped": Case(136, 136, size=128, heads=4, causal=True),
 }
 # The architecture decides how the tiles multiply.

@@ -38,6 +38,8 @@ def test_kernels_compile(architecture, longformer, tmp_path):
     program = compile_for(architecture, longformer, tmp_path, "--lora-rank=4", "--quantize=nf4")
     suffix = "a" if architecture == 90 else ""
     assert f"-arch sm_{architecture}{suffix} ".encode() in program
+    # The first attempt, which lets attention fit more blocks, must not always fail.
+    assert b"-warn-spills" in program
 
 
 @pytest.mark.parametrize(

@@ -282,7 +282,7 @@ def DecomposeComposites : ModulePass<"decompose-composites"> {
   let summary = "Expand composites into elementwise ops and simple reductions";
   let description = [{
     Guarantees that each op is a view, a kernel or fusible, and that no reduction
-    of long rows is repeated.
+    of long rows is repeated. An outer product becomes elementwise.
   }];
 }
 

@@ -2,8 +2,9 @@
 // shared memory themselves, and run on until awaitProducts.
 
 #if USES_WARP_GROUPS
-// Comes between a thread's stores to tiles and the barrier.
+// Comes between a thread's copies to tiles and the barrier.
 INLINE void publishTiles() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 

@@ -2,7 +2,8 @@
 
 constexpr int kGroup = kHeads / kKeyHeads;
 
-INLINE int lane() { return threadIdx.x % 32; }
+INLINE u32 thread() { return threadIdx.x % kThreads; }
+INLINE int lane() { return thread() % 32; }
 
 // One head of the queries of one batch row.
 struct Head {
@@ -20,21 +21,22 @@ struct Head {
     }
   }
 
-  // Whether any of a run of queries may see any of a run of keys.
-  INLINE bool meets(int query, int queries, int key, int keys) const {
+  // Zero unless one of a run of queries may see one of a run of keys. If each
+  // run lies in one block, it is how often the list names the keys.
+  INLINE int meets(int query, int queries, int key, int keys) const {
     const int lastQuery = min(query + queries - 1, kLastQuery);
     const int lastKey = min(key + keys - 1, kLastKey);
     if (!areNear(query, lastQuery, key, lastKey))
-      return false;
+      return 0;
     if constexpr (kBlockSize == 0) {
-      return true;
+      return 1;
     } else {
       constexpr int kSize = kBlockSize;
       for (int q = query / kSize * kSize; q <= lastQuery; q += kSize)
         for (int k = key / kSize * kSize; k <= lastKey; k += kSize)
-          if (countListings(q, k) > 0)
-            return true;
-      return false;
+          if (const int count = countListings(q, k))
+            return count;
+      return 0;
     }
   }
 
@@ -91,6 +93,21 @@ struct Head {
     return (!kCausal || lastKey <= query) &&
            (kReach == 0 || key > kLastQuery ||
             (lastKey - query <= kReach && lastQuery - key <= kReach));
+  }
+
+  // A bit for each of the 64 partners from `first` on that `own` is near.
+  template <bool OwnsKey>
+  static INLINE u64 findNear(int own, int first) {
+    const auto from = [&](i64 partner) {
+      const i64 skipped = partner - first;
+      return skipped > 63 ? 0 : ~0ULL << (skipped < 0 ? 0 : skipped);
+    };
+    u64 near = from(own - kWindow) & ~from(own + kWindow + 1);
+    if (kWindow == 0 || (OwnsKey && own > kLastQuery))
+      near = ~0ULL;
+    else if (!OwnsKey)
+      near |= from(kQueries);
+    return !kCausal ? near : near & (OwnsKey ? from(own) : ~from(own + 1));
   }
 };
 

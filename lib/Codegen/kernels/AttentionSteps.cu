@@ -5,38 +5,11 @@ INLINE float twoToThe(float x) {
   return x;
 }
 
-// The head and first position of this block. Tiles with the most partners go
-// first, so that they do not finish alone: global tokens lie at the two ends.
-// The others go head by head, whose partners then stay in the cache.
-template <int Heads, int Positions, bool LastFirst>
-struct Owner {
-  static constexpr u32 kTiles = (Positions + kOwn - 1) / kOwn;
-  static constexpr u32 kAllHeads = kBatch * Heads;
-  static constexpr bool kIsSparse = kWindow > 0 || kBlockSize > 0;
-  static constexpr u32 kUrgent = kCausal || kTiles <= 2 ? kTiles
-                                 : kIsSparse            ? 2
-                                                        : 0;
-  static constexpr u32 kOthers = kTiles > kUrgent ? kTiles - kUrgent : 1;
-
-  INLINE Owner() {
-    const u32 later = blockIdx.x - kUrgent * kAllHeads;
-    const bool isUrgent = blockIdx.x < kUrgent * kAllHeads;
-    const u32 turn =
-        isUrgent ? blockIdx.x / kAllHeads : kUrgent + later % kOthers;
-    const u32 ofAll = isUrgent ? blockIdx.x % kAllHeads : later / kOthers;
-    batch = ofAll / Heads;
-    head = ofAll % Heads;
-    first =
-        kOwn * (LastFirst ? kTiles - 1 - turn : (turn + kTiles - 1) % kTiles);
-  }
-
-  int batch, head, first;
-};
-
-// For each step of positions that `meets` takes: `load` into registers, a step
-// ahead; `draw` the dropout mask; `share` through shared memory; and `compute`,
-// which ends with products into `sums`. If `load` used what it loads, the block
-// would wait for that. `start` runs while the first loads are on their way.
+// For each step of positions that `meets` takes: `load` its stage, a step
+// ahead; `draw` the dropout mask; `share` through shared memory what waits in
+// registers; and `compute`, which ends with products into `sums`. If `load`
+// used what it loads, the block would wait for that. `start` runs while the
+// first loads are on their way.
 template <int Positions, typename Meets, typename Start, typename Load,
           typename Draw, typename Share, typename Compute, typename... Sums>
 INLINE void forEachStep(Meets meets, Start start, Load load, Draw draw,
@@ -44,34 +17,70 @@ INLINE void forEachStep(Meets meets, Start start, Load load, Draw draw,
   // The lanes ask about 32 steps at once.
   int base = -32 * kStep;
   u32 hits = 0;
-  const auto loadNext = [&] {
+  int listings;
+  const auto loadNext = [&](u32 stage) {
     while (hits == 0) {
       base += 32 * kStep;
       if (base >= Positions)
         return Positions;
       const int mine = base + lane() * kStep;
-      hits = __ballot_sync(kWholeWarp, mine < Positions && meets(mine));
+      listings = mine < Positions ? meets(mine) : 0;
+      hits = __ballot_sync(kWholeWarp, listings > 0);
     }
     const int first = base + (__ffs(hits) - 1) * kStep;
     hits &= hits - 1;
-    load(first);
+    load(first, stage);
     return first;
   };
-  int first = loadNext();
+  int first = loadNext(0);
   if (first < Positions)
     draw(first);
   start();
-  while (first < Positions) {
-    __syncthreads();
-    share(first);
+  for (u32 stage = 0; first < Positions; stage ^= kStages - 1) {
+    if constexpr (kStages == 1)
+      __syncthreads();
+    float biasOfStep = 0;
+    if constexpr (kBlockSize > 0 && kListsWholeTiles)
+      biasOfStep =
+          __log2f(__shfl_sync(kWholeWarp, listings, u32(first) / kStep));
+    share(first, stage, biasOfStep);
     publishTiles();
     __syncthreads();
-    const int next = loadNext();
-    compute(first);
+    const int next = loadNext(stage ^ (kStages - 1));
+    compute(first, stage);
     if (next < Positions)
       draw(next);
     awaitProducts(sums...);
     first = next;
+  }
+  // Every tile is free from here on.
+  publishTiles();
+  __syncthreads();
+}
+
+// A warp turns its rows around in a free tile, to store them 16 bytes at a
+// time.
+template <typename Tensor, int Positions>
+INLINE void storeStrip(const Strip<kDepth> &strip, Tile<kOwn> &tile,
+                       const Arguments &arguments, int batch, int head,
+                       int first) {
+  // Read afresh, so that no register holds these addresses through the steps.
+  u32 own;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(own));
+  const u32 firstRow = own % kThreads / 32 * 16, lane = own % 32;
+  EACH_OF(kKeySize)
+  if (e % 2 == 0)
+    *reinterpret_cast<u32 *>(tile.packAt(firstRow + lane / 4 + e * 4, n * 8) +
+                             lane % 4 * 2) =
+        packPair(strip.at[n][e], strip.at[n][e + 1]);
+  __syncwarp();
+  constexpr u32 kPacks = kKeySize / 8;
+  UNROLL for (u32 start = 0; start < 16 * kPacks; start += 32) {
+    const u32 pack = start + lane;
+    const int row = firstRow + pack / kPacks, column = pack % kPacks * 8;
+    if (pack < 16 * kPacks && first + row < Positions)
+      *reinterpret_cast<uint4 *>(Tensor::at(arguments, batch, first + row, head) + column) =
+          *reinterpret_cast<const uint4 *>(tile.packAt(row, column));
   }
 }
 
@@ -81,33 +90,29 @@ INLINE Bias::Element loadBiasOfKey(const Head &head, int key) {
   return kBiasVariesByQuery ? Bias::Element{} : head.loadBias(0, key);
 }
 
-INLINE float biasOfStep(const Head &head, int firstQuery, int firstKey) {
-  return kListsWholeTiles ? head.listingBias(firstQuery, firstKey) * kLog2E : 0;
-}
-
 template <bool OwnsKeys>
 INLINE void addBiasOfPairs(Strip<kStep> &scores, const Head &head, int firstOwn,
                            int firstOther) {
-  const auto forEachPair = [&](auto visit) {
-    EACH_OF(kStep) {
-      const int row = firstOwn + rowOf(e), column = firstOther + columnOf(n, e);
-      visit(scores.at[n][e], OwnsKeys ? column : row, OwnsKeys ? row : column);
-    }
-  };
-  forEachPair([&](float &score, int query, int key) {
+  EACH_OF(kStep) {
+    const int row = firstOwn + rowOf(e), column = firstOther + columnOf(n, e);
+    const int query = OwnsKeys ? column : row, key = OwnsKeys ? row : column;
     if constexpr (kBiasVariesByQuery)
-      score += head.storedBias(query, key) * kLog2E;
+      scores.at[n][e] += head.storedBias(query, key) * kLog2E;
     if constexpr (!kListsWholeTiles)
-      score += head.listingBias(query, key) * kLog2E;
-  });
+      scores.at[n][e] += head.listingBias(query, key) * kLog2E;
+  }
   const int own = firstOwn + firstRowOfWarp();
   if (OwnsKeys
           ? Head::areAllNear(firstOther, firstOther + kStep - 1, own, own + 15)
           : Head::areAllNear(own, own + 15, firstOther, firstOther + kStep - 1))
     return;
-  forEachPair([&](float &score, int query, int key) {
-    score = Head::areNear(query, query, key, key) ? score : -infinity();
-  });
+  UNROLL for (int row = 0; row < 2; ++row) {
+    const u64 near = Head::findNear<OwnsKeys>(firstOwn + rowOf(2 * row),
+                                              firstOther + columnOf(0, 0));
+    EACH_OF(kStep)
+      if (e / 2 == row && !(near >> (n * 8 + e % 2) & 1))
+        scores.at[n][e] = -infinity();
+  }
 }
 
 // The steps of a block that owns queries.
@@ -121,37 +126,40 @@ struct KeySteps {
     Staged<kStep> nextKeys, nextValues;
     Bias::Element nextBias;
     forEachStep<kKeys>(
-        [&](int first) { return head.meets(firstQuery, kOwn, first, kStep); },
-        start,
         [&](int first) {
+          return QueryOwner::takes(first) ? head.meets(firstQuery, kOwn, first, kStep) : 0;
+        },
+        start,
+        [&](int first, u32 stage) {
           const int keyHead = head.head / kGroup;
-          nextKeys.load<Key, kKeys>(head.arguments, head.batch, keyHead, first);
-          nextValues.load<Value, kKeys>(head.arguments, head.batch, keyHead,
-                                        first);
+          nextKeys.load<Key, kKeys>(keys[stage], head.arguments, head.batch,
+                                    keyHead, first);
+          nextValues.load<Value, kKeys>(values[stage], head.arguments,
+                                        head.batch, keyHead, first);
           nextBias = loadBiasOfKey(head, first + threadIdx.x % kStep);
         },
         [&](int first) { keeps.draw(randomKey, firstQuery, first); },
-        [&](int first) {
-          nextKeys.store(keys);
-          nextValues.store(values);
+        [&](int first, u32 stage, float biasOfStep) {
+          nextKeys.store(keys[stage]);
+          nextValues.store(values[stage]);
           if (threadIdx.x < kStep)
-            biases[threadIdx.x] =
+            biases[stage][threadIdx.x] =
                 Head::decodeBias(nextBias, first + threadIdx.x) * kLog2E +
-                biasOfStep(head, firstQuery, first);
+                biasOfStep;
         },
         compute, sums);
   }
 
   // Makes scores of the products of queries and keys.
   INLINE void score(Strip<kStep> &scores, const Head &head, int firstQuery,
-                    int firstKey) const {
+                    int firstKey, u32 stage) const {
     EACH_OF(kStep) {
       scores.at[n][e] =
-          scores.at[n][e] * (kScale * kLog2E) + biases[columnOf(n, e)];
+          scores.at[n][e] * (kScale * kLog2E) + biases[stage][columnOf(n, e)];
     }
     addBiasOfPairs<false>(scores, head, firstQuery, firstKey);
   }
 
-  Tile<kStep> keys, values;
-  float biases[kStep];
+  Tile<kStep> keys[kStages], values[kStages];
+  float biases[kStages][kStep];
 };

@@ -1,19 +1,22 @@
 INLINE void forward(const Arguments &arguments) {
   __shared__ Tile<kOwn> queries;
   __shared__ KeySteps steps;
-  const Owner<kHeads, kQueries, kCausal> own;
+  const QueryOwner own;
+  if (own.isIdle())
+    return;
   const Head head{arguments, own.batch, own.head};
   Staged<kOwn> ownQueries;
-  ownQueries.load<Query, kQueries>(arguments, own.batch, own.head, own.first);
+  ownQueries.load<Query, kQueries>(queries, arguments, own.batch, own.head,
+                                   own.first);
   const auto start = [&] { ownQueries.store(queries); };
 
   Keeps<kOwn, kStep> keeps;
   Strip<kDepth> output;
   float largest[2] = {-infinity(), -infinity()}, total[2] = {};
-  steps.forEach(head, own.first, keeps, output, start, [&](int firstKey) {
-    Strip<kStep> weights = multiplyRows(queries, steps.keys);
+  steps.forEach(head, own.first, keeps, output, start, [&](int firstKey, u32 stage) {
+    Strip<kStep> weights = multiplyRows(queries, steps.keys[stage]);
     awaitProducts(weights);
-    steps.score(weights, head, own.first, firstKey);
+    steps.score(weights, head, own.first, firstKey, stage);
     float next[2] = {largest[0], largest[1]}, shrink[2];
     EACH_OF(kStep) next[e / 2] = fmaxf(next[e / 2], weights.at[n][e]);
   UNROLL for (int row = 0; row < 2; ++row) {
@@ -27,11 +30,27 @@ INLINE void forward(const Arguments &arguments) {
     EACH_OF(kStep) {
       const float weight = twoToThe(weights.at[n][e] - next[e / 2]);
       total[e / 2] += weight;
-      weights.at[n][e] = keeps.keep(weight, rowOf(e), columnOf(n, e));
+      weights.at[n][e] = keeps.keep<false>(weight, n, e);
     }
-    mixRows(output, weights, steps.values);
+    mixRows(output, weights, steps.values[stage]);
   });
 
+  if constexpr (QueryOwner::kHasClusters) {
+    float tops[1][4] = {{largest[0], largest[1]}}, totals[1][4] = {}, shrink[2];
+    own.join<true>(tops, steps, Max());
+    UNROLL for (int row = 0; row < 2; ++row) {
+      const float top = tops[0][row];
+      shrink[row] = top == -infinity() ? 0 : twoToThe(largest[row] - top);
+      largest[row] = top;
+      totals[0][row] = total[row] * shrink[row];
+    }
+    EACH_OF(kDepth) output.at[n][e] *= shrink[e / 2];
+    own.join<false>(totals, steps, Sum());
+    own.join<false>(output.at, steps, Sum());
+    UNROLL for (int row = 0; row < 2; ++row) total[row] = totals[0][row];
+  }
+  if (!own.leads())
+    return;
   UNROLL for (int row = 0; row < 2; ++row) {
     const float sum = reduceThreads<4>(total[row], Sum());
     const int query = own.first + rowOf(2 * row);
@@ -41,6 +60,6 @@ INLINE void forward(const Arguments &arguments) {
     total[row] = sum == 0 ? 0 : kGain / sum;
   }
   EACH_OF(kDepth) output.at[n][e] *= total[e / 2];
-  storeStrip<Output, kQueries>(output, arguments, own.batch, own.head,
+  storeStrip<Output, kQueries>(output, queries, arguments, own.batch, own.head,
                                own.first);
 }

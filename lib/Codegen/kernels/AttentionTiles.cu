@@ -10,9 +10,18 @@ constexpr bool kListsWholeTiles = kBlockSize % kOwn == 0;
 // Warp groups need fewer registers, unless each pair has a bias.
 constexpr bool kIsLean =
     USES_WARP_GROUPS && !kBiasVariesByQuery && kListsWholeTiles;
-constexpr int kResidentQueryBlocks = kIsLean ? 3 : 1;
-// The gradient's four tiles must fit the 48 KiB of shared memory that every
-// card has, and its sums the registers.
+// A dense pattern then just fits one more block on a multiprocessor.
+#ifdef SPILLS_FAIL
+constexpr bool kIsTight = kIsLean && kWindow == 0 && kBlockSize == 0;
+#else
+constexpr bool kIsTight = false;
+#endif
+constexpr int kResidentQueryBlocks = kIsLean ? 3 + kIsTight : 1;
+constexpr int kResidentKeyBlocks = kIsTight ? 3 : 1;
+// With two stages, the next step's tiles arrive while this step's are read.
+// That takes more than the 48 KiB of shared memory that every card has.
+constexpr int kStages = USES_WARP_GROUPS ? 2 : 1;
+// The gradient's four tiles must fit those 48 KiB, and its sums the registers.
 constexpr int kStep =
     (kDepth <= 64 ? 64 : 32) / (kIsGradient && !kIsLean ? 2 : 1);
 constexpr float kLog2E = 1.4426950408889634F;
@@ -35,7 +44,8 @@ struct alignas(16) Tile {
 };
 #endif
 
-// A tile on its way to shared memory, so that its loads overlap arithmetic.
+// A tile on its way to shared memory, so that its loads overlap arithmetic. It
+// goes there directly if there are two stages, and else waits in registers.
 template <int Rows>
 struct Staged {
   static constexpr int kPacks = kDepth / 8;
@@ -44,39 +54,43 @@ struct Staged {
   // Features past the last are zero. Positions past the last repeat it, and
   // their scores are hidden.
   template <typename Tensor, int Positions>
-  INLINE void load(const Arguments &arguments, int batch, int head, int first) {
-    if (Positions % Rows == 0 || first + Rows <= Positions)
-      loadRows<Tensor>(arguments, batch, head,
-                       [&](int row) { return i64{first} + row; });
-    else
-      loadRows<Tensor>(arguments, batch, head, [&](int row) {
-        return min(first + row, Positions - 1);
-      });
+  INLINE void load(Tile<Rows> &tile, const Arguments &arguments, int batch,
+                   int head, int first) {
+    const auto find = [&](i64 position, int i) {
+      return Tensor::at(arguments, batch, position, head) + columnOf(i);
+    };
+    if (kThreads % kPacks == 0 &&
+        (Positions % Rows == 0 || first + Rows <= Positions)) {
+      // In this form, the compiler sees that the packs are a constant apart.
+      const Element *own = find(i64{first} + rowOf(0), 0);
+    UNROLL for (int i = 0; i < kPerThread; ++i)
+        fetch(tile, i, own + i * (kThreads / kPacks) * Tensor::kSecondStride);
+    } else {
+      UNROLL for (int i = 0; i < kPerThread; ++i)
+        fetch(tile, i, find(min(first + rowOf(i), Positions - 1), i));
+    }
   }
-  template <typename Tensor, typename Position>
-  INLINE void loadRows(const Arguments &arguments, int batch, int head,
-                       Position positionOf) {
-    UNROLL for (int i = 0; i < kPerThread; ++i) {
+  INLINE void fetch(Tile<Rows> &tile, int i, const Element *from) {
+    if constexpr (kStages == 2) {
+      const u32 to = __cvta_generic_to_shared(tile.packAt(rowOf(0), columnOf(0)));
+      // The swizzle repeats after 8 rows.
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(
+                       to + i * u32{kThreads} * 16), "l"(from) : "memory");
+    } else {
       held[i] = {};
       if (rowOf(i) < Rows && (kKeySize == kDepth || columnOf(i) < kKeySize))
-        held[i] = *reinterpret_cast<const uint4 *>(
-            Tensor::at(arguments, batch, positionOf(rowOf(i)), head) + columnOf(i));
+        held[i] = *reinterpret_cast<const uint4 *>(from);
     }
   }
   INLINE void store(Tile<Rows> &tile) const {
     UNROLL for (int i = 0; i < kPerThread; ++i)
-      if (rowOf(i) < Rows)
+      if (kStages == 1 && rowOf(i) < Rows)
         *reinterpret_cast<uint4 *>(tile.packAt(rowOf(i), columnOf(i))) = held[i];
   }
 
-  static INLINE int rowOf(int i) {
-    // In this form, the compiler sees that the rows are a constant apart.
-    if constexpr (kThreads % kPacks == 0)
-      return threadIdx.x % kThreads / kPacks + i * (kThreads / kPacks);
-    return (i * u32{kThreads} + threadIdx.x % kThreads) / kPacks;
-  }
+  static INLINE int rowOf(int i) { return (i * u32{kThreads} + thread()) / kPacks; }
   static INLINE int columnOf(int i) {
-    return (i * u32{kThreads} + threadIdx.x % kThreads) % kPacks * 8;
+    return (i * u32{kThreads} + thread()) % kPacks * 8;
   }
 
   uint4 held[kPerThread];
@@ -92,7 +106,7 @@ struct Strip {
   UNROLL for (int n = 0; n < (columns) / 8; ++n)                               \
     UNROLL for (int e = 0; e < 4; ++e)
 
-INLINE int firstRowOfWarp() { return threadIdx.x % kThreads / 32 * 16; }
+INLINE int firstRowOfWarp() { return thread() / 32 * 16; }
 INLINE int rowOf(int e) { return firstRowOfWarp() + lane() / 4 + e / 2 * 8; }
 INLINE int columnOf(int n, int e) { return n * 8 + lane() % 4 * 2 + e % 2; }
 
@@ -111,14 +125,4 @@ INLINE void packOperand(u32 (&to)[4], const Strip<kStep> &strip, int first) {
     const float *pair = &strip.at[first + i / 2][i % 2 * 2];
     to[i] = packPair(pair[0], pair[1]);
   }
-}
-
-template <typename Tensor, int Positions>
-INLINE void storeStrip(const Strip<kDepth> &strip, const Arguments &arguments,
-                       int batch, int head, int first) {
-  EACH_OF(kKeySize)
-    if (e % 2 == 0 && first + rowOf(e) < Positions)
-      *reinterpret_cast<u32 *>(
-          Tensor::at(arguments, batch, first + rowOf(e), head) +
-          columnOf(n, e)) = packPair(strip.at[n][e], strip.at[n][e + 1]);
 }

@@ -155,6 +155,7 @@ template <int Position, typename T, i64 First = 0, i64 Second = 0,
           i64 Third = 0>
 struct View {
   using Element = T;
+  static constexpr i64 kSecondStride = Second;
   template <int Count>
   static INLINE T *at(const Addresses<Count> &addresses, i64 first = 0,
                       i64 second = 0, i64 third = 0) {

@@ -142,7 +142,7 @@ double countKeysVisited(Op op) {
 template <typename Op>
 double attentionFlops(Op op) {
   const Sizes n(op);
-  const double slowdown = !op.getTiled() ? 1 : op.getMmaDepth() > 0 ? 4 : 30;
+  const double slowdown = !op.getTiled() ? 1 : op.getMmaDepth() > 0 ? 3 : 30;
   return 2 * slowdown * countKeysVisited(op) *
          static_cast<double>(n.batch * n.heads * n.queries) *
          static_cast<double>(n.keySize + n.valueSize);

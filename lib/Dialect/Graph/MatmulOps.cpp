@@ -77,6 +77,18 @@ void MatmulOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
   });
 }
 
+/// An outer product sums nothing, so its readers can compute it for themselves.
+Value MatmulOp::decompose(Builder &b) {
+  if (getDepth() != 1)
+    return nullptr;
+  const auto widen = [&](Value operand) {
+    return b.cast(b.broadcast(operand, getType().getShape()), b.getF32Type());
+  };
+  const Value left = widen(getLhs());
+  const Value product = b.mul(left, widen(getRhs()));
+  return getBias() ? b.add(product, widen(getBias())) : product;
+}
+
 SmallVector<LoopAxis> MatmulOp::getLoopAxes() {
   constexpr int64_t kNone = LoopAxis::kNone;
   const int64_t column = rankOf(getResult()) - 1;

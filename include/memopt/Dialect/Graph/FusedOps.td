@@ -4,8 +4,8 @@ def FusedOp : Graph_Op<"fused", [Pure, IsolatedFromAbove, SingleBlock,
   let description = [{
     Operands and results are matched by row-major position, whatever their
     shapes. Each has one element per position or one per row, except the result
-    of a `column_sum`, which is `parts` x `columns`: rows are cut into that many
-    runs, so that they can be summed in parallel and in a fixed order.
+    of a `column_sum`, which is `parts` x `columns`: a back end deals the rows to
+    that many sums, in a fixed way of its own, so that they can run in parallel.
 
     The body computes in f32, i64 and i1, with ops of `arith` and `math`. An
     element is read before any result at its position is written.

@@ -6,7 +6,8 @@ class ProductKernel<list<string> more = []>
 
 def MatmulOp : Graph_TensorOp<"matmul",
     [Rule<Differentiable>, Rule<Sliceable>, Rule<HasPrecisionRule>,
-     ProductKernel<["mayOverwrite"]>, AllElementTypesMatch<["lhs", "rhs"]>]> {
+     Rule<Composite>, ProductKernel<["mayOverwrite"]>,
+     AllElementTypesMatch<["lhs", "rhs"]>]> {
   let summary = "Matrix products over equal leading axes, plus a bias";
   let description = [{
     One matrix may have a bias of the result's type, with a value per column or
