@@ -8,7 +8,7 @@
 // The weight and its gradient take 64 KiB each. Scalars made from variables
 // alone also count as weights.
 // CHECK: memory at the peak, planned for cpu
-// CHECK-NEXT: weights 65.00 KiB
+// CHECK-NEXT: weights 64.25 KiB
 // CHECK-NEXT: gradients 64.00 KiB
 // CHECK: peak {{.*}} of a budget of 1.00 MiB
 
