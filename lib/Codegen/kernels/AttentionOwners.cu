@@ -2,8 +2,9 @@
 
 // A tile with many partners would finish alone, so a cluster of `Parts` blocks
 // shares out the steps of each of a head's first `Shared` tiles. Those are the
-// tiles at the two ends, where global tokens lie, or all. Without clusters, one
-// of the blocks takes every step.
+// tiles at the two ends, where global tokens lie, or all. Without clusters,
+// each tile has one block. The idle ones come last, or the busy ones would all
+// fall to the same few multiprocessors.
 //
 // Tiles with the most partners go first. The others go head by head, whose
 // partners then stay in the cache.
@@ -31,13 +32,12 @@ struct Owner {
   }
 
   static INLINE bool isIdle() {
-    return Parts > 1 &&
-           (index() >= kTiles * kAllHeads || (!kHasClusters && !leads()));
+    return Parts > 1 && index() >= kTiles * kAllHeads;
   }
   // Whether this block stores the tile's results.
   static INLINE bool leads() { return !isShared() || blockIdx.x % Parts == 0; }
   static INLINE bool takes(int firstOfStep) {
-    return !kHasClusters || !isShared() ||
+    return !isShared() ||
            u32(firstOfStep) / kStep % Parts == blockIdx.x % Parts;
   }
 
@@ -72,9 +72,11 @@ struct Owner {
 
 private:
   static INLINE bool isShared() {
-    return Shared == kTiles || (Shared > 0 && blockIdx.x < kSharingBlocks);
+    return kHasClusters && (Shared == kTiles || blockIdx.x < kSharingBlocks);
   }
   static INLINE u32 index() {
+    if (!kHasClusters)
+      return blockIdx.x;
     return isShared() ? blockIdx.x / Parts
                       : blockIdx.x - kSharingBlocks + Shared * kAllHeads;
   }
