@@ -6,6 +6,7 @@
 #include <flatbuffers/util.h>
 
 #include <algorithm>
+#include <set>
 
 namespace memopt {
 namespace {
@@ -243,7 +244,10 @@ void verifyProgram(const Program &program) {
           "the room for the next batch is larger than the arena");
   for (const auto &variable : program.variables)
     verifyVariable(*variable, program);
+  std::set<std::string_view> entryNames;
   for (const auto &entry : program.entries) {
+    require(entryNames.insert(entry->name).second,
+            "two entries have the same name");
     for (const auto &buffer : entry->buffers)
       verifyBuffer(*buffer, program);
     for (const auto &port : entry->inputs) {

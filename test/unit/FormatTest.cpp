@@ -48,6 +48,11 @@ TEST(ProgramFile, IsVerifiedOnLoad) {
               program.entries[0]->inputs[0]->name = "\xB3";
             }),
             "p is corrupt: the name '\xB3' is not UTF-8");
+  EXPECT_EQ(errorAfter([](Program &program, Launch &) {
+              program.entries.push_back(
+                  std::move(makeSmallProgram().entries[0]));
+            }),
+            "p is corrupt: two entries have the same name");
 }
 
 TEST(ProgramFile, ShowsEveryChangedByte) {
