@@ -9,6 +9,8 @@
 namespace memopt::codegen {
 
 constexpr int64_t kWarp = 32;
+/// About what the largest GPUs' caches keep from one kernel to the next.
+constexpr int64_t kCachedBytes = 32 << 20;
 
 /// The text of a file of kernels/, by its name without the extension.
 std::string_view getKernelText(std::string_view name);

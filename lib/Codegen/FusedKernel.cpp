@@ -184,8 +184,9 @@ private:
     const std::string first =
         offsetExpression(view, "row", "column[k]", form.columns);
     if (hasAlignedPacks(view, tiling.width) && view.buffer != kSequence) {
-      source.line("    EACH_CHUNK loadPack(v", index, "[k], ",
-                  pointerTo(op.integer), " + (", first, "));");
+      const bool isOnce = tiling.readsOnce && isReadWhole(view, form);
+      source.line("    EACH_CHUNK ", isOnce ? "loadOnce" : "loadPack", "(v",
+                  index, "[k], ", pointerTo(op.integer), " + (", first, "));");
       writePrefetch(op.integer, first);
       return;
     }

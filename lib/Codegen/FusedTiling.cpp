@@ -1,6 +1,7 @@
 #include "FusedTiling.h"
 
 #include "CudaSource.h"
+#include "RowPasses.h"
 
 #include "memopt/Support/Registers.h"
 
@@ -29,16 +30,33 @@ int64_t choosePackWidth(const Launch &launch, const FusedForm &form) {
 
 int64_t countDenseInputs(const Launch &launch, const FusedForm &form) {
   return std::ranges::count_if(launch.inputs, [&](const auto &view) {
-    return form.isPerElement(*view) && isStoredWhole(*view);
+    return isReadWhole(*view, form);
   });
 }
 
+/// Whether a kernel only reduces, and reads more than a GPU's cache keeps.
+bool reducesBeyondCache(const Launch &launch, const FusedForm &form) {
+  int64_t bytes = 0;
+  for (const auto &input : launch.inputs)
+    bytes += isReadWhole(*input, form) ? bytesOf(*input) : 0;
+  return bytes > kCachedBytes &&
+         std::ranges::none_of(launch.outputs, [&](const auto &output) {
+           return form.isPerElement(*output);
+         });
+}
+
 } // namespace
+
+bool isReadWhole(const View &view, const FusedForm &form) {
+  return form.isPerElement(view) && isStoredWhole(view);
+}
 
 Tiling::Tiling(const Launch &launch, const FusedForm &form)
     : width(choosePackWidth(launch, form)),
       streams(form.reducesRows && form.columns > kMostColumnsInRegisters),
       goesBack(streams || form.sumsColumns),
+      readsOnce(reducesBeyondCache(launch, form) &&
+                (!streams || RowPasses(launch).count() == 1)),
       unrollsRows(sumsFewColumns(form) && launch.inputs.size() <= 4) {
   const int64_t packs = form.columns / width;
   const int64_t denseInputs = countDenseInputs(launch, form);

@@ -5,6 +5,9 @@
 
 namespace memopt::codegen {
 
+/// Whether a view has a stored element of its own for each row and column.
+bool isReadWhole(const View &view, const FusedForm &form);
+
 /// How a fused kernel's rows and columns are dealt to threads. A run of
 /// `threads` works on one row, and a block holds `runs` of them. Each thread
 /// holds `chunks` packs of `width` neighbouring elements.
@@ -21,6 +24,8 @@ struct Tiling {
   /// A reduction starts at the end of its operand, which the kernel before it
   /// has left in the cache.
   bool goesBack = false;
+  /// The dense inputs are the first to leave the cache again.
+  bool readsOnce = false;
   bool unrollsRows = false;
   bool prefetches = false;
   /// The grid is `bands` by `tiles` across the columns. The bands take `runs`

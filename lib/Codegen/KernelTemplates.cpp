@@ -46,13 +46,18 @@ CudaSource generateScatterAdd(const Launch &launch) {
   CudaSource source = startIndexing(launch, form, width);
   const int64_t rowWidth = std::min(
       {width, packWidthOf(form.inner), packWidthOf(offsetDivisorOf(rows))});
+  const int64_t added = countElements(rows.shape);
+  const bool warms = bytesOf(*launch.outputs.at(0)) > kCachedBytes &&
+                     added * sizeOf(DType::F32) <= kCachedBytes;
+  const int64_t warmed = warms ? added : 0;
   source.define("kRowWidth", rowWidth);
+  source.define("kWarmed", warmed);
   source.define("kPaddingIndex", integerAttribute(launch, "padding_index"));
   source.defineView("Rows", 0);
   source.defineView("Table", 2);
   source.line(getKernelText("ScatterAdd"));
-  source.dispatch("clear", tableSize / width);
-  source.dispatch("add", form.outer * form.indices * form.inner / rowWidth);
+  source.dispatch("clear", tableSize / width + warmed / rowWidth);
+  source.dispatch("add", added / rowWidth);
   return source;
 }
 

@@ -105,6 +105,9 @@ for name, shape, axes in (
 case("mean", lambda x: x.mean(-1), (3, 4, 5))
 case("amax", lambda x: x.amax(1) + x.amin(0).sum(), (6, 40), smooth=False)
 case("argmax", lambda x: x * x.argmax(1, keepdim=True), ODD, smooth=False)
+# Over 32 MiB, a reduction on a GPU loads its operand in another way.
+case("sum_columns_beyond_cache", lambda x: (x * x).sum(0), (8200, 1024))
+case("sum_rows_beyond_cache", lambda x: (x * x).sum(1), (1000, 8400))
 case("argmax_streamed", lambda x: x * x.argmax(1, keepdim=True), (3, 40_000), smooth=False)
 case("integer_sum", lambda x, k: x * k.sum(1, keepdim=True), ODD, integers(9, *ODD))
 case("norm", lambda x: x.norm(dim=1), ODD)
@@ -126,6 +129,12 @@ case("pad", lambda x: nn.pad(x, (2, -1, 0, 1), value=1.5), ODD, kernel="concat")
 case("repeat", lambda x: x.repeat(2, 3), ODD)
 case("triangle", lambda x: x.tril(1) + 2 * x.triu(), (2, 5, 5))
 case("embedding", lambda w, k: nn.embedding(k, w), (11, 16), integers(11, 3, 9), kernel="gather")
+case(
+    "embedding_beyond_cache",
+    lambda w, k: nn.embedding(k, w),
+    *((8200, 1024), integers(30, 3, 9) * 280),
+    kernel="gather",
+)
 case("index_select", lambda x, k: x[:, k], (3, 5, 3), integers(5, 4, low=-5), kernel="gather")
 case("gather_elements", lambda x, k: x.gather(1, k), ODD, integers(7, 3, 4), kernel="gather")
 for mode in ("reflect", "replicate", "circular"):

@@ -127,6 +127,24 @@ INLINE void loadPack(Wide (&to)[Width], const T *from) {
   UNROLL for (int j = 0; j < Width; ++j) to[j] = widen(pack.values[j]);
 }
 
+// What this reads is the first to leave the cache, so it does not wait for
+// earlier results to be written back.
+template <typename Wide, int Width, typename T>
+INLINE void loadOnce(Wide (&to)[Width], const T *from) {
+  constexpr int kWords = sizeof(T) * Width / sizeof(uint4);
+  if constexpr (kWords == 0) {
+    loadPack(to, from);
+  } else {
+    union {
+      uint4 words[kWords];
+      T values[Width];
+    } pack;
+    UNROLL for (int j = 0; j < kWords; ++j)
+      pack.words[j] = __ldcs(reinterpret_cast<const uint4 *>(from) + j);
+    UNROLL for (int j = 0; j < Width; ++j) to[j] = widen(pack.values[j]);
+  }
+}
+
 INLINE void prefetch(const void *address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -8,7 +8,7 @@ INLINE float sumSquares(const void *address, u64 first, u64 count, u64 packed) {
     constexpr int kWidth = 16 / sizeof(T);
   UNROLL for (int start = 0; start < kChunkSize; start += kThreads * kWidth) {
       float values[kWidth];
-      loadPack(values, data + first + start + threadIdx.x * kWidth);
+      loadOnce(values, data + first + start + threadIdx.x * kWidth);
       EACH_IN_PACK sum += values[j] * values[j];
     }
     return sum;
@@ -19,7 +19,7 @@ INLINE float sumSquares(const void *address, u64 first, u64 count, u64 packed) {
   return sum;
 }
 
-// The blocks take the chunks of all tensors in turn.
+// The blocks take the chunks of all tensors in turn, each tensor from its end.
 INLINE void partial(const Arguments &arguments) {
   float sum = 0;
   int i = 0;
@@ -27,7 +27,7 @@ INLINE void partial(const Arguments &arguments) {
     while (kFirstChunks[i + 1] <= chunk)
       i += i + 16 < kTensors && kFirstChunks[i + 16] <= chunk ? 16 : 1;
     const void *data = arguments.at[i];
-    const u64 first = (chunk - kFirstChunks[i]) * kChunkSize;
+    const u64 first = (kFirstChunks[i + 1] - 1 - chunk) * kChunkSize;
     if (kTypes[i] == kBf16)
       sum += sumSquares<bf16>(data, first, kCounts[i], kPacked[i]);
     else if (kTypes[i] == kF16)
