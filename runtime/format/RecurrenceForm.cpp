@@ -26,8 +26,7 @@ RecurrenceForm::RecurrenceForm(const Launch &launch)
   units = inputs[Hidden]->shape[2];
   reserveWidth = reserve[1];
   dtype = inputs[Input]->dtype;
-  requireForm(launch, directions <= 2 && isFloat(dtype) &&
-                          std::max({steps, batch, features, units}) < 1 << 24 &&
+  requireForm(launch, isInRange() && isFloat(dtype) &&
                           (reserveWidth >= reservePerRow() ||
                            (reserveWidth == 1 && !isGradient)));
 

@@ -3,13 +3,22 @@
 
 #include "format/Kernels.h"
 
+#include <algorithm>
+
 namespace memopt {
 
 constexpr int64_t kMostCudnnSteps = 65535;
+constexpr int64_t kMostRecurrenceSize = (1 << 24) - 1;
 
 /// The sizes of one recurrent layer, and where its weights lie in their vector.
 struct RecurrenceSizes {
   enum class Cell : uint8_t { Relu, Tanh, Lstm, Gru };
+
+  /// The counts below may overflow where this is false.
+  bool isInRange() const {
+    return directions <= 2 &&
+           std::max({steps, batch, features, units}) <= kMostRecurrenceSize;
+  }
 
   int64_t gates() const {
     return cell == Cell::Lstm ? 4 : cell == Cell::Gru ? 3 : 1;

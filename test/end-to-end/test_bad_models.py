@@ -104,6 +104,11 @@ def fill_and_sum(*shape):
     return make_model(nodes, [numpy_helper.from_array(np.array(shape), "shape")])
 
 
+def recur(steps):
+    weights = [numpy_helper.from_array(np.ones((1, 1, 1), np.float32), name) for name in "wr"]
+    return make_model([helper.make_node("RNN", ["x", "w", "r"], ["y"])], weights, (steps, 1, 1))
+
+
 @pytest.mark.parametrize(
     ("make", "limit"),
     [
@@ -111,8 +116,9 @@ def fill_and_sum(*shape):
         (lambda: nest_branches(17), 16),
         (lambda: make_model([helper.make_node("Neg", ["x"], ["y"])], shape=[1] * 33), 32),
         (lambda: fill_and_sum(2**23, 2**22), 2**44),
+        (lambda: recur(2**24), 2**24 - 1),
     ],
-    ids=["nodes", "nesting", "rank", "elements"],
+    ids=["nodes", "nesting", "rank", "elements", "steps"],
 )
 def test_a_model_past_a_limit_is_refused(make, limit, tmp_path):
     message = call("import", write(make(), tmp_path / "huge.onnx"), status=1)

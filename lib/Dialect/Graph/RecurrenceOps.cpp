@@ -24,6 +24,12 @@ RecurrenceSizes sizesOf(Op op) {
           hidden[2]};
 }
 
+std::string describeRange() {
+  return concat("has over two directions, or more steps, rows, features or "
+                "units than the limit of ",
+                kMostRecurrenceSize);
+}
+
 /// `cells` are the op's values that only an LSTM has, null where absent.
 template <typename Op>
 LogicalResult verifyRecurrence(Op op, ArrayRef<Value> cells) {
@@ -32,12 +38,14 @@ LogicalResult verifyRecurrence(Op op, ArrayRef<Value> cells) {
     return op.emitOpError("takes floats of [step, batch, feature], and states "
                           "of [direction, batch, unit]");
   const RecurrenceSizes n = sizesOf(op);
-  if (n.directions > 2 || shapeOf(op.getHidden())[1] != n.batch ||
+  if (!n.isInRange())
+    return op.emitOpError(describeRange());
+  if (shapeOf(op.getHidden())[1] != n.batch ||
       Shape(shapeOf(op.getOutput())) !=
           Shape{n.steps, n.batch, n.directions * n.units} ||
       rankOf(op.getReserve()) != 2 || shapeOf(op.getReserve())[0] != n.batch)
     return op.emitOpError("needs a state, an output and a reserve for each of "
-                          "the batch, in one or two directions");
+                          "the batch");
   if (Shape(shapeOf(op.getWeights())) != Shape{n.weightCount()})
     return op.emitOpError() << "needs " << n.weightCount() << " weights";
   for (const Value cell : cells)
@@ -104,6 +112,8 @@ RecurrenceOp RecurrenceOp::make(Builder &b, Cell kind, Value input,
                           shapeOf(input)[2],
                           shapeOf(hidden)[0],
                           shapeOf(hidden)[2]};
+  if (!n.isInRange())
+    fail("a recurrence ", describeRange());
   ShapedType type = typeOf(input);
   return b.make<RecurrenceOp>(
       type.clone({n.steps, n.batch, n.directions * n.units}),

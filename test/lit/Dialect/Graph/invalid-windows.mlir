@@ -110,3 +110,14 @@ graph.entry @main {
   %r:2 = graph.recurrence lstm %x, %w, %h
       : (tensor<2x6x4xf32>, tensor<108xf32>, tensor<1x6x3xf32>) -> (tensor<2x6x3xf32>, tensor<6x30xf32>)
 }
+
+// -----
+
+graph.entry @main {
+  %x = graph.input "x" : tensor<2x6x5xf32>
+  %w = graph.input "w" : tensor<108xf32>
+  %h = graph.input "h" : tensor<1x6x34359738367xf32>
+  // expected-error @+1 {{or units than the limit of 16777215}}
+  %r:2 = graph.recurrence tanh %x, %w, %h
+      : (tensor<2x6x5xf32>, tensor<108xf32>, tensor<1x6x34359738367xf32>) -> (tensor<2x6x34359738367xf32>, tensor<6x30xf32>)
+}
