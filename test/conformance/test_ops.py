@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import cases_convolution  # noqa: F401 (it adds to CASES)
+import replay
 from capi import open_session
 from cases import CASES
 from models import export_plainly
@@ -56,7 +57,7 @@ class Compiled:
         self.subject = Subject(case)
         self.folder = folder
         self.program = folder / "case.mopt"
-        self.data = write_rows(self.subject.batch, folder / "rows.safetensors")
+        self.data = write_rows(self.subject.batch, folder / "rows")
         model = export_plainly(
             self.subject,
             self.subject.batch,
@@ -132,3 +133,12 @@ def test_in_bf16(case, tmp_path):
     assert_close(on_cpu, [result.detach(), *torch.autograd.grad(loss, floats)], 1e-2)
     if HAS_GPU:
         assert_close(compiled.run("cuda"), on_cpu, 1e-2)
+
+
+def test_a_case_replays_for_the_sanitizer(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        replay.main([str(tmp_path)])
+    result, *_ = Compiled(CASES[0], tmp_path, "fp32").run("cpu")
+    replay.main([str(tmp_path), "--device=cpu"])
+    assert "ran 1 programs" in capsys.readouterr().out
+    assert torch.equal(load_file(tmp_path / "replayed")["result"][0].double(), result)

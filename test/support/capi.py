@@ -1,15 +1,12 @@
 """The runtime's C API through ctypes, with the checking mode that the tools do not offer."""
 
 import ctypes as c
-import os
 from contextlib import contextmanager
 
 from tools import BUILD
 
 DEVICES = {"cpu": 1, "cuda": 2}
 CHECK_ON, CHECK_ARENA = 1, 2
-# compute-sanitizer sees an overrun only of a buffer that is an allocation of its own.
-CHECK = CHECK_ON if os.environ.get("MEMOPT_SEPARATE_BUFFERS") else CHECK_ARENA
 
 
 class Sized(c.Structure):
@@ -68,7 +65,7 @@ class Session:
 
 
 @contextmanager
-def open_session(program, data, device, check_mode=CHECK):
+def open_session(program, data, device, check_mode=CHECK_ARENA):
     session = Session()
     options = Options(device=DEVICES[device], check=check_mode)
     try:
