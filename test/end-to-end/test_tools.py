@@ -130,6 +130,13 @@ def test_a_finished_run_is_not_overwritten(classifier, program, tmp_path):
     assert "has no checkpoint" in call("run", *arguments, "--resume", status=1)
 
 
+def test_a_sharded_model_is_not_written_over(classifier, program, tmp_path):
+    (tmp_path / "model.safetensors.index.json").write_text("{}")
+    for action in (("--data", classifier.data), ("--merge", "--adapter", tmp_path)):
+        message = call("run", program, *action, "--out", tmp_path, status=1)
+        assert "already holds model.safetensors.index.json" in message
+
+
 def with_value(rows, name, index, value):
     column = rows[name].clone()
     column[index] = value

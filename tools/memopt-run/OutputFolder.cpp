@@ -12,11 +12,17 @@ void checkOutputFolder(const Options &options) {
   if (options.resume && !hasCheckpoint)
     fail(options.out, " has no checkpoint to resume from; --save-every writes "
                       "them");
-  if (!options.resume && !options.predict && !options.profile &&
-      (hasCheckpoint || exists(options.out / kWeights) ||
-       exists(options.out / kAdapter)))
+  if (options.resume || options.predict || options.profile)
+    return;
+  if (hasCheckpoint || exists(options.out / kWeights) ||
+      exists(options.out / kAdapter))
     fail(options.out, " already holds a run; give another --out",
          hasCheckpoint ? ", or continue it with --resume" : "");
+  // Ours would hide these from transformers.
+  for (const char *name : {"model.safetensors.index.json", "pytorch_model.bin",
+                           "pytorch_model.bin.index.json"})
+    if (exists(options.out / name))
+      fail(options.out, " already holds ", name, "; give another --out");
 }
 
 /// A file system without locks goes unguarded.

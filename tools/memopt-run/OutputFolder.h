@@ -9,7 +9,7 @@ constexpr const char *kCheckpoint = "checkpoint.safetensors";
 constexpr const char *kWeights = "model.safetensors";
 constexpr const char *kAdapter = "adapter_model.safetensors";
 
-/// Fails if the run would overwrite another, or has none to resume.
+/// Fails if the run would overwrite another or a model, or has none to resume.
 void checkOutputFolder(const Options &options);
 /// Fails if another process trains into the folder. The lock ends with this
 /// one.
