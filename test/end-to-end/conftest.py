@@ -4,7 +4,9 @@ from pathlib import Path
 import memopt
 import pytest
 import torch
+import transformers
 
+from bases import CHAT, ENCODER, SMALL, save_base
 from models import export_plainly, padded_rows, take, tiny_distilbert, tiny_llama
 from networks import Perceptron, point_rows
 from tools import HAS_GPU, compile_model, write_rows
@@ -65,3 +67,25 @@ def perceptron(tmp_path_factory):
     export_plainly(model, take(rows, 0, 4), folder / "model.onnx", dynamo=False)
     compile_model(folder / "model.onnx", folder / "model.mopt", "--target=cpu")
     return Exported(model, rows, folder / "model.onnx", write_rows(rows, folder / "rows"))
+
+
+@pytest.fixture
+def cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.getbasetemp() / "memopt-cache"
+    monkeypatch.setenv("MEMOPT_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    config = transformers.BertConfig(intermediate_size=48, initializer_range=0.2, **SMALL)
+    return save_base(tmp_path_factory.mktemp("bert"), transformers.AutoModel, config, ENCODER)
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    config = transformers.LlamaConfig(
+        vocab_size=49152, intermediate_size=48, initializer_range=0.2, **SMALL
+    )
+    folder = tmp_path_factory.mktemp("llama")
+    return save_base(folder, transformers.AutoModelForCausalLM, config, CHAT)

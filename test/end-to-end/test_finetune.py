@@ -1,8 +1,6 @@
 """From a model's folder and a table to a model that transformers loads."""
 
-import csv
 import json
-import random
 import shutil
 
 import memopt
@@ -15,64 +13,10 @@ from memopt.pretrained import Pretrained
 from memopt.tasks import Task
 from safetensors.torch import load_file
 
+from bases import INTENTS, QUICK, WORDS, make_texts, save_base, write_intents, write_jsonl
 from tools import call
 
-ENCODER, CHAT = "distilbert/distilbert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct"
-WORDS = ["card", "bank", "transfer", "lost", "please", "unbelievably", "money", "help", "today"]
-INTENTS = ["lost card", "refund", "top-up"]
-# A GPU would compute in bf16, which is too coarse to compare with transformers.
-QUICK = {"batch_size": 4, "epochs": 1, "lr": 1e-3, "precision": "fp32"}
-SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        folder = tmp_path_factory.mktemp("cache")
-        patch.setenv("MEMOPT_CACHE", str(folder))
-        yield folder
-
-
-def save_base(folder, head, config, tokenizer):
-    torch.manual_seed(0)
-    head.from_config(config).save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def encoder(tmp_path_factory):
-    config = transformers.BertConfig(intermediate_size=48, initializer_range=0.2, **SMALL)
-    return save_base(tmp_path_factory.mktemp("bert"), transformers.AutoModel, config, ENCODER)
-
-
-@pytest.fixture(scope="module")
-def chat_model(tmp_path_factory):
-    config = transformers.LlamaConfig(
-        vocab_size=49152, intermediate_size=48, initializer_range=0.2, **SMALL
-    )
-    folder = tmp_path_factory.mktemp("llama")
-    return save_base(folder, transformers.AutoModelForCausalLM, config, CHAT)
-
-
-def make_texts(count=22, seed=0):
-    """The first is far longer than the others, so there are buckets."""
-    draw = random.Random(seed)
-    lengths = [40, *(draw.randrange(1, 6) for _ in range(count - 1))]
-    return [" ".join(draw.choices(WORDS, k=length)) for length in lengths]
-
-
-def write_jsonl(path, **columns):
-    rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
-
-
-def write_intents(path, texts):
-    with path.open("w", newline="") as file:
-        rows = [(text, INTENTS[index % 3]) for index, text in enumerate(texts)]
-        csv.writer(file, delimiter=";").writerows([(" Text", "Category"), *rows])
-    return path
+pytestmark = pytest.mark.usefixtures("cache")
 
 
 def measure(model, rows, shift=0):
@@ -104,10 +48,10 @@ def classify(folder, texts):
     return measure(model, rows)
 
 
-def test_classification(encoder, cache, capfd, tmp_path):
+def test_classification(bert, capfd, tmp_path):
     texts = make_texts(102)
     data = write_intents(tmp_path / "rows.csv", texts)
-    result = memopt.finetune(encoder, data, tmp_path / "run", data, tensorboard=True, **QUICK)
+    result = memopt.finetune(bert, data, tmp_path / "run", data, tensorboard=True, **QUICK)
     assert result.steps == 26
     assert (result.eval_loss, result.eval_accuracy) == classify(result.out, texts)
     assert b"train/16" in (result.out / "model.mopt").read_bytes()
@@ -116,21 +60,21 @@ def test_classification(encoder, cache, capfd, tmp_path):
     log = capfd.readouterr().err
     assert "exporting" in log and "tokens/s" in log and "\r" not in log
 
-    again = memopt.finetune(encoder, data, tmp_path / "again", data, **QUICK)
+    again = memopt.finetune(bert, data, tmp_path / "again", data, **QUICK)
     assert "exporting" not in capfd.readouterr().err
     assert again.eval_loss == pytest.approx(result.eval_loss, abs=1e-5)
     with pytest.raises(memopt.MemoptError, match="already holds a run"):
-        memopt.finetune(encoder, data, result.out, **QUICK)
+        memopt.finetune(bert, data, result.out, **QUICK)
     with pytest.raises(memopt.DoesNotFitError):
-        memopt.finetune(encoder, data, tmp_path / "small", budget="1MiB", **QUICK)
+        memopt.finetune(bert, data, tmp_path / "small", budget="1MiB", **QUICK)
 
-    adapted = memopt.finetune(encoder, data, tmp_path / "lora", data, lora_rank=4, **QUICK)
+    adapted = memopt.finetune(bert, data, tmp_path / "lora", data, lora_rank=4, **QUICK)
     assert (adapted.eval_loss, adapted.eval_accuracy) == classify(adapted.out, texts)
     assert (adapted.out / "adapter/adapter_model.safetensors").exists()
 
 
-def test_a_pickle_is_loaded_only_when_allowed(encoder, tmp_path):
-    base = shutil.copytree(encoder, tmp_path / "base")
+def test_a_pickle_is_loaded_only_when_allowed(bert, tmp_path):
+    base = shutil.copytree(bert, tmp_path / "base")
     weights = load_file(base / "model.safetensors")
     torch.save(weights, base / "pytorch_model.bin")
     (base / "model.safetensors").unlink()
@@ -151,11 +95,20 @@ def test_a_models_own_code_is_not_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_token_classification(encoder, tmp_path):
+def test_a_head_of_a_models_own_is_not_offered(tmp_path, monkeypatch):
+    transformers.GPT2Config(auto_map={"AutoModelForMaskedLM": "own.Head"}).save_pretrained(tmp_path)
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    monkeypatch.setattr("builtins.input", lambda _: "yes")
+    with pytest.raises(memopt.MemoptError, match="has no masked-lm model"):
+        memopt.plan(tmp_path, task="masked-lm", target="h100")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_token_classification(bert, tmp_path):
     words = [text.split() for text in make_texts(9)[1:]]
     tags = [["B-X" if len(word) > 4 else "O" for word in row] for row in words]
     data = write_jsonl(tmp_path / "rows.jsonl", tokens=words, ner_tags=tags)
-    result = memopt.finetune(encoder, data, tmp_path / "run", data, **QUICK)
+    result = memopt.finetune(bert, data, tmp_path / "run", data, **QUICK)
     model, tokenizer = load(transformers.AutoModelForTokenClassification, result.out)
     rows = []
     for row, names in zip(words, tags, strict=True):
@@ -166,11 +119,11 @@ def test_token_classification(encoder, tmp_path):
     assert (result.eval_loss, result.eval_accuracy) == measure(model, rows)
 
 
-def test_masked_lm(encoder, tmp_path):
+def test_masked_lm(bert, tmp_path):
     data = write_jsonl(tmp_path / "rows.jsonl", text=[" ".join(WORDS)] * 8)
     options = QUICK | {"epochs": 2, "seed": 1}
-    result = memopt.finetune(encoder, data, tmp_path / "run", data, **options)
-    trained, held_out = preparing.prepare(str(encoder), [data, data], options).sets
+    result = memopt.finetune(bert, data, tmp_path / "run", data, **options)
+    trained, held_out = preparing.prepare(str(bert), [data, data], options).sets
     assert result.steps == 4 and not torch.equal(trained["labels"][:8], trained["labels"][8:])
     del held_out[batching.LENGTH]
     model, _ = load(transformers.AutoModelForMaskedLM, result.out)
@@ -211,8 +164,8 @@ def test_an_end_token_that_also_pads_is_learned(chat_model, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["t5", "two encoders"])
-def test_sequence_to_sequence(family, encoder, tmp_path):
-    base = encoder
+def test_sequence_to_sequence(family, bert, tmp_path):
+    base = bert
     if family == "t5":
         sizes = {"d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 1, "num_heads": 2}
         config = transformers.T5Config(decoder_start_token_id=0, **sizes)
@@ -281,17 +234,17 @@ def test_plan_and_export_need_only_a_config(capfd, tmp_path):
         ({"text": ["x"]}, {"max_length": 600}, "takes 3 to 512 tokens"),
     ],
 )
-def test_tables_that_do_not_suit(columns, options, message, encoder, tmp_path):
+def test_tables_that_do_not_suit(columns, options, message, bert, tmp_path):
     data = write_jsonl(tmp_path / "rows.jsonl", **columns)
     held_out = write_jsonl(tmp_path / "other.jsonl", text=["x"], label=["c"])
     with pytest.raises(memopt.MemoptError, match=message):
-        memopt.finetune(encoder, data, tmp_path / "run", held_out, **options)
+        memopt.finetune(bert, data, tmp_path / "run", held_out, **options)
     assert not (tmp_path / "run").exists()
 
 
-def test_truncated_rows_are_counted(encoder, capfd, tmp_path):
+def test_truncated_rows_are_counted(bert, capfd, tmp_path):
     data = write_intents(tmp_path / "rows.csv", make_texts())
-    preparing.prepare(str(encoder), [data], QUICK | {"max_length": 32})
+    preparing.prepare(str(bert), [data], QUICK | {"max_length": 32})
     assert "22 rows, of which 1 are truncated to 32 tokens" in capfd.readouterr().err
 
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import transformers
 
-from memopt import finetuning, planning
+from memopt import finetuning, merging, planning
 from memopt.errors import DoesNotFitError, MemoptError
 from memopt.options import InputOptions, PlanOptions, RunOptions, listed
 from memopt.tasks import Task
@@ -72,7 +72,6 @@ def _make_parser() -> argparse.ArgumentParser:
     finetune.add_argument("--eval-data", help="rows to evaluate after each epoch")
     finetune.add_argument("--out", required=True, help="the output folder")
     finetune.add_argument("--tensorboard", action="store_true", help="log to OUT/tensorboard")
-    finetune.add_argument("--allow-pickle", action="store_true", help="load pytorch_model.bin")
     _add_options(finetune, InputOptions, PlanOptions, RunOptions)
     plan = add_command("plan", "say whether it will fit, and how fast; needs no GPU or weights")
     _add_options(plan, InputOptions, PlanOptions)
@@ -82,6 +81,9 @@ def _make_parser() -> argparse.ArgumentParser:
     merge = commands.add_parser("merge", help="add a run's adapter to its base model")
     merge.add_argument("run", help="the output folder of finetune")
     merge.add_argument("--out", required=True, help="the folder for the merged model")
+    merge.add_argument("--base", help="the model that was trained, if it has moved")
+    for command in (finetune, merge):
+        command.add_argument("--allow-pickle", action="store_true", help="load pytorch_model.bin")
     return parser
 
 
@@ -96,7 +98,7 @@ def main(words: Sequence[str] | None = None) -> int:
             actions: dict[str, Any] = {
                 "finetune": finetuning.finetune,
                 "plan": planning.plan,
-                "merge": finetuning.merge,
+                "merge": merging.merge,
             }
             actions[command](**given)
     except (MemoptError, OSError) as error:

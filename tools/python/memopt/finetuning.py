@@ -1,7 +1,6 @@
-"""Fine-tunes a model by name or a module, and merges the adapter of a finished run."""
+"""Fine-tunes a model by name, or a module."""
 
 import hashlib
-import json
 import os
 import shutil
 import tempfile
@@ -14,14 +13,12 @@ from typing import Unpack
 import safetensors.torch
 import torch
 
-from memopt import binaries, compiling, metrics, preparing, pretrained
+from memopt import binaries, compiling, folders, launchers, merging, metrics, preparing, records
 from memopt.errors import MemoptError
 from memopt.exporting import export
 from memopt.options import DEFAULTS, Options, PlanOptions, RunOptions, check_options, spell_flags
 
 Data = str | os.PathLike[str] | Mapping[str, torch.Tensor]
-_PROGRAM, _RECORD = "model.mopt", "memopt.json"
-_RESULTS = ("model.safetensors", "adapter_model.safetensors", "checkpoint.safetensors")
 
 
 @dataclass(frozen=True)
@@ -35,16 +32,6 @@ class Result:
     eval_accuracy: float | None
 
 
-def _check_folder(out: Path, resume: bool) -> None:
-    """Comes before the export, which takes a while, and before anything is written."""
-    has_checkpoint = (out / _RESULTS[-1]).exists()
-    if resume and not has_checkpoint:
-        raise MemoptError(f"{out} has no checkpoint to resume from")
-    if not resume and any((out / name).exists() for name in _RESULTS):
-        way = ", or continue it with --resume" if has_checkpoint else ""
-        raise MemoptError(f"{out} already holds a run; give another --out{way}")
-
-
 def _write_sets(sets: list[Mapping[str, torch.Tensor]], folder: Path) -> list[str]:
     flags = []
     for flag, rows in zip(("data", "eval-data"), sets, strict=False):
@@ -54,14 +41,34 @@ def _write_sets(sets: list[Mapping[str, torch.Tensor]], folder: Path) -> list[st
     return flags
 
 
-def _record(out: Path, data: Path, weights: Path, resume: bool) -> None:
+def _make_record(prepared: preparing.Prepared, data: Path, seed: int) -> records.Record:
+    source = prepared.source
     with data.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    earlier = out / _RECORD
-    if resume and earlier.exists() and json.loads(earlier.read_text())["data"] != digest:
-        raise MemoptError(f"{out} was trained on other rows; resume with the same command")
-    out.mkdir(parents=True, exist_ok=True)
-    (out / _RECORD).write_text(json.dumps({"data": digest, "weights": str(weights)}))
+    return records.Record(
+        data=digest,
+        model=os.fspath(Path(source.name).resolve()) if Path(source.name).is_dir() else source.name,
+        revision=source.revision,
+        task=source.task.value,
+        classes=list(source.config.id2label.values()) if source.task.has_classes else [],
+        length=max(prepared.shapes.lengths),
+        seed=seed,
+    )
+
+
+def _describe_run(
+    prepared: preparing.Prepared, record: records.Record, program: Path, out: Path, is_adapted: bool
+) -> None:
+    """Writes all that the folder needs beside the weights."""
+    # transformers would look for a whole model beside a config.json, which a failed run may leave.
+    if is_adapted and (out / records.NAME).exists() and not (out / folders.WEIGHTS).exists():
+        (out / folders.CONFIG).unlink(missing_ok=True)
+    with folders.replace_files(out) as new:
+        records.write(record, new)
+        shutil.copyfile(program, new / folders.PROGRAM)
+        prepared.tokenizer.save_pretrained(new)
+        if not is_adapted:
+            prepared.source.config.save_pretrained(new)
 
 
 def _run(program: Path, out: Path, options: Options, *flags: str) -> None:
@@ -71,44 +78,44 @@ def _run(program: Path, out: Path, options: Options, *flags: str) -> None:
         binaries.run_tool("run", program, f"--out={out}", *flags, meanwhile=copy)
 
 
-def _tune_pretrained(name: str, sets: list[Data], out: Path, work: Path, options: Options) -> None:
+def _tune_pretrained(
+    name: str, sets: list[Data], out: Path, program: Path, options: Options, rank: int | None
+) -> None:
     paths = [each for each in sets if not isinstance(each, Mapping)]
     if len(paths) < len(sets):
         raise TypeError("a model's name takes files, and a module takes tensors")
-    prepared = preparing.prepare(name, paths, options)
+    resume, is_adapted = options.get("resume", False), "lora_rank" in options
+    earlier = records.read(out) if resume and (out / records.NAME).exists() else None
+    revision = earlier.revision if earlier and earlier.model == name else None
+    prepared = preparing.prepare(name, paths, options, revision)
     source = prepared.source
     model = source.build_empty()
     arguments = compiling.export_cached(source, model, prepared.shapes)
     # First, so that a model that does not fit is not downloaded.
-    flags = compiling.spell_plan(source, model, options)
-    compiling.compile_cached([*arguments, *flags], work / _PROGRAM)
+    compiling.compile_cached([*arguments, *compiling.spell_plan(source, model, options)], program)
     weights = source.find_weights(model, options["seed"], options.get("allow_pickle", False))
 
-    data = _write_sets(list(prepared.sets), work)
-    _record(out, work / "data", weights, options.get("resume", False))
-    shutil.copyfile(work / _PROGRAM, out / _PROGRAM)
-    prepared.tokenizer.save_pretrained(out)
-    # transformers would look for a whole model beside a config.json.
-    if "lora_rank" not in options:
-        source.config.save_pretrained(out)
-    _run(work / _PROGRAM, out, options | {"epochs": prepared.epochs}, *data, f"--weights={weights}")
-    if "lora_rank" in options and (source.task.has_classes or source.is_joined):
-        _replace_adapter(out)
-
-
-def _replace_adapter(out: Path) -> None:
-    """transformers loads an adapter without its new head, so this puts the merged model there."""
-    with tempfile.TemporaryDirectory(dir=out) as merged:
-        merge(out, merged)
-        (out / "adapter").mkdir(exist_ok=True)
-        for name in (_RESULTS[1], "adapter_config.json"):
-            (out / name).replace(out / "adapter" / name)
-        for name in (_RESULTS[0], "config.json"):
-            Path(merged, name).replace(out / name)
+    flags = [*_write_sets(list(prepared.sets), program.parent), f"--weights={weights}"]
+    options = options | {"epochs": prepared.epochs}
+    record = _make_record(prepared, program.with_name("data"), options["seed"])
+    if earlier and earlier.data != record.data:
+        raise MemoptError(f"{out} was trained on other rows; resume with the same command")
+    if rank:
+        _run(program, out, options | {"tensorboard": False}, *flags)
+        return
+    with folders.hold(out, resume):
+        if not resume:
+            _describe_run(prepared, record, program, out, is_adapted)
+        _run(program, out, options, *flags)
+        # Only now is it known that the checkpoint suits this command.
+        if resume:
+            _describe_run(prepared, record, program, out, is_adapted)
+        if is_adapted and (source.task.has_classes or source.is_joined):
+            merging.merge_in_place(out, weights)
 
 
 def _tune_module(
-    model: torch.nn.Module, sets: list[Data], out: Path, work: Path, options: Options
+    model: torch.nn.Module, sets: list[Data], out: Path, program: Path, options: Options
 ) -> None:
     tensors = [each for each in sets if isinstance(each, Mapping)]
     if len(tensors) < len(sets):
@@ -117,12 +124,12 @@ def _tune_module(
     batch = {name: column[picked % len(column)] for name, column in tensors[0].items()}
     if "loss" in options:
         batch.pop("labels", None)
-    export(model, batch, work / "model.onnx")
-    flags = spell_flags(options, PlanOptions)
-    binaries.run_tool("compile", work / "model.onnx", *flags, "-o", work / _PROGRAM)
-    _run(work / _PROGRAM, out, options, *_write_sets(tensors, work))
-    if (out / _RESULTS[0]).exists():
-        model.load_state_dict(safetensors.torch.load_file(out / _RESULTS[0]), strict=False)
+    graph = program.with_suffix(".onnx")
+    export(model, batch, graph)
+    binaries.run_tool("compile", graph, *spell_flags(options, PlanOptions), "-o", program)
+    _run(program, out, options, *_write_sets(tensors, program.parent))
+    if (out / folders.WEIGHTS).exists():
+        model.load_state_dict(safetensors.torch.load_file(out / folders.WEIGHTS), strict=False)
 
 
 def finetune(
@@ -140,27 +147,21 @@ def finetune(
     """
     check_options(options, Options)
     chosen, folder = compiling.choose_hardware(DEFAULTS | options), Path(out)
-    _check_folder(folder, options.get("resume", False))
+    folders.check(folder, options.get("resume", False))
     sets = [data] if eval_data is None else [data, eval_data]
+    rank = launchers.find_rank(options.get("gpus", 1))
     with tempfile.TemporaryDirectory() as work:
+        program = Path(work, folders.PROGRAM)
         if isinstance(model, str | os.PathLike):
-            _tune_pretrained(os.fspath(model), sets, folder, Path(work), chosen)
+            _tune_pretrained(os.fspath(model), sets, folder, program, chosen, rank)
+        elif rank is None:
+            _tune_module(model, sets, folder, program, chosen)
         else:
-            _tune_module(model, sets, folder, Path(work), chosen)
-    last = metrics.read_last(folder)
+            raise MemoptError(
+                "each process would export a module of its own; call finetune once, without a"
+                " launcher, or export the module and launch memopt-run"
+            )
+    last = metrics.read_last(folder, rank)
     return Result(
         folder, last["step"], last["loss"], *map(last.get, ("eval_loss", "eval_accuracy"))
     )
-
-
-def merge(run: str | os.PathLike[str], out: str | os.PathLike[str]) -> None:
-    """Adds the adapter that `finetune` left in `run` to its base, as a plain model in `out`."""
-    folder = Path(run)
-    if not all((folder / name).exists() for name in (_RECORD, _RESULTS[1])):
-        if (folder / "adapter").exists():
-            raise MemoptError(f"{folder} is merged already")
-        raise MemoptError(f"{folder} holds no adapter from memopt finetune")
-    weights = json.loads((folder / _RECORD).read_text())["weights"]
-    flags = (f"--adapter={folder}", f"--weights={weights}", f"--out={os.fspath(out)}")
-    binaries.run_tool("run", folder / _PROGRAM, "--merge", *flags)
-    pretrained.load_tokenizer(os.fspath(folder)).save_pretrained(out)

@@ -9,8 +9,9 @@ from typing import Any
 import tensorboardX
 
 
-def read_last(out: Path) -> dict[str, Any]:
-    return dict(json.loads((out / "metrics.jsonl").read_text().splitlines()[-1]))
+def read_last(out: Path, rank: int | None = None) -> dict[str, Any]:
+    name = f"metrics.rank-{rank}.jsonl" if rank else "metrics.jsonl"
+    return dict(json.loads((out / name).read_text().splitlines()[-1]))
 
 
 @contextmanager

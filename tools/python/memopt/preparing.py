@@ -49,15 +49,17 @@ def _report(table: Table, encoded: Encoded, limit: int) -> None:
         say(f"warning: {empty} of them have no label left to learn from")
 
 
-def prepare(name: str, paths: list[str | os.PathLike[str]], options: Options) -> Prepared:
+def prepare(
+    name: str, paths: list[str | os.PathLike[str]], options: Options, revision: str | None = None
+) -> Prepared:
     texts, label = tasks.name_columns(options)
     expected = [*tasks.KNOWN_COLUMNS, *texts, *([label] if label else [])]
     tables = [read_table(path, expected) for path in paths]
-    config = pretrained.load_config(name)
+    config = pretrained.load_config(name, revision)
     job = tasks.choose_job(tables[0], config, options)
     say(f"{job.task} from {', '.join(job.texts)}" + (f" to {job.label}" if job.label else ""))
 
-    tokenizer = pretrained.load_tokenizer(name, job.task)
+    tokenizer = pretrained.load_tokenizer(name, job.task, revision)
     most = pretrained.find_length_limit(config, tokenizer)
     limit = options.get("max_length", most)
     if not 2 < limit <= most:
@@ -87,7 +89,7 @@ def prepare(name: str, paths: list[str | os.PathLike[str]], options: Options) ->
     inputs = {key: (size, *rows[key].shape[1:]) for key in rows if key != batching.LENGTH}
     buckets = batching.choose_buckets(rows[batching.LENGTH], size, length)
     return Prepared(
-        pretrained.Pretrained.configure(name, job.task, length, classes, tokenizer),
+        pretrained.Pretrained.configure(name, job.task, length, classes, tokenizer, revision),
         tokenizer,
         Shapes(inputs, buckets, list_varying(job.task, list(inputs))),
         sets,

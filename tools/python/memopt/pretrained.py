@@ -3,10 +3,12 @@
 import copy
 import functools
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import httpx
 import huggingface_hub
 import safetensors.torch
 import torch
@@ -33,6 +35,22 @@ def _load(kind: Any, name: str, **options: Any) -> Any:
         raise MemoptError(f"cannot load '{name}': {error}") from error
 
 
+def _download(name: str, revision: str | None) -> Path:
+    files = ["model*.safetensors", "model.safetensors.index.json"]
+    fetch = functools.partial(
+        huggingface_hub.snapshot_download, name, revision=revision, allow_patterns=files
+    )
+    try:
+        return Path(fetch())
+    except (OSError, httpx.HTTPError) as error:
+        # Given a commit, the library does not turn to its cache when the Hub is out of reach.
+        with suppress(OSError):
+            folder = Path(fetch(local_files_only=True))
+            if any(folder.glob(files[0])) or any(folder.glob("pytorch_model*.bin")):
+                return folder
+        raise MemoptError(f"cannot download '{name}': {error}") from error
+
+
 def _read_shapes(path: Path) -> dict[str, list[int]]:
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -41,14 +59,14 @@ def _read_shapes(path: Path) -> dict[str, list[int]]:
         raise MemoptError(f"{path} is cut short or corrupt: {error}") from error
 
 
-def load_config(name: str) -> Any:
-    return _load(transformers.AutoConfig, name)
+def load_config(name: str, revision: str | None = None) -> Any:
+    return _load(transformers.AutoConfig, name, revision=revision)
 
 
-def load_tokenizer(name: str, task: Task | None = None) -> Any:
+def load_tokenizer(name: str, task: Task | None = None, revision: str | None = None) -> Any:
     # Byte-level tokenizers need this to take a text that is split into words.
     options = {"add_prefix_space": True} if task == Task.TAGGING else {}
-    tokenizer = _load(transformers.AutoTokenizer, name, **options)
+    tokenizer = _load(transformers.AutoTokenizer, name, revision=revision, **options)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     if tokenizer.pad_token is None:
         raise MemoptError(f"the tokenizer of '{name}' has neither a padding nor an end token")
@@ -74,14 +92,23 @@ class Pretrained:
     name: str
     task: Task
     config: Any
+    # The Hub's commit, which a folder lacks.
+    revision: str | None
     # A sequence-to-sequence model that is two copies of an encoder.
     is_joined: bool = False
 
     @classmethod
     def configure(
-        cls, name: str, task: Task, length: int, classes: list[str], tokenizer: Any = None
+        cls,
+        name: str,
+        task: Task,
+        length: int,
+        classes: list[str],
+        tokenizer: Any = None,
+        revision: str | None = None,
     ) -> "Pretrained":
-        config = load_config(name)
+        config = load_config(name, revision)
+        revision = None if Path(name).is_dir() else config._commit_hash
         if getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = tokenizer.pad_token_id if tokenizer else 0
         if task.has_classes:
@@ -93,7 +120,7 @@ class Pretrained:
         if is_sparse and length <= (5 + 2 * config.num_random_blocks) * config.block_size:
             config.attention_type = "original_full"
         if task != Task.SEQ2SEQ or config.is_encoder_decoder:
-            return cls(name, task, config)
+            return cls(name, task, config, revision)
         decoder = copy.deepcopy(config)
         if is_sparse:
             decoder.attention_type = "original_full"
@@ -101,13 +128,13 @@ class Pretrained:
         joined.pad_token_id = config.pad_token_id
         joined.decoder_start_token_id = tokenizer.cls_token_id if tokenizer else 0
         joined.eos_token_id = tokenizer.sep_token_id if tokenizer else 0
-        return cls(name, task, joined, is_joined=True)
+        return cls(name, task, joined, revision, is_joined=True)
 
     def build_empty(self) -> Any:
         head = getattr(transformers, _HEADS[self.task])
         try:
             with torch.device("meta"):
-                model = head.from_config(self.config, dtype=torch.float32)
+                model = head.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
         except ValueError as error:
             raise MemoptError(f"transformers has no {self.task} model for '{self.name}'") from error
         self.config.architectures = [type(model).__name__]
@@ -120,13 +147,9 @@ class Pretrained:
 
     def find_weights(self, model: Any, seed: int, allows_pickle: bool) -> Path:
         """The checkpoint as it is, if the runtime can match its names; else a converted copy."""
-        folder = Path(self.name)
-        if not folder.is_dir():
-            files = ["model*.safetensors", "model.safetensors.index.json"]
-            try:
-                folder = Path(huggingface_hub.snapshot_download(self.name, allow_patterns=files))
-            except OSError as error:
-                raise MemoptError(f"cannot download '{self.name}': {error}") from error
+        folder = (
+            Path(self.name) if Path(self.name).is_dir() else _download(self.name, self.revision)
+        )
         is_safe = any(folder.glob("model*.safetensors"))
         if not is_safe and not allows_pickle:
             raise MemoptError(
@@ -160,7 +183,9 @@ class Pretrained:
         return bool(shapes) and all(found.values())
 
     def _convert(self, folder: Path, seed: int, is_safe: bool) -> None:
-        load = functools.partial(_load, name=self.name, use_safetensors=is_safe)
+        load = functools.partial(
+            _load, name=self.name, revision=self.revision, use_safetensors=is_safe
+        )
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             if self.is_joined:
