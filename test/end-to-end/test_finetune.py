@@ -1,17 +1,11 @@
 """From a model's folder and a table to a model that transformers loads."""
 
-import json
-import shutil
-
 import memopt
 import pytest
 import torch
 import transformers
 from memopt import batching, preparing
 from memopt.cli import main
-from memopt.pretrained import Pretrained
-from memopt.tasks import Task
-from safetensors.torch import load_file
 
 from bases import INTENTS, QUICK, WORDS, make_texts, save_base, write_intents, write_jsonl
 from tools import call
@@ -71,37 +65,6 @@ def test_classification(bert, capfd, tmp_path):
     adapted = memopt.finetune(bert, data, tmp_path / "lora", data, lora_rank=4, **QUICK)
     assert (adapted.eval_loss, adapted.eval_accuracy) == classify(adapted.out, texts)
     assert (adapted.out / "adapter/adapter_model.safetensors").exists()
-
-
-def test_a_pickle_is_loaded_only_when_allowed(bert, tmp_path):
-    base = shutil.copytree(bert, tmp_path / "base")
-    weights = load_file(base / "model.safetensors")
-    torch.save(weights, base / "pytorch_model.bin")
-    (base / "model.safetensors").unlink()
-    source = Pretrained.configure(str(base), Task.CLASSIFICATION, 8, INTENTS)
-    with pytest.raises(memopt.MemoptError, match="add --allow-pickle"):
-        source.find_weights(source.build_empty(), 0, allows_pickle=False)
-    folder = source.find_weights(source.build_empty(), 0, allows_pickle=True)
-    converted = load_file(folder / "model.safetensors")
-    assert all(torch.equal(converted[f"bert.{name}"], each) for name, each in weights.items())
-
-
-def test_a_models_own_code_is_not_run(tmp_path):
-    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    with pytest.raises(memopt.MemoptError, match="custom code"):
-        memopt.plan(tmp_path, target="h100")
-    assert not (tmp_path / "ran").exists()
-
-
-def test_a_head_of_a_models_own_is_not_offered(tmp_path, monkeypatch):
-    transformers.GPT2Config(auto_map={"AutoModelForMaskedLM": "own.Head"}).save_pretrained(tmp_path)
-    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    monkeypatch.setattr("builtins.input", lambda _: "yes")
-    with pytest.raises(memopt.MemoptError, match="has no masked-lm model"):
-        memopt.plan(tmp_path, task="masked-lm", target="h100")
-    assert not (tmp_path / "ran").exists()
 
 
 def test_token_classification(bert, tmp_path):

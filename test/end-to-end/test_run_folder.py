@@ -5,6 +5,7 @@ import resource
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
@@ -56,24 +57,40 @@ def test_a_refused_resume_changes_nothing(chat_model, texts, run, tmp_path):
     assert read_folder(run) == before
 
 
-def test_a_full_disk_leaves_the_run_whole(chat_model, texts, run, monkeypatch):
-    before, limits = read_folder(run), resource.getrlimit(resource.RLIMIT_FSIZE)
-    run_tool = binaries.run_tool
+@contextmanager
+def limit_files(size):
+    """Stands in for a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+# The first stops the record, and the second the tokenizer.
+@pytest.mark.parametrize("room", [16, 2**20])
+def test_a_full_disk_leaves_the_run_whole(room, chat_model, texts, run, monkeypatch):
+    before, run_tool = read_folder(run), binaries.run_tool
 
     def fill_disk_afterwards(*arguments, **options):
         run_tool(*arguments, **options)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (16, limits[1]))
+        undo.enter_context(limit_files(room))
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="too large"):
-        patch.setattr(binaries, "run_tool", fill_disk_afterwards)
-        try:
-            memopt.finetune(chat_model, texts, run, resume=True, **ADAPTED)
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with pytest.raises(memopt.MemoptError, match=f"{run}.*too large"), ExitStack() as undo:
+        undo.enter_context(monkeypatch.context()).setattr(
+            binaries, "run_tool", fill_disk_afterwards
+        )
+        memopt.finetune(chat_model, texts, run, resume=True, **ADAPTED)
     assert read_folder(run) == before
-    assert (
-        memopt.finetune(chat_model, texts, run, resume=True, **ADAPTED | {"epochs": 2}).steps == 6
-    )
+    longer = ADAPTED | {"epochs": 2}
+    assert memopt.finetune(chat_model, texts, run, resume=True, **longer).steps == 6
+
+
+def test_a_merge_can_follow_one_that_filled_the_disk(run, tmp_path):
+    with pytest.raises(memopt.MemoptError, match=r"merged.*too large"), limit_files(2**20):
+        memopt.merge(run, tmp_path / "merged")
+    assert merge(run, tmp_path / "merged") == merge(run, tmp_path / "expected")
 
 
 def test_a_second_run_cannot_write_into_the_first(bert, tmp_path, monkeypatch):

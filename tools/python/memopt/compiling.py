@@ -66,6 +66,8 @@ def _export(model: Any, shapes: Shapes, folder: Path) -> None:
             if not varying:
                 raise MemoptError(f"PyTorch cannot export it: {error.__cause__}") from error
             say("note: it exports for one length only, so every batch has the longest")
+        except OSError as error:
+            raise MemoptError(f"cannot write to {folder}: {error}") from error
         else:
             (folder / "varying.json").write_text(json.dumps(bool(varying)))
             return

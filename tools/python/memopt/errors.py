@@ -1,5 +1,8 @@
 """What the package raises for a fault that the user can mend."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class MemoptError(Exception):
     """Its message says what is wrong, and what to do."""
@@ -10,3 +13,14 @@ class MemoptError(Exception):
 
 class DoesNotFitError(MemoptError):
     """The model needs more memory than the budget or the card has."""
+
+
+@contextmanager
+def attempt(action: str) -> Iterator[None]:
+    """For other libraries, which answer a bad file or a full disk with any kind of exception."""
+    try:
+        yield
+    except Exception as error:
+        # A KeyError's message is only the key.
+        cause = repr(error) if isinstance(error, KeyError) else error
+        raise MemoptError(f"cannot {action}: {cause}") from error

@@ -14,9 +14,10 @@ import safetensors.torch
 import torch
 
 from memopt import binaries, compiling, folders, launchers, merging, metrics, preparing, records
-from memopt.errors import MemoptError
+from memopt.errors import MemoptError, attempt
 from memopt.exporting import export
 from memopt.options import DEFAULTS, Options, PlanOptions, RunOptions, check_options, spell_flags
+from memopt.weights import find_weights
 
 Data = str | os.PathLike[str] | Mapping[str, torch.Tensor]
 
@@ -36,7 +37,8 @@ def _write_sets(sets: list[Mapping[str, torch.Tensor]], folder: Path) -> list[st
     flags = []
     for flag, rows in zip(("data", "eval-data"), sets, strict=False):
         columns = {name: column.cpu().clone().contiguous() for name, column in rows.items()}
-        safetensors.torch.save_file(columns, folder / flag)
+        with attempt(f"write to {folder}"):
+            safetensors.torch.save_file(columns, folder / flag)
         flags.append(f"--{flag}={folder / flag}")
     return flags
 
@@ -63,7 +65,7 @@ def _describe_run(
     # transformers would look for a whole model beside a config.json, which a failed run may leave.
     if is_adapted and (out / records.NAME).exists() and not (out / folders.WEIGHTS).exists():
         (out / folders.CONFIG).unlink(missing_ok=True)
-    with folders.replace_files(out) as new:
+    with attempt(f"write to {out}"), folders.replace_files(out) as new:
         records.write(record, new)
         shutil.copyfile(program, new / folders.PROGRAM)
         prepared.tokenizer.save_pretrained(new)
@@ -93,7 +95,7 @@ def _tune_pretrained(
     arguments = compiling.export_cached(source, model, prepared.shapes)
     # First, so that a model that does not fit is not downloaded.
     compiling.compile_cached([*arguments, *compiling.spell_plan(source, model, options)], program)
-    weights = source.find_weights(model, options["seed"], options.get("allow_pickle", False))
+    weights = find_weights(source, model, options["seed"], options.get("allow_pickle", False))
 
     flags = [*_write_sets(list(prepared.sets), program.parent), f"--weights={weights}"]
     options = options | {"epochs": prepared.epochs}

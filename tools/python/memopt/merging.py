@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 
 from memopt import binaries, folders, pretrained, records
-from memopt.errors import MemoptError
+from memopt.errors import MemoptError, attempt
 from memopt.tasks import Task
+from memopt.weights import find_weights
 
 
 def _merge_weights(run: Path, weights: Path, out: Path) -> None:
@@ -47,7 +48,8 @@ def merge(
     source = pretrained.Pretrained.configure(
         name, Task(record.task), record.length, record.classes, tokenizer, revision
     )
-    weights = source.find_weights(source.build_empty(), record.seed, allow_pickle)
+    weights = find_weights(source, source.build_empty(), record.seed, allow_pickle)
     # Weights come last, since a folder that has them cannot be written again.
-    tokenizer.save_pretrained(out)
+    with attempt(f"write to {out}"):
+        tokenizer.save_pretrained(out)
     _merge_weights(folder, weights, Path(out))

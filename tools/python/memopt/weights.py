@@ -1,0 +1,135 @@
+"""Finds a pretrained model's weights, in a form that the runtime reads."""
+
+import functools
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import httpx
+import huggingface_hub
+import safetensors.torch
+import torch
+import transformers
+
+from memopt import cache
+from memopt.compiling import say
+from memopt.errors import MemoptError, attempt
+from memopt.folders import WEIGHTS
+from memopt.pretrained import Pretrained
+
+_SAFE_FILES = "model*.safetensors"
+
+
+def _download(name: str, revision: str | None) -> Path:
+    files = [_SAFE_FILES, f"{WEIGHTS}.index.json"]
+    fetch = functools.partial(
+        huggingface_hub.snapshot_download, name, revision=revision, allow_patterns=files
+    )
+    try:
+        return Path(fetch())
+    except (OSError, httpx.HTTPError) as error:
+        # Given a commit, the library does not turn to its cache when the Hub is out of reach.
+        with suppress(OSError):
+            folder = Path(fetch(local_files_only=True))
+            if any(folder.glob(_SAFE_FILES)) or any(folder.glob("pytorch_model*.bin")):
+                return folder
+        raise MemoptError(f"cannot download '{name}': {error}") from error
+
+
+def _read_shapes(path: Path) -> dict[str, list[int]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise MemoptError(f"{path} is cut short or corrupt: {error}") from error
+
+
+def _strip(name: str, model: Any) -> str:
+    name = name.removeprefix(f"{model.base_model_prefix}.")
+    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+
+
+def _is_new(name: str, source: Pretrained, model: Any) -> bool:
+    """Whether a checkpoint of another task is bound to lack this parameter."""
+    is_head = name.partition(".")[0] in source.list_new_modules(model)
+    return is_head or _strip(name, model).startswith("pooler.")
+
+
+def _has_all(folder: Path, source: Pretrained, model: Any) -> bool:
+    shapes: dict[str, list[int]] = {}
+    for path in folder.glob(_SAFE_FILES):
+        shapes |= {_strip(key, model): shape for key, shape in _read_shapes(path).items()}
+    if shapes and hasattr(source.config, "quantization_config"):
+        return True
+    found: dict[torch.nn.Parameter, bool] = {}
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        shape = shapes.get(_strip(name, model))
+        if shape not in (None, list(weight.shape)):
+            return False
+        found[weight] = found.get(weight) or shape is not None or _is_new(name, source, model)
+    return bool(shapes) and all(found.values())
+
+
+def _load(source: Pretrained, head: Any, config: Any, is_safe: bool) -> tuple[Any, dict[str, str]]:
+    """The model, and why each parameter that transformers made up is not the checkpoint's."""
+    with attempt(f"load the weights of '{source.name}'"):
+        model, report = head.from_pretrained(
+            source.name,
+            config=config,
+            revision=source.revision,
+            use_safetensors=is_safe,
+            trust_remote_code=False,
+            # A head for other classes is replaced.
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    reasons = dict.fromkeys(report["missing_keys"], "is missing")
+    for name, stored, expected in report["mismatched_keys"]:
+        reasons[name] = f"has shape {list(stored)}, not {list(expected)}"
+    names = (name for name, _ in model.named_parameters() if name in reasons)
+    return model, {name: reasons[name] for name in names if not _is_new(name, source, model)}
+
+
+def _convert(source: Pretrained, folder: Path, seed: int, is_safe: bool) -> None:
+    head, config = source.head, source.config
+    if source.is_joined:
+        head, config = transformers.AutoModel, config.encoder
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model, made_up = _load(source, head, config, is_safe)
+        body = set(model.base_model.parameters())
+        for name, reason in made_up.items():
+            if model.get_parameter(name) in body:
+                raise MemoptError(
+                    f"the weights of '{source.name}' do not match its config: '{name}' {reason}"
+                )
+        if source.is_joined:
+            head, config = transformers.AutoModelForCausalLM, source.config.decoder
+            decoder, _ = _load(source, head, config, is_safe)
+            model = transformers.EncoderDecoderModel(source.config, model, decoder)
+    # Under the names that the model has now, which transformers may have changed.
+    weights = {name: each.detach().contiguous() for name, each in model.named_parameters()}
+    with attempt(f"write to {folder}"):
+        safetensors.torch.save_file(weights, folder / WEIGHTS, {"random": ", ".join(made_up)})
+
+
+def find_weights(source: Pretrained, model: Any, seed: int, allows_pickle: bool) -> Path:
+    """The checkpoint as it is, if the runtime can match its names; else a converted copy."""
+    name = source.name
+    folder = Path(name) if Path(name).is_dir() else _download(name, source.revision)
+    is_safe = any(folder.glob(_SAFE_FILES))
+    if not is_safe and not allows_pickle:
+        raise MemoptError(
+            f"'{name}' has no safetensors weights; if it has them as a pickle that you"
+            " trust, add --allow-pickle"
+        )
+    if not source.is_joined and _has_all(folder, source, model):
+        return folder.resolve()
+    stamps = sorted((path.name, path.stat().st_mtime_ns) for path in folder.glob("*"))
+    key = (os.fspath(folder.resolve()), stamps, source.config.to_json_string(), source.task, seed)
+    converted = cache.fill("weights", key, lambda to: _convert(source, to, seed, is_safe))
+    with safetensors.safe_open(converted / WEIGHTS, "pt") as file:
+        if random := (file.metadata() or {}).get("random"):
+            say(f"warning: '{name}' has no {source.task} head, so these are random: {random}")
+    return converted
