@@ -73,6 +73,7 @@ void writeVariable(graph::VariableOp op, int64_t offset, Variable &variable) {
   variable.initial = op.getInitial().value_or(0);
   variable.transposed = op.getTransposed();
   variable.on_host = op.getOnHost();
+  variable.saved = op.getSaved();
   if (const ArrayAttr aliases = op.getAliasesAttr())
     for (const StringRef alias : aliases.getAsValueRange<StringAttr>())
       variable.aliases.push_back(alias.str());

@@ -69,6 +69,10 @@ private:
                         [](Number x) { return !(std::abs(x) < -kHiddenBias); });
   }
 
+  static bool isSaved(const onnx::TensorProto &tensor) {
+    return !metadataOf(tensor, "memopt.saved").empty();
+  }
+
   VariableRole chooseRole(const onnx::TensorProto &tensor) {
     const bool holdsFloats = isFloat(toDType(tensor.data_type()));
     const int64_t count = countElements(shapeOf(tensor));
@@ -81,6 +85,9 @@ private:
         count <= limits::kFoldedElements && file.isReadable(tensor)
             ? VariableRole::Constant
             : VariableRole::Buffer;
+    // Other weights may bring another value for it, so it cannot be folded.
+    if (holdsFloats && isSaved(tensor) && !isMask(tensor))
+      return VariableRole::Buffer;
     if (!holdsFloats || tensor.dims_size() == 0 || isMask(tensor))
       return fixed;
     if (statistics.contains(name))
@@ -119,6 +126,7 @@ private:
     variable.setFingerprint(placement->fingerprint);
     variable.setStored(
         toElementType(toDType(tensor.data_type()), b.getContext()));
+    variable.setSaved(isSaved(tensor));
     SmallVector<StringRef> aliases;
     metadataOf(tensor, "memopt.aliases")
         .split(aliases, ',', -1, /*KeepEmpty=*/false);

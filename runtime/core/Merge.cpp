@@ -18,8 +18,8 @@ public:
     std::vector<PendingTensor> tensors;
     for (const auto &owned : program.variables) {
       const Variable &variable = *owned;
-      if (!(isParameter(variable) || isStatistic(program, variable)) ||
-          isSpareCopy(variable) || findLowRank(program, variable))
+      if (!isModelState(program, variable) || isSpareCopy(variable) ||
+          findLowRank(program, variable))
         continue;
       std::map<std::string, const LowRank *> uses = {
           {nameInModel(program, variable.name), nullptr}};

@@ -4,6 +4,8 @@
 #include "format/Error.h"
 #include "format/Names.h"
 
+#include <algorithm>
+
 namespace memopt {
 
 NamedWeights::NamedWeights(const std::filesystem::path &path,
@@ -16,19 +18,57 @@ NamedWeights::NamedWeights(const std::filesystem::path &path,
     if (const Match match = findLongest(variable->name);
         match.tensor && isParameter(*variable))
       mostVotes = std::max(mostVotes, ++votes[match.prefix]);
+  for (const auto &variable : program.variables)
+    if (isParameter(*variable) && !variable->aliases.empty())
+      checkTie(*variable);
+}
+
+static bool haveEqualValues(const StoredTensor &one,
+                            const StoredTensor &other) {
+  // One may be a rounded copy of the other.
+  const DType type = one.dtype == other.dtype ? one.dtype : DType::BF16;
+  const Values others = viewValues(other.data, other.dtype);
+  std::vector<std::byte> expected;
+  bool areEqual = true;
+  forEachPiece(viewValues(one.data, one.dtype), countElements(one.shape), type,
+               [&](int64_t offset, std::span<const std::byte> piece) {
+                 expected.resize(piece.size());
+                 others.read(offset / sizeOf(type),
+                             std::ssize(piece) / sizeOf(type), expected.data(),
+                             type);
+                 areEqual = areEqual && std::ranges::equal(piece, expected);
+               });
+  releasePages(one.data);
+  releasePages(other.data);
+  return areEqual;
+}
+
+void NamedWeights::checkTie(const Variable &variable) const {
+  const StoredTensor *first = find(variable);
+  for (const std::string &alias : variable.aliases) {
+    const StoredTensor *other = find(alias);
+    if (other && other != first && other->shape == first->shape &&
+        isFloat(first->dtype) && isFloat(other->dtype) &&
+        !haveEqualValues(*first, *other))
+      fail(other->file->name(), ": '", first->name, "' and '", other->name,
+           "' differ, and the model ties them; export it with them untied");
+  }
 }
 
 const StoredTensor *NamedWeights::find(const Variable &variable) const {
-  for (const std::string &name : namesOf(variable)) {
-    const Match match = findLongest(name);
-    // A prefix that few names need is a coincidence, such as a new head's
-    // `norm` matching the backbone's.
-    const auto found = votes.find(match.prefix);
-    const bool isCommon = found != votes.end() && 2 * found->second > mostVotes;
-    if (match.tensor && (match.prefix.empty() || isCommon))
-      return match.tensor;
-  }
+  for (const std::string &name : namesOf(variable))
+    if (const StoredTensor *tensor = find(name))
+      return tensor;
   return nullptr;
+}
+
+const StoredTensor *NamedWeights::find(const std::string &name) const {
+  const Match match = findLongest(name);
+  // A prefix that few names need is a coincidence, such as a new head's `norm`
+  // matching the backbone's.
+  const auto found = votes.find(match.prefix);
+  const bool isCommon = found != votes.end() && 2 * found->second > mostVotes;
+  return match.prefix.empty() || isCommon ? match.tensor : nullptr;
 }
 
 /// A wrapper module adds a prefix to the model's names, and a base model lacks

@@ -9,6 +9,7 @@ namespace memopt {
 /// The tensors of a checkpoint, found by names that may differ in a prefix.
 class NamedWeights {
 public:
+  /// Fails if a tied weight has different values under two of its names.
   NamedWeights(const std::filesystem::path &path, const Program &program);
 
   /// Null if the checkpoint has the variable under none of its names.
@@ -27,6 +28,8 @@ private:
     std::string prefix;
   };
 
+  const StoredTensor *find(const std::string &name) const;
+  void checkTie(const Variable &variable) const;
   Match findLongest(const std::string &variable) const;
 
   std::list<SafetensorsFile> files;

@@ -333,7 +333,7 @@ void Session::predict(Dataset &dataset, const std::filesystem::path &path) {
 void Session::saveWeights(const std::filesystem::path &path) {
   std::vector<PendingTensor> tensors;
   for (const auto &variable : program.variables)
-    if (isParameter(*variable) || isStatistic(program, *variable))
+    if (isModelState(program, *variable))
       tensors.push_back(exportParameter(*backend, source, *variable));
   saveTogether(*peers, tensors, {{"format", "pt"}}, path);
 }

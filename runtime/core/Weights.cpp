@@ -67,6 +67,11 @@ bool isStatistic(const Program &program, const Variable &variable) {
   return false;
 }
 
+bool isModelState(const Program &program, const Variable &variable) {
+  return isParameter(variable) || isStatistic(program, variable) ||
+         (variable.role == Role::Buffer && variable.saved);
+}
+
 void uploadVariable(Backend &backend, const Variable &variable,
                     const Values &values) {
   const int64_t whole = countElements(variable.shape);

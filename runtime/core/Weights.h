@@ -16,6 +16,8 @@ uint64_t initializeVariables(Backend &backend, const Program &program,
 
 /// Whether it is a buffer that training changes, such as a running mean.
 bool isStatistic(const Program &program, const Variable &variable);
+/// Whether a file of the whole model's weights holds it.
+bool isModelState(const Program &program, const Variable &variable);
 
 /// Takes what this rank stores of the values, which for a quantized variable
 /// are its bytes.

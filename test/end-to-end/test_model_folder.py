@@ -24,7 +24,7 @@ def base(bert, tmp_path):
 
 def load_weights(folder, task=Task.CLASSIFICATION, classes=INTENTS, allows_pickle=False):
     source = Pretrained.configure(str(folder), task, 8, classes)
-    found = find_weights(source, source.build_empty(), 0, allows_pickle)
+    found = find_weights(source, 0, allows_pickle)
     return load_file(found / "model.safetensors")
 
 

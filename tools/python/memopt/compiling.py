@@ -66,6 +66,8 @@ def _export(model: Any, shapes: Shapes, folder: Path) -> None:
             if not varying:
                 raise MemoptError(f"PyTorch cannot export it: {error.__cause__}") from error
             say("note: it exports for one length only, so every batch has the longest")
+        except ValueError as error:
+            raise MemoptError(f"cannot export it: {error}") from error
         except OSError as error:
             raise MemoptError(f"cannot write to {folder}: {error}") from error
         else:
@@ -78,7 +80,8 @@ def export_cached(source: Pretrained, model: Any, shapes: Shapes) -> list[str]:
     versions = (torch.__version__, transformers.__version__)
     code = _stamp(*sorted(Path(__file__).parent.glob("*.py")))
     varies = len(shapes.lengths) > 1
-    key = (source.name, source.config.to_json_string(), shapes.inputs, varies, versions, code)
+    described = (source.name, source.config.to_json_string(), list(dict(model.named_parameters())))
+    key = (described, shapes.inputs, varies, versions, code)
     folder = cache.fill("exports", key, lambda to: _export(model, shapes, to))
     lengths = ["--dim", "length=" + ",".join(map(str, shapes.lengths))]
     return [

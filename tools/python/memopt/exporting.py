@@ -66,6 +66,14 @@ def _embed_buffers(graph: onnx.GraphProto, model: torch.nn.Module, folder: Path)
             tensor.ClearField("data_location")
 
 
+def _mark_saved_buffers(graph: onnx.GraphProto, model: torch.nn.Module) -> None:
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    saved = {name for name in model.state_dict() if name in buffers}
+    for tensor in graph.initializer:
+        if tensor.name in saved and buffers[tensor.name].is_floating_point():
+            tensor.metadata_props.add(key="memopt.saved", value="1")
+
+
 def _describe_parameters(graph: onnx.GraphProto, model: torch.nn.Module) -> None:
     """Marks frozen weights, and gives a tied one the name that checkpoints have."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -146,6 +154,7 @@ def export(
         proto = ir.to_proto(program.model)
     _restore_names(proto.graph)
     _describe_parameters(proto.graph, model)
+    _mark_saved_buffers(proto.graph, model)
     _describe_model(proto, model)
     _enable_attention_dropout(proto.graph)
     _embed_buffers(proto.graph, model, path.parent)

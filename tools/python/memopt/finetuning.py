@@ -17,7 +17,7 @@ from memopt import binaries, compiling, folders, launchers, merging, metrics, pr
 from memopt.errors import MemoptError, attempt
 from memopt.exporting import export
 from memopt.options import DEFAULTS, Options, PlanOptions, RunOptions, check_options, spell_flags
-from memopt.weights import find_weights
+from memopt.weights import find_weights, list_untied
 
 Data = str | os.PathLike[str] | Mapping[str, torch.Tensor]
 
@@ -80,6 +80,26 @@ def _run(program: Path, out: Path, options: Options, *flags: str) -> None:
         binaries.run_tool("run", program, f"--out={out}", *flags, meanwhile=copy)
 
 
+def _compile_and_find_weights(
+    prepared: preparing.Prepared, program: Path, options: Options
+) -> Path:
+    source = prepared.source
+
+    def compile_model(model: torch.nn.Module) -> None:
+        arguments = compiling.export_cached(source, model, prepared.shapes)
+        compiling.compile_cached(
+            [*arguments, *compiling.spell_plan(source, model, options)], program
+        )
+
+    # First, so that a model that does not fit is not downloaded.
+    compile_model(guessed := source.build_empty())
+    weights = find_weights(source, options["seed"], options.get("allow_pickle", False))
+    stored = source.build_empty(list_untied(source, weights))
+    if dict(stored.named_parameters()).keys() != dict(guessed.named_parameters()).keys():
+        compile_model(stored)
+    return weights
+
+
 def _tune_pretrained(
     name: str, sets: list[Data], out: Path, program: Path, options: Options, rank: int | None
 ) -> None:
@@ -90,12 +110,7 @@ def _tune_pretrained(
     earlier = records.read(out) if resume and (out / records.NAME).exists() else None
     revision = earlier.revision if earlier and earlier.model == name else None
     prepared = preparing.prepare(name, paths, options, revision)
-    source = prepared.source
-    model = source.build_empty()
-    arguments = compiling.export_cached(source, model, prepared.shapes)
-    # First, so that a model that does not fit is not downloaded.
-    compiling.compile_cached([*arguments, *compiling.spell_plan(source, model, options)], program)
-    weights = find_weights(source, model, options["seed"], options.get("allow_pickle", False))
+    source, weights = prepared.source, _compile_and_find_weights(prepared, program, options)
 
     flags = [*_write_sets(list(prepared.sets), program.parent), f"--weights={weights}"]
     options = options | {"epochs": prepared.epochs}

@@ -48,7 +48,7 @@ def merge(
     source = pretrained.Pretrained.configure(
         name, Task(record.task), record.length, record.classes, tokenizer, revision
     )
-    weights = find_weights(source, source.build_empty(), record.seed, allow_pickle)
+    weights = find_weights(source, record.seed, allow_pickle)
     # Weights come last, since a folder that has them cannot be written again.
     with attempt(f"write to {out}"):
         tokenizer.save_pretrained(out)

@@ -1,6 +1,7 @@
 """A model from the Hugging Face Hub or a folder: its config, tokenizer and modules."""
 
 import copy
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -105,14 +106,29 @@ class Pretrained:
     def head(self) -> Any:
         return getattr(transformers, _HEADS[self.task])
 
-    def build_empty(self) -> Any:
+    def build_empty(self, untied: Collection[str] | None = None) -> Any:
+        """`untied` names parameters that have values of their own, though the config ties them."""
         with (
             attempt(f"build a {self.task} model from the config of '{self.name}'"),
             torch.device("meta"),
         ):
             model = self.head.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
+            for name in self._guess_untied(model) if untied is None else untied:
+                owner, _, leaf = name.rpartition(".")
+                own = torch.nn.Parameter(torch.empty_like(model.get_parameter(name)))
+                setattr(model.get_submodule(owner), leaf, own)
         self.config.architectures = [type(model).__name__]
         return model
+
+    def _guess_untied(self, model: Any) -> list[str]:
+        """Some config classes tie the output head whatever their file says."""
+        head = model.get_output_embeddings()
+        if head is None or head.weight is not model.get_input_embeddings().weight:
+            return []
+        written, _ = self.config.get_config_dict(self.name, revision=self.revision)
+        if written.get("tie_word_embeddings") is not False:
+            return []
+        return [f"{name}.weight" for name, module in model.named_modules() if module is head]
 
     def list_new_modules(self, model: Any) -> list[str]:
         """The modules that the task puts on top of the checkpoint's model."""

@@ -37,17 +37,21 @@ def _download(name: str, revision: str | None) -> Path:
         raise MemoptError(f"cannot download '{name}': {error}") from error
 
 
-def _read_shapes(path: Path) -> dict[str, list[int]]:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            return {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
-    except safetensors.SafetensorError as error:
-        raise MemoptError(f"{path} is cut short or corrupt: {error}") from error
-
-
 def _strip(name: str, model: Any) -> str:
     name = name.removeprefix(f"{model.base_model_prefix}.")
     return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+
+
+def _open_tensors(folder: Path, model: Any) -> dict[str, Any]:
+    """By stripped name. A tensor is read only when it is sliced."""
+    tensors: dict[str, Any] = {}
+    for path in folder.glob(_SAFE_FILES):
+        try:
+            file: Any = safetensors.safe_open(path, "pt")
+        except safetensors.SafetensorError as error:
+            raise MemoptError(f"{path} is cut short or corrupt: {error}") from error
+        tensors |= {_strip(key, model): file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+    return tensors
 
 
 def _is_new(name: str, source: Pretrained, model: Any) -> bool:
@@ -56,10 +60,9 @@ def _is_new(name: str, source: Pretrained, model: Any) -> bool:
     return is_head or _strip(name, model).startswith("pooler.")
 
 
-def _has_all(folder: Path, source: Pretrained, model: Any) -> bool:
-    shapes: dict[str, list[int]] = {}
-    for path in folder.glob(_SAFE_FILES):
-        shapes |= {_strip(key, model): shape for key, shape in _read_shapes(path).items()}
+def _has_all(folder: Path, source: Pretrained) -> bool:
+    model = source.build_empty(untied=())
+    shapes = {name: each.get_shape() for name, each in _open_tensors(folder, model).items()}
     if shapes and hasattr(source.config, "quantization_config"):
         return True
     found: dict[torch.nn.Parameter, bool] = {}
@@ -109,12 +112,13 @@ def _convert(source: Pretrained, folder: Path, seed: int, is_safe: bool) -> None
             decoder, _ = _load(source, head, config, is_safe)
             model = transformers.EncoderDecoderModel(source.config, model, decoder)
     # Under the names that the model has now, which transformers may have changed.
-    weights = {name: each.detach().contiguous() for name, each in model.named_parameters()}
+    state, own = model.state_dict(), (*model.named_parameters(), *model.named_buffers())
+    weights = {name: state[name].contiguous() for name, _ in own if name in state}
     with attempt(f"write to {folder}"):
         safetensors.torch.save_file(weights, folder / WEIGHTS, {"random": ", ".join(made_up)})
 
 
-def find_weights(source: Pretrained, model: Any, seed: int, allows_pickle: bool) -> Path:
+def find_weights(source: Pretrained, seed: int, allows_pickle: bool) -> Path:
     """The checkpoint as it is, if the runtime can match its names; else a converted copy."""
     name = source.name
     folder = Path(name) if Path(name).is_dir() else _download(name, source.revision)
@@ -124,7 +128,7 @@ def find_weights(source: Pretrained, model: Any, seed: int, allows_pickle: bool)
             f"'{name}' has no safetensors weights; if it has them as a pickle that you"
             " trust, add --allow-pickle"
         )
-    if not source.is_joined and _has_all(folder, source, model):
+    if not source.is_joined and _has_all(folder, source):
         return folder.resolve()
     stamps = sorted((path.name, path.stat().st_mtime_ns) for path in folder.glob("*"))
     key = (os.fspath(folder.resolve()), stamps, source.config.to_json_string(), source.task, seed)
@@ -133,3 +137,17 @@ def find_weights(source: Pretrained, model: Any, seed: int, allows_pickle: bool)
         if random := (file.metadata() or {}).get("random"):
             say(f"warning: '{name}' has no {source.task} head, so these are random: {random}")
     return converted
+
+
+def list_untied(source: Pretrained, weights: Path) -> list[str]:
+    """As in transformers, a parameter that is stored with values of its own is not tied."""
+    model = source.build_empty(untied=())
+    tensors = _open_tensors(weights, model)
+    firsts: dict[torch.nn.Parameter, Any] = {}
+    untied = []
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if (stored := tensors.get(_strip(name, model))) is not None:
+            first = firsts.setdefault(weight, stored)
+            if first is not stored and not torch.equal(first[:], stored[:]):
+                untied.append(name)
+    return untied

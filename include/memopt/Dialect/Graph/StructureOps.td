@@ -17,7 +17,7 @@ def VariableOp : Graph_Op<"variable", [Symbol, HasParent<"::mlir::ModuleOp">]> {
     A weight's bytes never enter the IR: `file`, `offset` and `stored` say where
     the imported model has them, and `fingerprint` shows if they change. A
     constant holds `value`. Optimizer state and control scalars start filled with
-    `initial`.
+    `initial`. A buffer that is `saved` goes into the file of trained weights.
 
     `aliases` are the other names of a tied weight. `layer` marks the weight of
     a linear layer: an inner one, the one that scores the vocabulary, or a task
@@ -40,7 +40,8 @@ def VariableOp : Graph_Op<"variable", [Symbol, HasParent<"::mlir::ModuleOp">]> {
                        OptionalAttr<Encoding>:$encoding,
                        OptionalAttr<DenseI64ArrayAttr>:$matrix,
                        UnitAttr:$on_host,
-                       OptionalAttr<DenseI64ArrayAttr>:$whole);
+                       OptionalAttr<DenseI64ArrayAttr>:$whole,
+                       UnitAttr:$saved);
   let builders = [OpBuilder<(ins "::llvm::StringRef":$name,
                                  "VariableRole":$role, "::mlir::Type":$type)>];
   let extraClassDeclaration = [{
