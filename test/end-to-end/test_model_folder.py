@@ -7,7 +7,7 @@ import memopt
 import pytest
 import torch
 import transformers
-from memopt.pretrained import Pretrained
+from memopt.pretrained import Pretrained, find_length_limit
 from memopt.tasks import Task
 from memopt.weights import find_weights
 from safetensors.torch import load_file
@@ -135,3 +135,8 @@ def test_a_damaged_pickle_is_refused(base):
     pickle_weights(base)
     (base / "pytorch_model.bin").write_bytes((base / "pytorch_model.bin").read_bytes()[:1000])
     assert_refused(base, "cannot load the weights", allow_pickle=True)
+
+
+def test_a_config_without_a_length_leaves_the_tokenizers(bert):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(bert)
+    assert find_length_limit(transformers.XLNetConfig(), tokenizer) == 512

@@ -48,7 +48,8 @@ def load_tokenizer(name: str, task: Task | None = None, revision: str | None = N
 def find_length_limit(config: Any, tokenizer: Any = None) -> int:
     limits = [getattr(tokenizer, "model_max_length", None), 2**31 - 1]
     limits.append(getattr(config, "max_position_embeddings", None))
-    return min(limit for limit in limits if limit)
+    # Some configs write -1 for none.
+    return min(limit for limit in limits if limit and limit > 0)
 
 
 def find_length_multiple(config: Any) -> int:
