@@ -127,6 +127,8 @@ def check_gradients(module, batch, model, folder, device, *options):
     for name, _ in module.named_buffers():
         if "running" in name:
             ours.pop(name)
+        elif name in ours:
+            assert not ours.pop(name).any(), f"the buffer {name} was trained"
     expected_loss, theirs = torch_gradients(module, batch)
     assert loss == pytest.approx(expected_loss, abs=1e-5)
     assert_gradients_agree(ours, theirs)
