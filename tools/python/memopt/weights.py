@@ -54,10 +54,14 @@ def _open_tensors(folder: Path, model: Any) -> dict[str, Any]:
     return tensors
 
 
-def _is_new(name: str, source: Pretrained, model: Any) -> bool:
-    """Whether a checkpoint of another task is bound to lack this parameter."""
-    is_head = name.partition(".")[0] in source.list_new_modules(model)
-    return is_head or _strip(name, model).startswith("pooler.")
+def _list_new(source: Pretrained, model: Any) -> set[str]:
+    """The parameters that a checkpoint of another task is bound to lack."""
+    heads = source.list_new_modules(model)
+    return {
+        name
+        for name, _ in model.named_parameters(remove_duplicate=False)
+        if name.partition(".")[0] in heads or _strip(name, model).startswith("pooler.")
+    }
 
 
 def _has_all(folder: Path, source: Pretrained) -> bool:
@@ -65,12 +69,13 @@ def _has_all(folder: Path, source: Pretrained) -> bool:
     shapes = {name: each.get_shape() for name, each in _open_tensors(folder, model).items()}
     if shapes and hasattr(source.config, "quantization_config"):
         return True
+    new = _list_new(source, model)
     found: dict[torch.nn.Parameter, bool] = {}
     for name, weight in model.named_parameters(remove_duplicate=False):
         shape = shapes.get(_strip(name, model))
         if shape not in (None, list(weight.shape)):
             return False
-        found[weight] = found.get(weight) or shape is not None or _is_new(name, source, model)
+        found[weight] = found.get(weight) or shape is not None or name in new
     return bool(shapes) and all(found.values())
 
 
@@ -90,8 +95,8 @@ def _load(source: Pretrained, head: Any, config: Any, is_safe: bool) -> tuple[An
     reasons = dict.fromkeys(report["missing_keys"], "is missing")
     for name, stored, expected in report["mismatched_keys"]:
         reasons[name] = f"has shape {list(stored)}, not {list(expected)}"
-    names = (name for name, _ in model.named_parameters() if name in reasons)
-    return model, {name: reasons[name] for name in names if not _is_new(name, source, model)}
+    made_up = reasons.keys() - _list_new(source, model)
+    return model, {name: reasons[name] for name, _ in model.named_parameters() if name in made_up}
 
 
 def _convert(source: Pretrained, folder: Path, seed: int, is_safe: bool) -> None:
