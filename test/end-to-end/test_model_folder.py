@@ -12,7 +12,7 @@ from memopt.tasks import Task
 from memopt.weights import find_weights
 from safetensors.torch import load_file
 
-from bases import INTENTS, QUICK, WORDS, write_intents, write_jsonl
+from bases import INTENTS, QUICK, WORDS, change_config, pickle_weights, write_intents, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -26,18 +26,6 @@ def load_weights(folder, task=Task.CLASSIFICATION, classes=INTENTS, allows_pickl
     source = Pretrained.configure(str(folder), task, 8, classes)
     found = find_weights(source, 0, allows_pickle)
     return load_file(found / "model.safetensors")
-
-
-def pickle_weights(folder):
-    weights = load_file(folder / "model.safetensors")
-    torch.save(weights, folder / "pytorch_model.bin")
-    (folder / "model.safetensors").unlink()
-    return weights
-
-
-def change_config(folder, **fields):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
 def assert_refused(base, message, **options):

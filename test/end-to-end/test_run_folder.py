@@ -11,12 +11,10 @@ from pathlib import Path
 import httpx
 import memopt
 import pytest
-import torch
 from memopt import binaries
 from memopt.cli import main
-from safetensors.torch import load_file
 
-from bases import QUICK, WORDS, write_intents, write_jsonl
+from bases import QUICK, WORDS, pickle_weights, write_intents, write_jsonl
 from networks import Perceptron, point_rows
 from ranks import name_launcher
 
@@ -156,8 +154,7 @@ def test_a_record_of_version_1_is_read(chat_model, run, tmp_path):
 def test_a_run_merges_on_another_machine(chat_model, texts, tmp_path, monkeypatch, capfd):
     base = shutil.copytree(chat_model, tmp_path / "base")
     # These weights have to be converted, into the cache.
-    torch.save(load_file(base / "model.safetensors"), base / "pytorch_model.bin")
-    (base / "model.safetensors").unlink()
+    pickle_weights(base)
     monkeypatch.setenv("MEMOPT_CACHE", str(tmp_path / "cache"))
     run = memopt.finetune(base, texts, tmp_path / "run", allow_pickle=True, **ADAPTED).out
     at_home = merge(run, tmp_path / "at-home", "--allow-pickle")

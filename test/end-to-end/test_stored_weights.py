@@ -1,7 +1,5 @@
 """All that a checkpoint holds reaches training and the saved model, as transformers reads it."""
 
-import json
-
 import memopt
 import pytest
 import torch
@@ -9,7 +7,7 @@ import transformers
 from memopt import batching, preparing
 from safetensors.torch import load_file, save_file
 
-from bases import ENCODER, QUICK, WORDS, save_base, write_jsonl
+from bases import ENCODER, QUICK, WORDS, change_config, save_base, write_jsonl
 from models import padded_rows, tiny_llama
 from tools import Run, call, compile_model, write_rows
 
@@ -32,8 +30,7 @@ def store(folder, name, *shape):
 
 def claim_an_own_head(folder):
     """As FLAN-T5's config does, which T5Config then overrules."""
-    config = json.loads((folder / "config.json").read_text()) | {"tie_word_embeddings": False}
-    (folder / "config.json").write_text(json.dumps(config))
+    change_config(folder, tie_word_embeddings=False)
 
 
 def assert_kept(base, tmp_path, **options):

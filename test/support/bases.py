@@ -6,6 +6,7 @@ import random
 
 import torch
 import transformers
+from safetensors.torch import load_file
 
 ENCODER, CHAT = "distilbert/distilbert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = ["card", "bank", "transfer", "lost", "please", "unbelievably", "money", "help", "today"]
@@ -20,6 +21,18 @@ def save_base(folder, head, config, tokenizer):
     head.from_config(config).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
     return folder
+
+
+def pickle_weights(folder):
+    weights = load_file(folder / "model.safetensors")
+    torch.save(weights, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    return weights
+
+
+def change_config(folder, **fields):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
 def make_texts(count=22, seed=0):
