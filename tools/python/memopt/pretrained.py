@@ -60,6 +60,13 @@ def find_length_multiple(config: Any) -> int:
     return int(max(window) if isinstance(window, list) else window)
 
 
+def _take_quantizer(config: Any) -> str | None:
+    """The config is saved beside plain weights, so it must not go on calling them quantized."""
+    described = vars(config).pop("quantization_config", None)
+    # Early checkpoints of bitsandbytes name no method.
+    return str(described.get("quant_method", "bitsandbytes")) if described else None
+
+
 @dataclass
 class Pretrained:
     name: str
@@ -67,6 +74,8 @@ class Pretrained:
     config: Any
     # The Hub's commit, which a folder lacks.
     revision: str | None
+    # The method that the checkpoint is quantized with.
+    quantizer: str | None
     # A sequence-to-sequence model that is two copies of an encoder.
     is_joined: bool = False
 
@@ -82,6 +91,8 @@ class Pretrained:
     ) -> "Pretrained":
         config = load_config(name, revision)
         revision = None if Path(name).is_dir() else config._commit_hash
+        with attempt(f"load the config of '{name}'"):
+            quantizer = _take_quantizer(config)
         if getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = tokenizer.pad_token_id if tokenizer else 0
         if task.has_classes:
@@ -93,7 +104,7 @@ class Pretrained:
         if is_sparse and length <= (5 + 2 * config.num_random_blocks) * config.block_size:
             config.attention_type = "original_full"
         if task != Task.SEQ2SEQ or config.is_encoder_decoder:
-            return cls(name, task, config, revision)
+            return cls(name, task, config, revision, quantizer)
         decoder = copy.deepcopy(config)
         if is_sparse:
             decoder.attention_type = "original_full"
@@ -101,7 +112,7 @@ class Pretrained:
         joined.pad_token_id = config.pad_token_id
         joined.decoder_start_token_id = tokenizer.cls_token_id if tokenizer else 0
         joined.eos_token_id = tokenizer.sep_token_id if tokenizer else 0
-        return cls(name, task, joined, revision, is_joined=True)
+        return cls(name, task, joined, revision, quantizer, is_joined=True)
 
     @property
     def head(self) -> Any:

@@ -19,6 +19,7 @@ from memopt.folders import WEIGHTS
 from memopt.pretrained import Pretrained
 
 _SAFE_FILES = "model*.safetensors"
+_UNQUANTIZED = "give the unquantized model, with --quantize"
 
 
 def _download(name: str, revision: str | None) -> Path:
@@ -64,19 +65,38 @@ def _list_new(source: Pretrained, model: Any) -> set[str]:
     }
 
 
-def _has_all(folder: Path, source: Pretrained) -> bool:
-    model = source.build_empty(untied=())
-    shapes = {name: each.get_shape() for name, each in _open_tensors(folder, model).items()}
-    if shapes and hasattr(source.config, "quantization_config"):
-        return True
-    new = _list_new(source, model)
-    found: dict[torch.nn.Parameter, bool] = {}
+def _find_misfits(folder: Path, source: Pretrained, model: Any) -> dict[str, str]:
+    """Why the runtime could not take each of these parameters from the files as they are."""
+    tensors, new = _open_tensors(folder, model), _list_new(source, model)
+    reasons, found = {}, set()
     for name, weight in model.named_parameters(remove_duplicate=False):
-        shape = shapes.get(_strip(name, model))
-        if shape not in (None, list(weight.shape)):
-            return False
-        found[weight] = found.get(weight) or shape is not None or name in new
-    return bool(shapes) and all(found.values())
+        stored = tensors.get(_strip(name, model))
+        if stored is not None or name in new:
+            found.add(weight)
+        # The runtime checks the shapes of quantized weights, which are packed.
+        if stored is not None and not source.quantizer and stored.get_shape() != [*weight.shape]:
+            reasons[name] = "has another shape"
+    missing = (name for name, weight in model.named_parameters() if weight not in found)
+    return reasons | dict.fromkeys(missing, "is missing")
+
+
+def _refuse_made_up_body(source: Pretrained, model: Any, reasons: dict[str, str]) -> None:
+    body = set(model.base_model.parameters())
+    for name, reason in reasons.items():
+        if model.get_parameter(name) in body:
+            raise MemoptError(
+                f"the weights of '{source.name}' do not match its config: '{name}' {reason}"
+            )
+
+
+def _is_usable(folder: Path, source: Pretrained) -> bool:
+    """Whether the runtime can take the files as they are."""
+    model = source.build_empty(untied=())
+    misfits = _find_misfits(folder, source, model)
+    if source.quantizer:
+        _refuse_made_up_body(source, model, misfits)
+        return True
+    return not misfits
 
 
 def _load(source: Pretrained, head: Any, config: Any, is_safe: bool) -> tuple[Any, dict[str, str]]:
@@ -106,12 +126,7 @@ def _convert(source: Pretrained, folder: Path, seed: int, is_safe: bool) -> None
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model, made_up = _load(source, head, config, is_safe)
-        body = set(model.base_model.parameters())
-        for name, reason in made_up.items():
-            if model.get_parameter(name) in body:
-                raise MemoptError(
-                    f"the weights of '{source.name}' do not match its config: '{name}' {reason}"
-                )
+        _refuse_made_up_body(source, model, made_up)
         if source.is_joined:
             head, config = transformers.AutoModelForCausalLM, source.config.decoder
             decoder, _ = _load(source, head, config, is_safe)
@@ -126,6 +141,8 @@ def _convert(source: Pretrained, folder: Path, seed: int, is_safe: bool) -> None
 def find_weights(source: Pretrained, seed: int, allows_pickle: bool) -> Path:
     """The checkpoint as it is, if the runtime can match its names; else a converted copy."""
     name = source.name
+    if source.quantizer not in (None, "bitsandbytes"):
+        raise MemoptError(f"'{name}' is quantized with {source.quantizer}; {_UNQUANTIZED}")
     folder = Path(name) if Path(name).is_dir() else _download(name, source.revision)
     is_safe = any(folder.glob(_SAFE_FILES))
     if not is_safe and not allows_pickle:
@@ -133,8 +150,11 @@ def find_weights(source: Pretrained, seed: int, allows_pickle: bool) -> Path:
             f"'{name}' has no safetensors weights; if it has them as a pickle that you"
             " trust, add --allow-pickle"
         )
-    if not source.is_joined and _has_all(folder, source):
+    if is_safe and not source.is_joined and _is_usable(folder, source):
         return folder.resolve()
+    if source.quantizer:
+        goal = "joined to a decoder" if is_safe else "read from a pickle"
+        raise MemoptError(f"'{name}' is quantized, so it cannot be {goal}; {_UNQUANTIZED}")
     stamps = sorted((path.name, path.stat().st_mtime_ns) for path in folder.glob("*"))
     key = (os.fspath(folder.resolve()), stamps, source.config.to_json_string(), source.task, seed)
     converted = cache.fill("weights", key, lambda to: _convert(source, to, seed, is_safe))
