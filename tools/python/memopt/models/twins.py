@@ -1,0 +1,132 @@
+"""Builds a model's twin, which is the same code on a shrunk config, and rows for it to train on."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memopt.errors import MemoptError
+from memopt.models import shrinking
+
+ROWS = 3
+_IGNORED = -100
+_MOST_ELEMENTS = 40_000_000
+
+
+class NoTwinError(MemoptError):
+    """No shrunk config gives a model that has all the original's parts, and runs."""
+
+
+@dataclass(frozen=True)
+class Twin:
+    model: Any
+    batch: dict[str, Tensor]
+
+
+def _make_tokens(config: Any, is_real: Tensor) -> Tensor:
+    text = config.get_text_config()
+    count = min(getattr(text, "vocab_size", None) or shrinking.VOCABULARY, shrinking.VOCABULARY)
+    ordinary = torch.tensor(sorted(set(range(count)) - shrinking.list_special_tokens(config)))
+    tokens = ordinary[torch.randint(len(ordinary), is_real.shape)]
+    # Some classifiers read a row at its end token.
+    if type(end := getattr(text, "eos_token_id", None)) is int and 0 <= end < count:
+        tokens[torch.arange(len(tokens)), is_real.sum(1) - 1] = end
+    return tokens.masked_fill(~is_real, max(getattr(text, "pad_token_id", None) or 0, 0))
+
+
+def _make_column(config: Any, name: str, real: Tensor, length: int) -> Tensor:
+    """`length` is that of the real rows of tokens, or 0 without any."""
+    if name == "labels" and real.is_floating_point():
+        return torch.rand(ROWS, *real.shape[1:])
+    holds_tokens = name.endswith(("input_ids", "labels")) and real.dim() == 2
+    if not holds_tokens and (real.dim() < 2 or real.shape[1] != length):
+        return real[torch.arange(ROWS) % len(real)].cpu()
+    width = min(real.shape[1], shrinking.LENGTH)
+    places = torch.arange(width).expand(ROWS, width)
+    # The first row is full, and the others have more and more padding.
+    is_real = places < torch.linspace(width, width / 2, ROWS)[:, None]
+    if name.endswith("input_ids"):
+        return _make_tokens(config, is_real)
+    if name.endswith("labels"):
+        count = min(max(int(real.max()) + 1, 1), shrinking.VOCABULARY)
+        return torch.randint(count, places.shape).masked_fill(~is_real, _IGNORED)
+    if name.endswith("attention_mask") and not name.startswith("global"):
+        return is_real.to(real.dtype)
+    return real[torch.arange(ROWS) % len(real), :width].cpu()
+
+
+def make_batch(config: Any, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Short padded rows for a shrunk config, with the columns of the real `rows`."""
+    length = rows["input_ids"].shape[1] if "input_ids" in rows else 0
+    batch = {name: _make_column(config, name, real, length) for name, real in rows.items()}
+    return {
+        name: column.long() if column.dtype == torch.int32 else column
+        for name, column in batch.items()
+    }
+
+
+def _name_parts(model: torch.nn.Module) -> set[str]:
+    """Only those with weights: others, such as stochastic depth, may follow a layer's number."""
+    parts = (part for part in model.modules() if next(part.parameters(), None) is not None)
+    return {type(part).__name__ for part in parts}
+
+
+def build_like(original: Any, config: Any, device: str) -> Any:
+    with torch.device(device):
+        model = type(original)._from_config(config, dtype=torch.float32)
+        for name, adapter in getattr(original, "peft_config", {}).items():
+            model.add_adapter(copy.deepcopy(adapter), name)
+    return model
+
+
+def _build(original: Any, config: Any, parts: set[str]) -> Any:
+    empty = build_like(original, config, "meta")
+    size = sum(tensor.numel() for tensor in (*empty.parameters(), *empty.buffers()))
+    if size > _MOST_ELEMENTS:
+        raise NoTwinError(f"shrunk, it still has {size:,} weights")
+    if missing := parts - _name_parts(empty):
+        raise NoTwinError(f"shrunk, it has no {min(missing)}")
+    model = build_like(original, config, "cpu")
+    with torch.no_grad():
+        for weight in model.parameters():
+            # The usual 0.02 suits wide layers, and would keep narrow ones in their linear range.
+            if weight.dim() > 1 and weight.numel() > 1 and 0 < weight.std() < 0.05:
+                weight *= 0.05 / weight.std()
+    return model.train()
+
+
+def _take_step(model: Any, batch: Mapping[str, Tensor]) -> None:
+    loss = model(**batch).loss
+    if not loss.isfinite():
+        raise NoTwinError(f"shrunk, its loss is {loss.item()}")
+
+
+def make_twin(
+    original: Any,
+    rows: Mapping[str, Tensor],
+    try_out: Callable[[Any, Mapping[str, Tensor]], None] = _take_step,
+) -> Twin:
+    """The smallest twin on which `try_out` raises nothing; the same one each time.
+
+    `original` may be on the meta device. `rows` show which columns it takes, and how long they are.
+    """
+    length = rows["input_ids"].shape[1] if "input_ids" in rows else math.inf
+    parts, errors = _name_parts(original), []
+    for config in shrinking.propose(original.config, length):
+        try:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(0)
+                twin = Twin(_build(original, config, parts), make_batch(config, rows))
+                try_out(twin.model, twin.batch)
+        # A model answers sizes that do not suit it with any kind of exception.
+        except Exception as error:
+            errors.append(error)
+        else:
+            return twin
+    first = errors[0]
+    reason = first if isinstance(first, NoTwinError) else f"shrunk, it raises {first!r}"
+    raise NoTwinError(str(reason)) from first
