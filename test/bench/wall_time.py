@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 
 import transformers
-from memopt.metrics import read_last
-from memopt.tables import read_table
+from memopt.data.tables import read_table
+from memopt.training.metrics import read_last
 
 from measuring import MIB, run_and_watch
 from tools import DATA

@@ -4,8 +4,8 @@ import memopt
 import pytest
 import torch
 import transformers
-from memopt import batching, preparing
 from memopt.cli import main
+from memopt.data import batching, preparing
 
 from bases import INTENTS, QUICK, WORDS, make_texts, save_base, write_intents, write_jsonl
 from tools import call

@@ -7,9 +7,9 @@ import memopt
 import pytest
 import torch
 import transformers
-from memopt.pretrained import Pretrained, find_length_limit
-from memopt.tasks import Task
-from memopt.weights import find_weights
+from memopt.data.tasks import Task
+from memopt.models.pretrained import Pretrained, find_length_limit
+from memopt.models.weights import find_weights
 from safetensors.torch import load_file
 
 from bases import INTENTS, QUICK, WORDS, change_config, pickle_weights, write_intents, write_jsonl

@@ -4,7 +4,7 @@ import memopt
 import pytest
 import torch
 import transformers
-from memopt import batching, preparing
+from memopt.data import batching, preparing
 from safetensors.torch import load_file, save_file
 
 from bases import ENCODER, QUICK, WORDS, change_config, save_base, write_jsonl

@@ -7,8 +7,8 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
+from memopt.data.tables import normalize_name, read_table
 from memopt.errors import MemoptError
-from memopt.tables import normalize_name, read_table
 
 EXPECTED = {"text", "label", "messages", "question"}
 ROWS = [

@@ -2,8 +2,8 @@
 
 from memopt.errors import DoesNotFitError, MemoptError
 from memopt.exporting import export
-from memopt.finetuning import Result, finetune
-from memopt.merging import merge
 from memopt.planning import plan
+from memopt.training.finetuning import Result, finetune
+from memopt.training.merging import merge
 
 __all__ = ["DoesNotFitError", "MemoptError", "Result", "export", "finetune", "merge", "plan"]

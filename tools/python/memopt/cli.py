@@ -9,10 +9,11 @@ from typing import Any, NoReturn
 
 import transformers
 
-from memopt import finetuning, merging, planning
+from memopt import planning
+from memopt.data.tasks import Task
 from memopt.errors import DoesNotFitError, MemoptError
 from memopt.options import InputOptions, PlanOptions, RunOptions, listed
-from memopt.tasks import Task
+from memopt.training import finetuning, merging
 
 _HELP = {
     "task": f"{', '.join(Task)}; inferred where that is clear",

@@ -15,8 +15,8 @@ import transformers
 from memopt import binaries, cache, sparse
 from memopt.errors import MemoptError
 from memopt.exporting import export
+from memopt.models.pretrained import Pretrained
 from memopt.options import Options, PlanOptions, listed, spell_flags
-from memopt.pretrained import Pretrained
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _export(model: Any, shapes: Shapes, folder: Path) -> None:
 def export_cached(source: Pretrained, model: Any, shapes: Shapes) -> list[str]:
     """The arguments that give a tool the model."""
     versions = (torch.__version__, transformers.__version__)
-    code = _stamp(*sorted(Path(__file__).parent.glob("*.py")))
+    code = _stamp(*sorted(Path(__file__).parent.rglob("*.py")))
     varies = len(shapes.lengths) > 1
     described = (source.name, source.config.to_json_string(), list(dict(model.named_parameters())))
     key = (described, shapes.inputs, varies, versions, code)

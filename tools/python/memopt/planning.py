@@ -9,7 +9,9 @@ from typing import Any, Unpack
 
 import torch
 
-from memopt import binaries, compiling, exporting, preparing, pretrained, tasks
+from memopt import binaries, compiling, exporting
+from memopt.data import preparing, tasks
+from memopt.models import pretrained
 from memopt.options import DEFAULTS, InputOptions, Options, PlanOptions, check_options, spell_flags
 
 _USUAL_LENGTH = 512

@@ -4,13 +4,14 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from memopt import batching, cells, pretrained, tasks
 from memopt.compiling import Shapes, say
-from memopt.encoding import IGNORED, Encoded, Encoder
+from memopt.data import batching, cells, tasks
+from memopt.data.encoding import IGNORED, Encoded, Encoder
+from memopt.data.tables import Table, read_table
+from memopt.data.tasks import Job, Task
 from memopt.errors import MemoptError
+from memopt.models import pretrained
 from memopt.options import Options
-from memopt.tables import Table, read_table
-from memopt.tasks import Job, Task
 
 
 @dataclass(frozen=True)

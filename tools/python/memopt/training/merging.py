@@ -3,10 +3,12 @@
 import os
 from pathlib import Path
 
-from memopt import binaries, folders, pretrained, records
+from memopt import binaries
+from memopt.data.tasks import Task
 from memopt.errors import MemoptError, attempt
-from memopt.tasks import Task
-from memopt.weights import find_weights
+from memopt.models import pretrained
+from memopt.models.weights import find_weights
+from memopt.training import folders, records
 
 
 def _merge_weights(run: Path, weights: Path, out: Path) -> None:

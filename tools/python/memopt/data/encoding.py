@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from memopt import cells
+from memopt.data import cells
+from memopt.data.tables import Table
+from memopt.data.tasks import Job, Task, require_columns
 from memopt.errors import MemoptError
-from memopt.tables import Table
-from memopt.tasks import Job, Task, require_columns
 
 IGNORED = -100
 # The characters of a text that the loss is on.

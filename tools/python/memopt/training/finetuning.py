@@ -13,11 +13,13 @@ from typing import Unpack
 import safetensors.torch
 import torch
 
-from memopt import binaries, compiling, folders, launchers, merging, metrics, preparing, records
+from memopt import binaries, compiling
+from memopt.data import preparing
 from memopt.errors import MemoptError, attempt
 from memopt.exporting import export
+from memopt.models.weights import find_weights, list_untied
 from memopt.options import DEFAULTS, Options, PlanOptions, RunOptions, check_options, spell_flags
-from memopt.weights import find_weights, list_untied
+from memopt.training import folders, launchers, merging, metrics, records
 
 Data = str | os.PathLike[str] | Mapping[str, torch.Tensor]
 

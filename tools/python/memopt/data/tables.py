@@ -11,7 +11,7 @@ from typing import Any
 
 from bs4 import UnicodeDammit
 
-from memopt.delimited import (
+from memopt.data.delimited import (
     TableError,
     check_names,
     is_header_of_several_columns,

@@ -6,9 +6,9 @@ from typing import Any
 
 import transformers
 
+from memopt.data.tables import Table, normalize_name
 from memopt.errors import MemoptError
 from memopt.options import InputOptions, listed
-from memopt.tables import Table, normalize_name
 
 
 class Task(StrEnum):

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import transformers
 
+from memopt.data.tasks import Task
 from memopt.errors import MemoptError, attempt
-from memopt.tasks import Task
 
 _HEADS = {
     Task.CLASSIFICATION: "AutoModelForSequenceClassification",

@@ -15,8 +15,8 @@ import transformers
 from memopt import cache
 from memopt.compiling import say
 from memopt.errors import MemoptError, attempt
-from memopt.folders import WEIGHTS
-from memopt.pretrained import Pretrained
+from memopt.models.pretrained import Pretrained
+from memopt.training.folders import WEIGHTS
 
 _SAFE_FILES = "model*.safetensors"
 _UNQUANTIZED = "give the unquantized model, with --quantize"

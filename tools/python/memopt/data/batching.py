@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import transformers
 
-from memopt.encoding import IGNORED, Encoded
+from memopt.data.encoding import IGNORED, Encoded
 
 Rows = dict[str, torch.Tensor]
 # The runtime takes a batch's bucket from this column.

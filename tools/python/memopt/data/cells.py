@@ -5,8 +5,8 @@ import math
 import re
 from typing import Any, NoReturn
 
+from memopt.data.tables import Table
 from memopt.errors import MemoptError
-from memopt.tables import Table
 
 
 def refuse(table: Table, row: int, reason: str) -> NoReturn:

@@ -7,8 +7,8 @@ from pathlib import Path
 import huggingface_hub.dataclasses
 import huggingface_hub.errors
 
+from memopt.data.tasks import Task
 from memopt.errors import MemoptError
-from memopt.tasks import Task
 
 NAME = "memopt.json"
 _VERSION_KEY, _VERSION = "memopt_run", 1

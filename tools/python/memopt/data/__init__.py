@@ -1,0 +1,1 @@
+"""From files of examples to the tensors that the runtime reads."""

@@ -1,0 +1,1 @@
+"""A run, from its start to the folder that it leaves."""
