@@ -1,0 +1,108 @@
+"""PyTorch's side of a check."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from memopt.checking.borrowing import Loan, name_tensors, widen
+from memopt.checking.steps import Outcome, Tensors, UncheckedError
+from memopt.checking.watching import Draw, Shaker, Watcher
+
+
+@dataclass(frozen=True)
+class Observed(Outcome):
+    # Equal for two steps that ran the same ops with the same constants.
+    log: str
+    # Attributes that the forward pass changed, and that are neither parameters nor buffers.
+    attributes: list[str]
+    draws_outside_pytorch: bool
+    # The `autograd.Function`s that the gradients went through.
+    functions: list[str]
+
+
+def _name_functions(loss: Tensor) -> list[str]:
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return sorted({node._forward_cls.__name__ for node in seen if hasattr(node, "_forward_cls")})
+
+
+def _pick(result: Any, name: str) -> Tensor:
+    if isinstance(result, Tensor):
+        return result
+    if isinstance(result, Mapping):
+        return result[name]
+    return getattr(result, name) if hasattr(result, name) else result[0]
+
+
+@dataclass
+class Reference:
+    loan: Loan
+    batch: Tensors
+    # The option `loss`, for a module that returns logits.
+    added_loss: str | None = None
+    # The first step makes these, and all others take them again.
+    draws: list[Draw] = field(default_factory=list)
+
+    def _compute_loss(self) -> Tensor:
+        batch = {name: widen(column).clone() for name, column in self.batch.items()}
+        if self.added_loss is None:
+            return _pick(self.loan.model(**batch), "loss")
+        labels = batch.pop("labels")
+        logits = _pick(self.loan.model(**batch), "logits")
+        if self.added_loss == "mse":
+            return functional.mse_loss(logits, labels.reshape(logits.shape).to(logits.dtype))
+        return functional.cross_entropy(logits.flatten(0, -2), labels.flatten().long())
+
+    def _take_step(self, shaker: Shaker | None) -> tuple[float, str, list[str]]:
+        self.loan.model.zero_grad()
+        try:
+            with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad():
+                warnings.simplefilter("ignore")
+                with Watcher(self.draws, shaker) as watcher:
+                    loss = self._compute_loss()
+                    if loss.requires_grad:
+                        loss.backward()
+        # It is the user's code.
+        except Exception as error:
+            raise UncheckedError(f"PyTorch's own step raises {error!r}") from error
+        return loss.item(), watcher.log.hexdigest(), _name_functions(loss)
+
+    def _list_changed(self, start: Tensors) -> list[str]:
+        now = name_tensors(self.loan.model)
+        written = [n for n in start if n in now and not torch.equal(now[n], start[n])]
+        return list(dict.fromkeys(written + self.loan.list_assigned()))
+
+    def run(
+        self, start: Tensors, steps: int | None = None, shaker: Shaker | None = None
+    ) -> Observed:
+        """By default a second step follows if the first changed anything, to show what that does."""
+        model = self.loan.model
+        if shaker:
+            start = start | {name: shaker(start[name]) for name, _ in model.named_parameters()}
+        self.loan.load(start)
+        torch.default_generator.manual_seed(0)
+        loss, log, functions = self._take_step(shaker)
+        losses, changed = [loss], self._list_changed(start)
+        draws_outside = self.loan.has_drawn_outside_pytorch()
+        if steps == 2 or (steps is None and (changed or draws_outside)):
+            loss, later_log, functions = self._take_step(shaker)
+            losses, log = [*losses, loss], log + later_log
+        parameters, buffers = dict(model.named_parameters()), dict(model.named_buffers())
+        state = {n: p for n, p in parameters.items() if n in changed} | buffers
+        return Observed(
+            losses,
+            {name: p.grad for name, p in parameters.items() if p.grad is not None},
+            {name: tensor.detach() for name, tensor in state.items()},
+            log,
+            [name for name in changed if name not in state],
+            draws_outside,
+            functions,
+        )

@@ -1,0 +1,142 @@
+"""One comparison of an export with the module that it came from."""
+
+import math
+import tempfile
+import warnings
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from memopt.checking import explaining
+from memopt.checking.borrowing import Loan
+from memopt.checking.comparing import Difference, list_differences
+from memopt.checking.compiled import Compiled, NotFiniteError
+from memopt.checking.draws import pin_draws
+from memopt.checking.reference import Observed, Reference
+from memopt.checking.steps import Outcome, Tensors, UncheckedError
+from memopt.checking.watching import Shaker, shake
+from memopt.exporting import export
+
+_SHAKEN_RUNS = 4
+# Far enough to leave a tie or a kink behind.
+_NEARBY = 1e-2
+
+
+def _is_finite(outcome: Outcome) -> bool:
+    sums = [gradient.sum().item() for gradient in outcome.gradients.values()]
+    return all(map(math.isfinite, outcome.losses + sums))
+
+
+def _unsettle(values: Tensors, names: Sequence[str]) -> Tensors:
+    """A layer of zeros hides every gradient before it, and equal weights make ties."""
+    generator, changed = torch.Generator().manual_seed(0), dict(values)
+    for name in names:
+        weight = values[name]
+        if weight.numel() and weight.min() == weight.max() and (weight.numel() > 1 or weight == 0):
+            changed[name] = weight + 0.05 * torch.rand(weight.shape, generator=generator)
+    return changed
+
+
+def export_quietly(
+    model: torch.nn.Module, batch: Tensors, graph: Path, varying: Collection[str] = ()
+) -> None:
+    """The run's own export has given the warnings."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            export(model, batch, graph, varying=varying)
+    # It is the user's code, and PyTorch's exporter.
+    except Exception as error:
+        reason = str(error.__cause__ or error).partition("\n")[0]
+        raise UncheckedError(f"cut down, it does not export: {reason}") from error
+
+
+class Trial:
+    """Takes PyTorch's step at once, and ours in `compare`."""
+
+    def __init__(self, loan: Loan, batch: Tensors, added_loss: str | None = None):
+        self._loan, self._is_repeatable = loan, True
+        self._trained = [n for n, p in loan.model.named_parameters() if p.requires_grad]
+        for self._start in (_unsettle(loan.values, self._trained), loan.values):
+            self._reference = Reference(loan, batch, added_loss)
+            self.theirs = self._reference.run(self._start)
+            if _is_finite(self.theirs):
+                return
+        raise UncheckedError("PyTorch's own loss or gradients are not finite on the first rows")
+
+    def _find_differences(
+        self, compiled: Compiled, start: Tensors, theirs: Observed
+    ) -> list[Difference]:
+        ours = compiled.run(start, theirs)
+        theirs = replace(theirs, state=self._select_kept(theirs.state, ours.state))
+        differences, log = list_differences(ours, theirs, start), theirs.log
+        for seed in range(_SHAKEN_RUNS):
+            if not differences:
+                break
+            shaken = self._reference.run(start, len(theirs.losses), Shaker(seed))
+            # Other ops show more than rounding. One such run may only have filled a cache.
+            if shaken.log == log:
+                differences = [each for each in differences if not each.is_explained_by(shaken)]
+            elif seed:
+                self._is_repeatable = False
+            log = shaken.log
+        return differences
+
+    def _select_kept(self, theirs: Tensors, ours: Tensors) -> Tensors:
+        """State that is not saved matters only by what it does to the second step."""
+        saved = self._loan.model.state_dict().keys()
+        return {
+            name: values
+            for name, values in theirs.items()
+            if name in ours or (name in saved and not name.endswith("num_batches_tracked"))
+        }
+
+    def _agrees_nearby(self, compiled: Compiled) -> bool:
+        """At a tie or a kink, several gradients are right. A fault stays when the weights move."""
+        generator = torch.Generator().manual_seed(0)
+        moved = {name: shake(self._start[name], generator, _NEARBY) for name in self._trained}
+        # Whole numbers too, since ties are often among them.
+        start = self._start | {
+            name: weight + _NEARBY**2 * torch.randn(weight.shape, generator=generator)
+            for name, weight in moved.items()
+        }
+        theirs = self._reference.run(start, len(self.theirs.losses))
+        if not _is_finite(theirs):
+            return False
+        return not self._find_differences(compiled, start, theirs) and self._is_repeatable
+
+    def _prepare(self, graph: Path, folder: Path, flags: Sequence[str]) -> Compiled:
+        model, before = ir.load(graph), [draw.values for draw in self._reference.draws]
+        self._unpaired = pin_draws(model.graph, self._reference.draws)
+        if any(d.values is not old for d, old in zip(self._reference.draws, before, strict=True)):
+            self.theirs = self._reference.run(self._start, len(self.theirs.losses))
+        RemoveUnusedNodesPass()(model)
+        saved = self._loan.model.state_dict().keys()
+        stored = [n for n, t in self._start.items() if n in saved and t.is_floating_point()]
+        return Compiled(model, folder, flags, self._reference.batch, self._trained, stored)
+
+    def compare(self, subject: str, graph: Path, flags: Sequence[str] = ()) -> None:
+        """Raises a MemoptError about `subject` if the export in `graph` trains in another way."""
+        if self._reference.added_loss:
+            flags = [*flags, f"--loss={self._reference.added_loss}"]
+        with tempfile.TemporaryDirectory() as work:
+            compiled = self._prepare(graph, Path(work), flags)
+            compiled.compile(self._trained)
+            try:
+                differences = self._find_differences(compiled, self._start, self.theirs)
+                if not differences or self._agrees_nearby(compiled):
+                    return
+            except NotFiniteError:
+                name = compiled.find_not_finite(self._start, len(self.theirs.losses))
+                raise explaining.explain_not_finite(subject, name) from None
+        ours, theirs = self._unpaired.in_export, self._unpaired.in_pytorch
+        if ours and theirs and set(ours).isdisjoint(theirs):
+            raise UncheckedError(f"the numbers of {theirs[0]} cannot be given to both sides")
+        evidence = explaining.Evidence(
+            self._loan.model, differences, self.theirs, self._unpaired, self._is_repeatable
+        )
+        raise explaining.explain(subject, evidence)
