@@ -104,8 +104,8 @@ class Loan:
 
 
 def _enter_training(model: torch.nn.Module) -> None:
-    """A module that is in training mode keeps the parts that its user put in `eval()`."""
-    if not model.training:
+    """Each part keeps its mode, unless all are in `eval()`, as `from_pretrained` leaves them."""
+    if not any(module.training for module in model.modules()):
         model.train()
 
 

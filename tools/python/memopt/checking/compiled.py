@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import onnx_ir as ir
+import onnx
 import safetensors.torch
 import torch
 
@@ -18,7 +18,6 @@ from memopt.errors import attempt
 
 # After one SGD step this long, the change of a weight is its gradient with all its digits.
 _RATE = 2.0**40
-_FROZEN = "memopt.frozen"
 
 
 class NotFiniteError(Exception):
@@ -44,7 +43,7 @@ def _save(tensors: Tensors, path: Path) -> Path:
 
 @dataclass
 class Compiled:
-    model: ir.Model
+    model: onnx.ModelProto
     folder: Path
     flags: Sequence[str]
     batch: Tensors
@@ -53,13 +52,13 @@ class Compiled:
     stored: list[str]
 
     def compile(self, trained: Collection[str]) -> None:
-        for name, value in self.model.graph.initializers.items():
-            if name in self.trained and value.const_value is not None:
-                for notes in (value.metadata_props, value.const_value.metadata_props):
-                    notes.pop(_FROZEN, None)
-                    notes.update({} if name in trained else {_FROZEN: "1"})
+        for tensor in self.model.graph.initializer:
+            if tensor.name in self.trained:
+                notes = {note.key: note.value for note in tensor.metadata_props}
+                notes["memopt.frozen"] = "" if tensor.name in trained else "1"
+                onnx.helper.set_metadata_props(tensor, notes)
         with attempt(f"write to {self.folder}"):
-            ir.save(self.model, graph := self.folder / "model.onnx")
+            (graph := self.folder / "model.onnx").write_bytes(self.model.SerializeToString())
         plan = ["--target=cpu", "--precision=fp32", "--optimizer=sgd", "--no-clip", *self.flags]
         _call("compile", graph, *plan, "-o", self.folder / "model.mopt")
 
@@ -73,15 +72,19 @@ class Compiled:
         owners = {start[name].untyped_storage().data_ptr() for name in self.stored}
         copy = torch.clone if len(owners) < len(self.stored) else torch.detach
         weights = _save({name: copy(start[name]) for name in self.stored}, folder / "weights")
+        # A model that PEFT has wrapped ends as an adapter, whose tensors have other names.
+        is_adapted = any("lora_" in name for name in self.stored)
         _call(
             *("run", folder / "model.mopt", "--device=cpu", "--no-shuffle"),
             *(f"--data={rows}", f"--weights={weights}", f"--out={out}", f"--steps={steps}"),
             # Warm-up starts at a rate of 0.
             *(f"--lr={rate}", "--schedule=constant", f"--warmup={steps - 1}"),
+            *[f"--save-every={steps}"] * is_adapted,
         )
         lines = (out / "metrics.jsonl").read_text().splitlines()
         losses = [json.loads(line)["loss"] for line in lines]
-        return losses, safetensors.torch.load_file(out / "model.safetensors")
+        result = "checkpoint.safetensors" if is_adapted else "model.safetensors"
+        return losses, safetensors.torch.load_file(out / result)
 
     def run(self, start: Tensors, like: Outcome) -> Outcome:
         losses, end = self._run(start, len(like.losses), _RATE)

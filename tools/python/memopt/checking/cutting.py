@@ -1,25 +1,28 @@
 """Chooses how much of a module, and of its batch, a check has time for."""
 
 import math
+import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnx_ir as ir
 import torch
 
 # Seconds on one core. A fixed estimate, so that a module is checked the same way on any machine.
 _MOST_SECONDS = 7.0
-_PER_WEIGHT, _PER_OPERATION, _PER_ELEMENT = 4e-8, 2e-10, 1.5e-8
+_PER_WEIGHT, _PER_OPERATION, _PER_ELEMENT = 5e-8, 2e-10, 1.5e-8
 _PER_COMPILED_NODE, _PER_TRACED_NODE, _PER_EXPORT = 4e-4, 3e-3, 1.0
+_BYTES_PER_WEIGHT, _BYTES_PER_ELEMENT = 28, 8
 
 # Batch norm and contrastive losses say little about fewer rows than the first of these.
 _ROW_COUNTS = (4, 2, 1)
 _LIKE_BLOCKS = 2
 _VIEWS = frozenset({"Constant", "Expand", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
-_RECURRENCES = frozenset({"GRU", "LSTM", "RNN"})
-_NODES_PER_TIME_STEP = 20
+_THIN_ROWS = 16
+_SCOPES = "pkg.torch.onnx.name_scopes"
 
 
 @dataclass(frozen=True)
@@ -35,19 +38,26 @@ def _read_shape(value: ir.Value | None) -> list[int]:
 
 
 def _count_operations(node: ir.Node) -> float:
-    first, second = (_read_shape(value) for value in (*node.inputs, None, None)[:2])
+    first, second, third = (_read_shape(value) for value in (*node.inputs, None, None, None)[:3])
     result = _read_shape(node.outputs[0])
     if node.op_type in ("MatMul", "Gemm"):
-        return 2 * math.prod(first) * (result[-1] if node.op_type == "Gemm" else second[-1])
+        return 2 * math.prod(first) * result[-1]
     if node.op_type in ("Conv", "ConvTranspose"):
         return 2 * math.prod(result if node.op_type == "Conv" else first) * math.prod(second[1:])
+    if node.op_type in ("GRU", "LSTM", "RNN"):
+        # Its products are thin, which takes as long as this many rows would.
+        rows = max(math.prod(first[1:-1]), _THIN_ROWS)
+        return 2 * first[0] * rows * (math.prod(second) + math.prod(third))
     return 0
 
 
-def _estimate_node(node: ir.Node) -> float:
-    """The seconds of its share in a step on both sides."""
-    elements = 0 if node.op_type in _VIEWS else math.prod(_read_shape(node.outputs[0]))
-    return _PER_OPERATION * _count_operations(node) + _PER_ELEMENT * elements
+def _count_elements(node: ir.Node) -> int:
+    return 0 if node.op_type in _VIEWS else math.prod(_read_shape(node.outputs[0]))
+
+
+def _measure_free_bytes() -> float:
+    found = re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
+    return int(found[1]) * 1024 if found else math.inf
 
 
 def _is_inside(name: str, blocks: Collection[str]) -> bool:
@@ -55,22 +65,25 @@ def _is_inside(name: str, blocks: Collection[str]) -> bool:
 
 
 class _Estimate:
+    """Of the seconds that a check takes. They are infinite if the host lacks the memory."""
+
     def __init__(self, model: torch.nn.Module, graph: ir.Graph, rows: int):
-        self._model, self._graph, self._rows = model, graph, rows
+        self._rows, self._free_bytes = rows, _measure_free_bytes()
+        self._tensors = [*model.named_parameters(), *model.named_buffers()]
+        self._nodes = [
+            (node.metadata_props.get(_SCOPES, ""), _count_operations(node), _count_elements(node))
+            for node in graph
+        ]
+        self._steps = 2 if any(node.op_type == "Assign" for node in graph) else 1
 
     def __call__(self, cut: Cut) -> float:
-        nodes = [
-            node
-            for node in self._graph
-            if not any(
-                f"'{block}'" in node.metadata_props.get("pkg.torch.onnx.name_scopes", "")
-                for block in cut.blocks
-            )
-        ]
-        tensors = (*self._model.named_parameters(), *self._model.named_buffers())
-        weights = sum(t.numel() for name, t in tensors if not _is_inside(name, cut.blocks))
+        nodes = [n for n in self._nodes if not any(f"'{block}'" in n[0] for block in cut.blocks)]
+        operations, elements = (sum(n[i] for n in nodes) * cut.rows / self._rows for i in (1, 2))
+        weights = sum(t.numel() for name, t in self._tensors if not _is_inside(name, cut.blocks))
+        if _BYTES_PER_WEIGHT * weights + _BYTES_PER_ELEMENT * elements > self._free_bytes / 2:
+            return math.inf
         seconds = _PER_WEIGHT * weights + _PER_COMPILED_NODE * len(nodes)
-        seconds += sum(map(_estimate_node, nodes)) * cut.rows / self._rows
+        seconds += self._steps * (_PER_OPERATION * operations + _PER_ELEMENT * elements)
         if cut != Cut(self._rows):
             seconds += _PER_EXPORT + _PER_TRACED_NODE * len(nodes)
         return seconds
@@ -110,11 +123,16 @@ def list_cuts(model: torch.nn.Module, graph: ir.Graph, rows: int) -> list[Cut]:
 
 
 @contextmanager
-def leave_out(model: torch.nn.Module, blocks: Collection[str]) -> Iterator[None]:
+def replace_parts(
+    model: torch.nn.Module, parts: Mapping[str, torch.nn.Module | None]
+) -> Iterator[None]:
+    """Meanwhile the submodules of these names are others, or are left out."""
     with ExitStack() as undo:
-        for name in blocks:
-            owner, _, key = name.rpartition(".")
-            stack = model.get_submodule(owner)
-            undo.callback(vars(stack).update, _modules=stack._modules)
-            vars(stack)["_modules"] = {k: b for k, b in stack._modules.items() if k != key}
+        for name, part in parts.items():
+            path, _, key = name.rpartition(".")
+            owner = vars(model.get_submodule(path))
+            undo.callback(owner.update, _modules=owner["_modules"])
+            owner["_modules"] = owner["_modules"] | {key: part}
+            if part is None:
+                del owner["_modules"][key]
         yield

@@ -1,5 +1,6 @@
 """PyTorch's side of a check."""
 
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ from torch.nn import functional
 from memopt.checking.borrowing import Loan, name_tensors, widen
 from memopt.checking.steps import Outcome, Tensors, UncheckedError
 from memopt.checking.watching import Draw, Shaker, Watcher
+
+_STATISTIC = re.compile(r"(^|\.)(running_mean|running_var|num_batches_tracked)$")
 
 
 @dataclass(frozen=True)
@@ -92,17 +95,25 @@ class Reference:
         loss, log, functions = self._take_step(shaker)
         losses, changed = [loss], self._list_changed(start)
         draws_outside = self.loan.has_drawn_outside_pytorch()
-        if steps == 2 or (steps is None and (changed or draws_outside)):
+        # Running statistics do nothing to a later step.
+        is_stateful = draws_outside or any(not _STATISTIC.search(name) for name in changed)
+        if steps == 2 or (steps is None and is_stateful):
             loss, later_log, functions = self._take_step(shaker)
             losses, log = [*losses, loss], log + later_log
+            changed = self._list_changed(start)
         parameters, buffers = dict(model.named_parameters()), dict(model.named_buffers())
-        state = {n: p for n, p in parameters.items() if n in changed} | buffers
+        # One of another shape is a cache.
+        state = {
+            name: tensor
+            for name, tensor in name_tensors(model).items()
+            if name in changed and name in start and tensor.shape == start[name].shape
+        }
         return Observed(
             losses,
             {name: p.grad for name, p in parameters.items() if p.grad is not None},
             {name: tensor.detach() for name, tensor in state.items()},
             log,
-            [name for name in changed if name not in state],
+            [name for name in changed if name not in parameters and name not in buffers],
             draws_outside,
             functions,
         )

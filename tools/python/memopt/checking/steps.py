@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from memopt.errors import MemoptError
+
 Tensors = dict[str, Tensor]
 
 
-class UncheckedError(Exception):
+class UncheckedError(MemoptError):
     """The two sides cannot be compared. Its message says why, as a clause."""
 
 

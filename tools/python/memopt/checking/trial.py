@@ -16,6 +16,7 @@ from memopt.checking.borrowing import Loan
 from memopt.checking.comparing import Difference, list_differences
 from memopt.checking.compiled import Compiled, NotFiniteError
 from memopt.checking.draws import pin_draws
+from memopt.checking.graphs import read_graph
 from memopt.checking.reference import Observed, Reference
 from memopt.checking.steps import Outcome, Tensors, UncheckedError
 from memopt.checking.watching import Shaker, shake
@@ -110,19 +111,24 @@ class Trial:
         return not self._find_differences(compiled, start, theirs) and self._is_repeatable
 
     def _prepare(self, graph: Path, folder: Path, flags: Sequence[str]) -> Compiled:
-        model, before = ir.load(graph), [draw.values for draw in self._reference.draws]
+        model, before = read_graph(graph), [draw.values for draw in self._reference.draws]
         self._unpaired = pin_draws(model.graph, self._reference.draws)
         if any(d.values is not old for d, old in zip(self._reference.draws, before, strict=True)):
             self.theirs = self._reference.run(self._start, len(self.theirs.losses))
         RemoveUnusedNodesPass()(model)
         saved = self._loan.model.state_dict().keys()
         stored = [n for n, t in self._start.items() if n in saved and t.is_floating_point()]
-        return Compiled(model, folder, flags, self._reference.batch, self._trained, stored)
+        return Compiled(
+            ir.to_proto(model), folder, flags, self._reference.batch, self._trained, stored
+        )
 
-    def compare(self, subject: str, graph: Path, flags: Sequence[str] = ()) -> None:
-        """Raises a MemoptError about `subject` if the export in `graph` trains in another way."""
-        if self._reference.added_loss:
-            flags = [*flags, f"--loss={self._reference.added_loss}"]
+    def compare(self, subject: str, graph: Path, length: int | None = None) -> None:
+        """Raises a MemoptError about `subject` if the export in `graph` trains in another way.
+
+        `length` is the size of its symbolic axis, if it has one.
+        """
+        flags = [f"--dim=length={length}"] if length else []
+        flags += [f"--loss={self._reference.added_loss}"] if self._reference.added_loss else []
         with tempfile.TemporaryDirectory() as work:
             compiled = self._prepare(graph, Path(work), flags)
             compiled.compile(self._trained)

@@ -13,14 +13,11 @@ from memopt.models.twins import NoTwinError
 _REASON = "unchecked.txt"
 
 
-def stamp(files: list[Path]) -> list[tuple[int, int]]:
-    return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
-
-
 def _stamp_code() -> list[object]:
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     files += map(binaries.find_tool, ("compile", "run"))
-    return [torch.__version__, transformers.__version__, *stamp(files)]
+    stamps = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
+    return [torch.__version__, transformers.__version__, *stamps]
 
 
 def remember(key: object, check: Callable[[], None]) -> None:

@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,17 +14,11 @@ from memopt.models import shrinking
 
 ROWS = 3
 _IGNORED = -100
-_MOST_ELEMENTS = 40_000_000
+_MOST_ELEMENTS = 25_000_000
 
 
 class NoTwinError(MemoptError):
     """No shrunk config gives a model that has all the original's parts, and runs."""
-
-
-@dataclass(frozen=True)
-class Twin:
-    model: Any
-    batch: dict[str, Tensor]
 
 
 def _make_tokens(config: Any, is_real: Tensor) -> Tensor:
@@ -83,12 +77,27 @@ def build_like(original: Any, config: Any, device: str) -> Any:
     return model
 
 
-def _build(original: Any, config: Any, parts: set[str]) -> Any:
+def _copy_modes(original: torch.nn.Module, twin: torch.nn.Module) -> None:
+    """What is frozen or in `eval()` in all layers of the original is so in the twin."""
+
+    def blur(name: str) -> str:
+        return re.sub(r"\d+", "", name)
+
+    frozen = {blur(name) for name, _ in original.named_parameters()}
+    frozen -= {blur(name) for name, weight in original.named_parameters() if weight.requires_grad}
+    training = {blur(name) for name, module in original.named_modules() if module.training}
+    for name, weight in twin.named_parameters():
+        weight.requires_grad_(weight.is_floating_point() and blur(name) not in frozen)
+    for name, module in twin.named_modules():
+        module.training = blur(name) in training
+
+
+def _build(original: Any, config: Any) -> Any:
     empty = build_like(original, config, "meta")
     size = sum(tensor.numel() for tensor in (*empty.parameters(), *empty.buffers()))
     if size > _MOST_ELEMENTS:
         raise NoTwinError(f"shrunk, it still has {size:,} weights")
-    if missing := parts - _name_parts(empty):
+    if missing := _name_parts(original) - _name_parts(empty):
         raise NoTwinError(f"shrunk, it has no {min(missing)}")
     model = build_like(original, config, "cpu")
     with torch.no_grad():
@@ -96,37 +105,38 @@ def _build(original: Any, config: Any, parts: set[str]) -> Any:
             # The usual 0.02 suits wide layers, and would keep narrow ones in their linear range.
             if weight.dim() > 1 and weight.numel() > 1 and 0 < weight.std() < 0.05:
                 weight *= 0.05 / weight.std()
-    return model.train()
+    _copy_modes(original, model)
+    return model
 
 
-def _take_step(model: Any, batch: Mapping[str, Tensor]) -> None:
-    loss = model(**batch).loss
-    if not loss.isfinite():
-        raise NoTwinError(f"shrunk, its loss is {loss.item()}")
+def _take_step(models: list[Any], batch: Mapping[str, Tensor]) -> None:
+    for model in models:
+        if not (loss := model(**batch).loss).isfinite():
+            raise NoTwinError(f"shrunk, its loss is {loss.item()}")
 
 
-def make_twin(
-    original: Any,
+def make_twins(
+    originals: Sequence[Any],
     rows: Mapping[str, Tensor],
-    try_out: Callable[[Any, Mapping[str, Tensor]], None] = _take_step,
-) -> Twin:
-    """The smallest twin on which `try_out` raises nothing; the same one each time.
+    try_out: Callable[[list[Any], dict[str, Tensor]], None] = _take_step,
+) -> tuple[list[Any], dict[str, Tensor]]:
+    """The smallest twins on which `try_out` raises nothing, and their batch; the same each time.
 
-    `original` may be on the meta device. `rows` show which columns it takes, and how long they are.
+    The originals may be on the meta device. `rows` show which columns they take, and how long.
     """
     length = rows["input_ids"].shape[1] if "input_ids" in rows else math.inf
-    parts, errors = _name_parts(original), []
-    for config in shrinking.propose(original.config, length):
+    errors = []
+    for configs in zip(*(shrinking.propose(m.config, length) for m in originals), strict=True):
         try:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
-                twin = Twin(_build(original, config, parts), make_batch(config, rows))
-                try_out(twin.model, twin.batch)
+                models = list(map(_build, originals, configs))
+                try_out(models, batch := make_batch(configs[0], rows))
         # A model answers sizes that do not suit it with any kind of exception.
         except Exception as error:
             errors.append(error)
         else:
-            return twin
+            return models, batch
     first = errors[0]
-    reason = first if isinstance(first, NoTwinError) else f"shrunk, it raises {first!r}"
+    reason = first if isinstance(first, MemoptError) else f"shrunk, it raises {first!r}"
     raise NoTwinError(str(reason)) from first

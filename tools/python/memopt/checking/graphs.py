@@ -1,0 +1,15 @@
+"""Reads an export for a check."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+
+def read_graph(path: Path) -> ir.Model:
+    """Without its weights, and with the shapes that the exporter leaves out inside its ops."""
+    proto = onnx.load(path, load_external_data=False)
+    with suppress(onnx.shape_inference.InferenceError):
+        proto = onnx.shape_inference.infer_shapes(proto, data_prop=True)
+    return ir.serde.deserialize_model(proto)
