@@ -1,4 +1,4 @@
-"""Checks a model by name on its twin, which is exported as the model is: without weights or rows."""
+"""Checks a model by name on its twin, which is also exported without weights or rows."""
 
 import copy
 import tempfile

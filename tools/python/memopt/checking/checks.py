@@ -11,8 +11,8 @@ from memopt.checking.by_name import check_twin
 from memopt.checking.on_modules import ModuleCheck
 from memopt.checking.steps import UncheckedError
 from memopt.compiling import Shapes, say
+from memopt.exporting import is_sparse
 from memopt.options import Options
-from memopt.sparse import is_sparse
 
 
 def _report(model: torch.nn.Module, check: Callable[[], str]) -> None:

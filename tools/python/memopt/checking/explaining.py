@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from memopt.checking.comparing import Difference, Kind
-from memopt.checking.draws import Unpaired
+from memopt.checking.pinning import Pairing
 from memopt.checking.reference import Observed
 from memopt.errors import MemoptError
 
@@ -19,7 +19,7 @@ class Evidence:
     model: torch.nn.Module
     differences: list[Difference]
     theirs: Observed
-    unpaired: Unpaired
+    pairing: Pairing
     # Whether PyTorch ran the same ops each time that it started from the same state.
     is_repeatable: bool
 
@@ -84,7 +84,7 @@ def _blame_backward(evidence: Evidence) -> str:
 
 
 def _guess_cause(evidence: Evidence) -> str:
-    theirs, unpaired = evidence.theirs, evidence.unpaired
+    theirs, pairing = evidence.theirs, evidence.pairing
     losses, state = evidence.select(Kind.LOSS), evidence.select(Kind.STATE)
     if theirs.draws_outside_pytorch:
         return "forward draws from NumPy or `random`, and an export keeps one draw; use torch's"
@@ -103,10 +103,10 @@ def _guess_cause(evidence: Evidence) -> str:
         return f"the export does not update '{state[0].name}' as forward does"
     if not losses:
         return _blame_backward(evidence)
-    if unpaired.in_pytorch:
-        return f"PyTorch draws numbers for {unpaired.in_pytorch[0]} that the export does not"
-    if unpaired.in_export:
-        return f"the export draws numbers for {unpaired.in_export[0]} that PyTorch does not"
+    if pairing.only_in_pytorch:
+        return f"PyTorch draws numbers for {pairing.only_in_pytorch[0]} that the export does not"
+    if pairing.only_in_export:
+        return f"the export draws numbers for {pairing.only_in_export[0]} that PyTorch does not"
     return f"the forward pass differs, by an option that an op lost, or by {_EXPORT_BRANCH}"
 
 

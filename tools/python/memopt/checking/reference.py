@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from memopt.checking.borrowing import Loan, name_tensors, widen
+from memopt.checking.draws import Draw
 from memopt.checking.steps import Outcome, Tensors, UncheckedError
-from memopt.checking.watching import Draw, Shaker, Watcher
+from memopt.checking.watching import Shaker, Watcher
 
 _STATISTIC = re.compile(r"(^|\.)(running_mean|running_var|num_batches_tracked)$")
 
@@ -86,7 +87,7 @@ class Reference:
     def run(
         self, start: Tensors, steps: int | None = None, shaker: Shaker | None = None
     ) -> Observed:
-        """By default a second step follows if the first changed anything, to show what that does."""
+        """By default, a second step follows if the first changed anything."""
         model = self.loan.model
         if shaker:
             start = start | {name: shaker(start[name]) for name, _ in model.named_parameters()}
@@ -110,7 +111,7 @@ class Reference:
         }
         return Observed(
             losses,
-            {name: p.grad for name, p in parameters.items() if p.grad is not None},
+            {name: p.grad.to_dense() for name, p in parameters.items() if p.grad is not None},
             {name: tensor.detach() for name, tensor in state.items()},
             log,
             [name for name in changed if name not in parameters and name not in buffers],

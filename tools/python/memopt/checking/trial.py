@@ -4,19 +4,19 @@ import math
 import tempfile
 import warnings
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
 import torch
-from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from memopt.checking import explaining
 from memopt.checking.borrowing import Loan
 from memopt.checking.comparing import Difference, list_differences
 from memopt.checking.compiled import Compiled, NotFiniteError
-from memopt.checking.draws import pin_draws
 from memopt.checking.graphs import read_graph
+from memopt.checking.pinning import pin_draws
 from memopt.checking.reference import Observed, Reference
 from memopt.checking.steps import Outcome, Tensors, UncheckedError
 from memopt.checking.watching import Shaker, shake
@@ -62,12 +62,19 @@ class Trial:
     def __init__(self, loan: Loan, batch: Tensors, added_loss: str | None = None):
         self._loan, self._is_repeatable = loan, True
         self._trained = [n for n, p in loan.model.named_parameters() if p.requires_grad]
-        for self._start in (_unsettle(loan.values, self._trained), loan.values):
-            self._reference = Reference(loan, batch, added_loss)
+        for start in (_unsettle(loan.values, self._trained), loan.values):
+            self._start, self._reference = start, Reference(loan, batch, added_loss)
             self.theirs = self._reference.run(self._start)
             if _is_finite(self.theirs):
                 return
         raise UncheckedError("PyTorch's own loss or gradients are not finite on the first rows")
+
+    def _try_step(self, start: Tensors, shaker: Shaker | None = None) -> Observed | None:
+        """Other weights may be out of a module's range, which must not excuse a difference."""
+        with suppress(UncheckedError):
+            step = self._reference.run(start, len(self.theirs.losses), shaker)
+            return step if _is_finite(step) else None
+        return None
 
     def _find_differences(
         self, compiled: Compiled, start: Tensors, theirs: Observed
@@ -78,7 +85,8 @@ class Trial:
         for seed in range(_SHAKEN_RUNS):
             if not differences:
                 break
-            shaken = self._reference.run(start, len(theirs.losses), Shaker(seed))
+            if (shaken := self._try_step(start, Shaker(seed))) is None:
+                continue
             # Other ops show more than rounding. One such run may only have filled a cache.
             if shaken.log == log:
                 differences = [each for each in differences if not each.is_explained_by(shaken)]
@@ -105,33 +113,31 @@ class Trial:
             name: weight + _NEARBY**2 * torch.randn(weight.shape, generator=generator)
             for name, weight in moved.items()
         }
-        theirs = self._reference.run(start, len(self.theirs.losses))
-        if not _is_finite(theirs):
+        if (theirs := self._try_step(start)) is None:
             return False
         return not self._find_differences(compiled, start, theirs) and self._is_repeatable
 
-    def _prepare(self, graph: Path, folder: Path, flags: Sequence[str]) -> Compiled:
-        model, before = read_graph(graph), [draw.values for draw in self._reference.draws]
-        self._unpaired = pin_draws(model.graph, self._reference.draws)
-        if any(d.values is not old for d, old in zip(self._reference.draws, before, strict=True)):
-            self.theirs = self._reference.run(self._start, len(self.theirs.losses))
-        RemoveUnusedNodesPass()(model)
+    def _prepare(self, model: ir.Model, folder: Path, length: int | None) -> Compiled:
+        flags = [f"--dim=length={length}"] if length else []
+        flags += [f"--loss={self._reference.added_loss}"] if self._reference.added_loss else []
         saved = self._loan.model.state_dict().keys()
         stored = [n for n, t in self._start.items() if n in saved and t.is_floating_point()]
-        return Compiled(
-            ir.to_proto(model), folder, flags, self._reference.batch, self._trained, stored
-        )
+        batch = self._reference.batch
+        compiled = Compiled(ir.to_proto(model), folder, flags, batch, self._trained, stored)
+        compiled.compile(self._trained)
+        return compiled
 
     def compare(self, subject: str, graph: Path, length: int | None = None) -> None:
         """Raises a MemoptError about `subject` if the export in `graph` trains in another way.
 
         `length` is the size of its symbolic axis, if it has one.
         """
-        flags = [f"--dim=length={length}"] if length else []
-        flags += [f"--loss={self._reference.added_loss}"] if self._reference.added_loss else []
+        model = read_graph(graph)
+        pairing = pin_draws(model.graph, self._reference.draws, length)
+        if pairing.changes_draws:
+            self.theirs = self._reference.run(self._start, len(self.theirs.losses))
         with tempfile.TemporaryDirectory() as work:
-            compiled = self._prepare(graph, Path(work), flags)
-            compiled.compile(self._trained)
+            compiled = self._prepare(model, Path(work), length)
             try:
                 differences = self._find_differences(compiled, self._start, self.theirs)
                 if not differences or self._agrees_nearby(compiled):
@@ -139,10 +145,7 @@ class Trial:
             except NotFiniteError:
                 name = compiled.find_not_finite(self._start, len(self.theirs.losses))
                 raise explaining.explain_not_finite(subject, name) from None
-        ours, theirs = self._unpaired.in_export, self._unpaired.in_pytorch
-        if ours and theirs and set(ours).isdisjoint(theirs):
-            raise UncheckedError(f"the numbers of {theirs[0]} cannot be given to both sides")
         evidence = explaining.Evidence(
-            self._loan.model, differences, self.theirs, self._unpaired, self._is_repeatable
+            self._loan.model, differences, self.theirs, pairing, self._is_repeatable
         )
         raise explaining.explain(subject, evidence)

@@ -1,8 +1,7 @@
-"""Watches every op of a step in PyTorch: to log it, to replay its draws, and to shake its rounding."""
+"""Watches each op of a step in PyTorch, to log it, deal its draws and shake its rounding."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,24 +9,17 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from memopt.checking.draws import Dealer, Draw
+
 _ATEN = torch.ops.aten
 # About four units in the last place of fp32.
 _SHAKE = 2.0**-21
 # Two correct implementations of these differ in their last bits.
 _INEXACT = frozenset(
-    "mm addmm bmm baddbmm convolution sum mean var std linalg_vector_norm cumsum exp log pow sin cos"  # noqa: SIM905
-    " tanh erf rsqrt sigmoid gelu silu _softmax _log_softmax".split()
+    {"mm", "addmm", "bmm", "baddbmm", "convolution"}
+    | {"sum", "mean", "var", "std", "linalg_vector_norm", "cumsum", "_softmax", "_log_softmax"}
+    | {"exp", "log", "pow", "sin", "cos", "tanh", "erf", "rsqrt", "sigmoid", "gelu", "silu"}
 )
-
-
-@dataclass
-class Draw:
-    """What one random op gave."""
-
-    op: str
-    values: Tensor
-    # For a dropout's mask, the share that it keeps.
-    share: float | None
 
 
 def shake(values: Tensor, generator: torch.Generator, size: float) -> Tensor:
@@ -77,20 +69,9 @@ class Watcher(TorchDispatchMode):
 
     def __init__(self, draws: list[Draw], shaker: Shaker | None = None):
         super().__init__()
-        self._draws, self._count, self._shaker = draws, 0, shaker
+        self._dealer, self._shaker = Dealer(draws), shaker
         # Of the ops, with their shapes and constants but not the values of their tensors.
         self.log = hashlib.sha256()
-
-    def _replay(self, name: str, args: Sequence[Any], result: Tensor) -> None:
-        if self._count == len(self._draws):
-            if name == "rand" and result.dim() == 0:
-                # A low one makes LayerDrop skip a layer, which would then go unchecked.
-                result.mul_(0.05).add_(0.9)
-            share = args[1] if name == "bernoulli_" and len(args) > 1 else None
-            self._draws.append(Draw(name, result.clone(), share if type(share) is float else None))
-        elif (earlier := self._draws[self._count]).values.shape == result.shape:
-            result.copy_(earlier.values)
-        self._count += 1
 
     def _write_log(self, op: Any, args: Sequence[Any], named: Mapping[str, Any]) -> None:
         described = [
@@ -113,7 +94,7 @@ class Watcher(TorchDispatchMode):
         self._write_log(op, args, named)
         result = (_take_top if op is _ATEN.topk.default else op)(*args, **named)
         if _is_draw(op, result):
-            self._replay(name, args, result)
+            self._dealer.deal(name, args, named, result)
         elif self._shaker and name in _INEXACT and isinstance(result, Tensor):
             result.copy_(self._shaker(result))
         return result

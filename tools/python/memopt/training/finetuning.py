@@ -13,7 +13,7 @@ from typing import Unpack
 import safetensors.torch
 import torch
 
-from memopt import binaries, compiling
+from memopt import binaries, checking, compiling
 from memopt.data import preparing
 from memopt.errors import MemoptError, attempt
 from memopt.exporting import export
@@ -99,6 +99,7 @@ def _compile_and_find_weights(
     stored = source.build_empty(list_untied(source, weights))
     if dict(stored.named_parameters()).keys() != dict(guessed.named_parameters()).keys():
         compile_model(stored)
+    checking.check_pretrained(stored, prepared.sets[0], prepared.shapes)
     return weights
 
 
@@ -141,11 +142,13 @@ def _tune_module(
         raise TypeError("a module takes tensors, and a model's name takes files")
     picked = torch.arange(options["batch_size"])
     batch = {name: column[picked % len(column)] for name, column in tensors[0].items()}
-    if "loss" in options:
-        batch.pop("labels", None)
+    given = {
+        name: rows for name, rows in batch.items() if name != "labels" or "loss" not in options
+    }
     graph = program.with_suffix(".onnx")
-    export(model, batch, graph)
+    export(model, given, graph)
     binaries.run_tool("compile", graph, *spell_flags(options, PlanOptions), "-o", program)
+    checking.check_module(model, batch, graph, options)
     _run(program, out, options, *_write_sets(tensors, program.parent))
     if (out / folders.WEIGHTS).exists():
         model.load_state_dict(safetensors.torch.load_file(out / folders.WEIGHTS), strict=False)
