@@ -44,11 +44,10 @@ std::vector<uint8_t> encode(DenseElementsAttr elements, DType dtype) {
 }
 
 /// If the file is gone or has changed, the runtime says so where it matters.
-void copySmallBuffer(Variable &variable) {
-  constexpr int64_t kLargest = int64_t{1} << 20;
+void copyBuffer(Variable &variable, int64_t largest) {
   format::SourceT &source = *variable.source;
   const int64_t size = countElements(variable.shape) * sizeOf(source.dtype);
-  if (variable.role != Role::Buffer || size > kLargest ||
+  if (variable.role != Role::Buffer || size > largest ||
       !std::filesystem::is_regular_file(source.file))
     return;
   const MappedFile file(source.file);
@@ -90,7 +89,24 @@ void writeVariable(graph::VariableOp op, int64_t offset, Variable &variable) {
     variable.source->offset = op.getOffsetAttr().getInt();
     variable.source->fingerprint = op.getFingerprint().value_or(0);
     variable.source->dtype = dtypeOf(op.getStoredAttr().getValue());
-    copySmallBuffer(variable);
+  }
+}
+
+/// Programs are handed to others, so they keep no path that they can do
+/// without. One of an export without weights needs none.
+void detachFromSources(Program &program) {
+  const auto isAbsent = [](const std::unique_ptr<Variable> &variable) {
+    return variable->source && variable->source->file.ends_with(".absent");
+  };
+  const int64_t largestCopy =
+      llvm::any_of(program.variables, isAbsent) ? 256 * kMiB : kMiB;
+  for (const auto &variable : program.variables) {
+    if (!variable->source)
+      continue;
+    copyBuffer(*variable, largestCopy);
+    std::string &file = variable->source->file;
+    if (isAbsent(variable) || !variable->source->copy.empty())
+      file = std::filesystem::path(file).filename();
   }
 }
 
@@ -315,6 +331,7 @@ Program buildProgram(ModuleOp planned) {
         static_cast<int32_t>(program.variables.size());
     writeVariable(variable, place.getOffset(), append(program.variables));
   }
+  detachFromSources(program);
   for (exec::EntryOp op : planned.getOps<exec::EntryOp>()) {
     Entry &entry = append(program.entries);
     entry.name = op.getSymName();

@@ -13,6 +13,18 @@ namespace {
 
 using namespace graph;
 
+/// Whether a mean loss divides by the sum of these marks.
+bool isCountOfLoss(Value marks) {
+  return llvm::any_of(marks.getUsers(), [&](Operation *user) {
+    if (auto mean = dyn_cast<MeanLossOp>(user))
+      return mean.getCount() == marks;
+    auto map = dyn_cast<MapOp>(user);
+    return (isa<ViewLike, ReduceOp>(user) ||
+            (map && map.getFunction() == Function::Copy)) &&
+           isCountOfLoss(user->getResult(0));
+  });
+}
+
 /// How the elements of an input are read.
 class InputUses {
 public:
@@ -51,8 +63,12 @@ private:
                  (map && map.getFunction() == Function::Copy &&
                   elementOf(map).isInteger(64))) {
         reached.insert({user->getResult(0), isPart || isa<SliceOp>(user)});
-      } else {
-        hasOtherUse |= !map || map.getFunction() != Function::Ne;
+      } else if (!map || map.getFunction() != Function::Ne) {
+        hasOtherUse = true;
+      } else if (const auto other = splatOf(map->getOperand(1));
+                 other && isCountOfLoss(map)) {
+        ignored = saturate(*other);
+        isSliced |= isPart;
       }
     }
   }

@@ -23,6 +23,8 @@ using namespace graph;
 
 /// Above the streams of the model's own dropout.
 constexpr int64_t kFirstStream = int64_t{1} << 32;
+/// PEFT's name for every linear layer but the head.
+constexpr std::string_view kAllLinear = "all-linear";
 
 [[noreturn]] void refuseTarget(ModuleOp module, const std::string &target,
                                ArrayRef<Linear> linears) {
@@ -54,13 +56,16 @@ std::vector<Linear> chooseLayers(EntryOp entry, ArrayRef<std::string> targets) {
   std::erase_if(linears,
                 [](const Linear &linear) { return linear.path.empty(); });
   for (const std::string &target : targets)
-    if (llvm::none_of(linears, [&](const Linear &linear) {
+    if (target != kAllLinear &&
+        llvm::none_of(linears, [&](const Linear &linear) {
           return endsWithPath(linear.path, target);
         }))
       refuseTarget(entry->getParentOfType<ModuleOp>(), target, linears);
+  const bool takesAll =
+      targets.empty() || llvm::is_contained(targets, kAllLinear);
   std::erase_if(linears, [&](Linear &linear) {
-    if (targets.empty())
-      return linear.weight.getLayer() != Layer::Linear;
+    if (takesAll && linear.weight.getLayer() == Layer::Linear)
+      return false;
     return llvm::none_of(targets, [&](const std::string &target) {
       return endsWithPath(linear.path, target);
     });

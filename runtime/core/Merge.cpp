@@ -130,11 +130,14 @@ void mergeAdapter(const Program &program, WeightSource &source,
            "'; give the --weights that it was trained with");
   Merger merger(program, source);
   const std::vector<PendingTensor> tensors = merger.listTensors();
+  const Metadata metadata = {{"format", "pt"}};
+  if (folder == "-")
+    return saveTensors(tensors, metadata, "/dev/stdout");
   std::filesystem::create_directories(folder);
   if (!program.model->config.empty())
     writeConfig(program.model->config, merger.breaksTie,
                 folder / "config.json");
-  saveTensors(tensors, {{"format", "pt"}}, folder / "model.safetensors");
+  saveTensors(tensors, metadata, folder / "model.safetensors");
 }
 
 } // namespace memopt

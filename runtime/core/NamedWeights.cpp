@@ -1,6 +1,7 @@
 #include "core/NamedWeights.h"
 
 #include "core/Bitsandbytes.h"
+#include "core/Json.h"
 #include "format/Error.h"
 #include "format/Names.h"
 
@@ -10,10 +11,15 @@ namespace memopt {
 
 NamedWeights::NamedWeights(const std::filesystem::path &path,
                            const Program &program)
-    : files(openShards(path)) {
-  for (const SafetensorsFile &file : files)
-    for (const auto &[name, tensor] : file.tensors())
-      tensors[plainName(name)] = &tensor;
+    : label(path) {
+  if (path.extension() == ".map") {
+    openMap(path);
+  } else {
+    files = openShards(path);
+    for (const SafetensorsFile &file : files)
+      for (const auto &[name, tensor] : file.tensors())
+        tensors[plainName(name)] = &tensor;
+  }
   for (const auto &variable : program.variables)
     if (const Match match = findLongest(variable->name);
         match.tensor && isParameter(*variable))
@@ -21,6 +27,30 @@ NamedWeights::NamedWeights(const std::filesystem::path &path,
   for (const auto &variable : program.variables)
     if (isParameter(*variable) && !variable->aliases.empty())
       checkTie(*variable);
+}
+
+void NamedWeights::openMap(const std::filesystem::path &path) {
+  const MappedFile text(path);
+  std::map<std::string, std::map<std::string, std::string>> namesByFile;
+  try {
+    const nlohmann::json map = parseJson(text.text());
+    map.at("name").get_to(label);
+    map.at("files").get_to(namesByFile);
+  } catch (const std::exception &error) {
+    fail(path, " is not a map of weights: ", error.what());
+  }
+  for (const auto &[place, names] : namesByFile) {
+    const SafetensorsFile &file =
+        files.emplace_back(path.parent_path() / place);
+    for (const auto &[name, stored] : names) {
+      const StoredTensor *tensor = file.find(stored);
+      if (!tensor)
+        fail(path, " puts '", stored, "' in ", file.mapping().name(),
+             ", which lacks it");
+      renamed.emplace_back(*tensor).name = name;
+      tensors[plainName(name)] = &renamed.back();
+    }
+  }
 }
 
 static bool haveEqualValues(const StoredTensor &one,

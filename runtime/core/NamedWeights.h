@@ -16,6 +16,8 @@ public:
   const StoredTensor *find(const Variable &variable) const;
   /// Fails unless the tensor suits the variable.
   Values read(const StoredTensor &tensor, const Variable &variable) const;
+  /// What messages call the checkpoint.
+  const std::string &name() const { return label; }
   /// By plain name.
   const std::map<std::string, const StoredTensor *> &all() const {
     return tensors;
@@ -28,11 +30,14 @@ private:
     std::string prefix;
   };
 
+  void openMap(const std::filesystem::path &path);
   const StoredTensor *find(const std::string &name) const;
   void checkTie(const Variable &variable) const;
   Match findLongest(const std::string &variable) const;
 
+  std::string label;
   std::list<SafetensorsFile> files;
+  std::list<StoredTensor> renamed;
   std::map<std::string, const StoredTensor *> tensors;
   /// How many parameters match under each prefix.
   std::map<std::string, int64_t> votes;

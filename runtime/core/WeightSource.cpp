@@ -22,6 +22,7 @@ WeightSource::WeightSource(const Program &program, WeightOptions given)
   if (options.source.empty() || options.source == kRandom)
     return;
   const NamedWeights &weights = named.emplace(options.source, program);
+  options.source = weights.name();
   const Variable *example = nullptr;
   for (const auto &variable : program.variables) {
     if (isParameter(*variable) && weights.find(*variable))

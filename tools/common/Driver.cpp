@@ -143,7 +143,7 @@ PlanFlags::PlanFlags()
       loraTargets(
           "lora-targets",
           cl::desc(
-              "The modules to adapt (default: all linear layers but the head)"),
+              "The modules to adapt (default: all-linear, but for the head)"),
           cl::value_desc("name"), cl::CommaSeparated, cl::cat(getCategory())),
       quantize("quantize",
                cl::desc("How frozen linear layers are stored: none (default), "

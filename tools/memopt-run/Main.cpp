@@ -77,7 +77,7 @@ void runRank(const Options &options, memopt_job job, Session &session) {
       lockOutputFolder(options.out);
     return train(options, job, session.get(), data.get(), evalData.get());
   }
-  const std::string path = options.out / "predictions.safetensors";
+  const std::string path = options.out / kPredictions;
   check(memopt_predict(session.get(), data.get(), path.c_str()));
   std::clog << "wrote " << path << "\n";
 }
@@ -101,7 +101,8 @@ int runProgram(Options options) {
     const memopt_options settings = settingsOf(options);
     check(memopt_merge_adapter(options.program.c_str(), &settings,
                                options.out.c_str()));
-    std::clog << "wrote " << (options.out / kWeights).string() << "\n";
+    if (options.out != "-")
+      std::clog << "wrote " << (options.out / kWeights).string() << "\n";
     return MEMOPT_OK;
   }
   memopt_job job = MEMOPT_INIT(memopt_job);

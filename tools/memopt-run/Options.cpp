@@ -86,6 +86,9 @@ std::variant<Options, int> parseOptions(int argc, char **argv) {
   app.add_flag("--predict", options.predict,
                "Only write the model's outputs for --data")
       ->excludes(resume);
+  app.add_flag("--predict-eval", options.predictEval,
+               "After training, write the model's outputs for --eval-data")
+      ->needs("--eval-data");
   app.add_flag(
          "--merge", options.merge,
          "Only add --adapter to the weights, as a transformers checkpoint")

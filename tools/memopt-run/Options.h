@@ -33,6 +33,7 @@ struct Options {
   int64_t saveEvery = 0;
   bool resume = false;
   bool predict = false;
+  bool predictEval = false;
   bool merge = false;
   bool check = false;
   bool profile = false;

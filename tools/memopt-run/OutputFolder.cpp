@@ -2,7 +2,9 @@
 
 #include "format/Error.h"
 
+#include <algorithm>
 #include <fcntl.h>
+#include <fstream>
 #include <sys/file.h>
 
 namespace memopt::run {
@@ -23,6 +25,24 @@ void checkOutputFolder(const Options &options) {
                            "pytorch_model.bin.index.json"})
     if (exists(options.out / name))
       fail(options.out, " already holds ", name, "; give another --out");
+  if (options.merge && exists(options.out / "config.json"))
+    fail(options.out, " already holds config.json; give another --out");
+}
+
+void refuseToRewind(const std::filesystem::path &folder,
+                    int64_t checkpointSteps, int64_t totalSteps) {
+  const std::filesystem::path metrics = folder / "metrics.jsonl";
+  std::ifstream lines(metrics);
+  const int64_t logged = std::count(std::istreambuf_iterator<char>(lines),
+                                    std::istreambuf_iterator<char>(), '\n');
+  // Later steps beside an older result are from a longer run that was killed.
+  for (const char *result : {kWeights, kAdapter})
+    if (logged > checkpointSteps && exists(folder / result) &&
+        (logged >= totalSteps ||
+         last_write_time(folder / result) > last_write_time(metrics)))
+      fail("the run in ", folder, " is finished, at step ", logged,
+           "; its checkpoint is of step ", checkpointSteps,
+           ", so train on from its result, into another --out");
 }
 
 /// A file system without locks goes unguarded.

@@ -6,12 +6,17 @@
 
 namespace memopt::run {
 
-/// Whether Ctrl-C or SIGTERM has come since catchStopSignals.
+/// Whether Ctrl-C, SIGTERM, a hang-up or a closed pipe has come since
+/// catchStopSignals.
 inline std::atomic<bool> isAskedToStop = false;
 
 inline void catchStopSignals() {
-  for (const int number : {SIGINT, SIGTERM})
-    std::signal(number, [](int) { isAskedToStop = true; });
+  const auto ask = [](int) { isAskedToStop = true; };
+  for (const int number : {SIGINT, SIGTERM, SIGPIPE})
+    std::signal(number, ask);
+  // Under nohup, a run outlives its terminal.
+  if (std::signal(SIGHUP, SIG_IGN) != SIG_IGN)
+    std::signal(SIGHUP, ask);
 }
 
 } // namespace memopt::run

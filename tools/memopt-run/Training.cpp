@@ -37,6 +37,11 @@ void runSteps(const Options &options, int64_t rank, memopt_session *session,
           ? options.steps
           : checkedProduct(std::max<int64_t>(options.epochs, 1), epochSteps);
 
+  if (options.resume && rank == 0)
+    refuseToRewind(options.out, start.steps_done, total);
+  if (start.steps_done >= total)
+    std::clog << "the run is finished, at step " << start.steps_done << "\n";
+
   MetricsFile metrics(
       options.out /
           concat("metrics", rank == 0 ? "" : concat(".rank-", rank), ".jsonl"),
@@ -64,8 +69,10 @@ void runSteps(const Options &options, int64_t rank, memopt_session *session,
     metrics.append(record);
     monitor.observe(record);
     const bool stops = record.result.stops && done < total;
-    if (stops || (options.saveEvery > 0 &&
-                  (done % options.saveEvery == 0 || done == total)))
+    // No checkpoint may be left that is older than the result.
+    const bool hasCheckpoint = options.resume || options.saveEvery > 0;
+    if (stops || (hasCheckpoint && done == total) ||
+        (options.saveEvery > 0 && done % options.saveEvery == 0))
       check(
           memopt_save_checkpoint(session, (options.out / kCheckpoint).c_str()));
     if (stops) {
@@ -107,6 +114,9 @@ void train(const Options &options, const memopt_job &job,
   const int64_t firstStep = infoOf(session).steps_done;
   try {
     runSteps(options, job.rank, session, data, evalData);
+    if (options.predictEval)
+      check(memopt_predict(session, evalData,
+                           (options.out / kPredictions).c_str()));
     saveResult(options, session);
   } catch (const Stopped &) {
     throw;

@@ -185,8 +185,9 @@ MEMOPT_API memopt_status memopt_load_checkpoint(memopt_session *session,
                                                 const char *path);
 
 /* Adds the adapter that the options name to their weights, and writes a plain
- * transformers checkpoint into a folder. This needs no session and no GPU. It
- * fails if a weight would have to be made up. */
+ * transformers checkpoint into a folder; for "-", only its tensors, to the pipe
+ * on standard output. This needs no session and no GPU. It fails if a weight
+ * would have to be made up. */
 MEMOPT_API memopt_status memopt_merge_adapter(const char *program,
                                               const memopt_options *options,
                                               const char *folder);
