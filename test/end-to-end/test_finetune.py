@@ -183,10 +183,11 @@ def test_plan_and_export_need_only_a_config(capfd, tmp_path):
     [
         ({"a": ["x"], "b": ["y"]}, {}, "give --text-column: it is not clear among a, b"),
         ({"text": ["x"], "b": ["y"], "c": ["z"]}, {}, "give --label-column"),
-        ({"text": ["x", "y"], "reply": ["p", "q"]}, {}, "give --task"),
+        ({"text": ["x", "y"], "reply": ["p", "q"]}, {}, "give --label-column"),
+        ({"text": ["x", "y"], "response": ["p", "q"]}, {}, "give --task"),
         ({"text": ["x"]}, {"text_column": "Body"}, "has no column 'body'; it has text"),
         ({"text": ["x", None], "label": [0, 1]}, {}, "line 2: 'text' is missing"),
-        ({"text": ["x", "y"], "label": [0, float("nan")]}, {}, "line 2: 'label' is missing"),
+        ({"text": ["x", "y"], "label": [None, float("nan")]}, {}, "has no class"),
         ({"text": ["x", "y"], "label": ["a", "a "]}, {}, "has only one class"),
         (
             {"text": ["x", "y"], "label": ["a", "b"]},

@@ -8,9 +8,8 @@ import pytest
 import torch
 import transformers
 from memopt.data.tasks import Task
-from memopt.models.pretrained import Pretrained, find_length_limit
-from memopt.models.weights import find_weights
-from safetensors.torch import load_file
+from memopt.models.pretrained import Pretrained
+from memopt.models.weights import Weights
 
 from bases import INTENTS, QUICK, WORDS, change_config, pickle_weights, write_intents, write_jsonl
 
@@ -24,8 +23,8 @@ def base(bert, tmp_path):
 
 def load_weights(folder, task=Task.CLASSIFICATION, classes=INTENTS, allows_pickle=False):
     source = Pretrained.configure(str(folder), task, 8, classes)
-    found = find_weights(source, 0, allows_pickle)
-    return load_file(found / "model.safetensors")
+    found = Weights(source, 0, allows_pickle)
+    return {name: found.read(name) for name in found.names}
 
 
 def assert_refused(base, message, **options):
@@ -79,7 +78,7 @@ def test_a_head_for_other_classes_is_replaced(base, capfd):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=5)
     model.save_pretrained(base)
     weights = load_weights(base)
-    assert weights["classifier.bias"].shape == (3,)
+    assert not any(name.startswith("classifier.") for name in weights)
     assert torch.equal(weights["bert.pooler.dense.weight"], model.bert.pooler.dense.weight)
     assert "warning" not in capfd.readouterr().err
 
@@ -123,8 +122,3 @@ def test_a_damaged_pickle_is_refused(base):
     pickle_weights(base)
     (base / "pytorch_model.bin").write_bytes((base / "pytorch_model.bin").read_bytes()[:1000])
     assert_refused(base, "cannot load the weights", allow_pickle=True)
-
-
-def test_a_config_without_a_length_leaves_the_tokenizers(bert):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(bert)
-    assert find_length_limit(transformers.XLNetConfig(), tokenizer) == 512

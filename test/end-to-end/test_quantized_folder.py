@@ -7,17 +7,30 @@ import pytest
 import torch
 import transformers
 
-from bases import QUICK, WORDS, change_config, pickle_weights, write_intents, write_jsonl
+from bases import (
+    ENCODER,
+    QUICK,
+    SMALL,
+    WORDS,
+    change_config,
+    pickle_weights,
+    save_base,
+    write_intents,
+    write_jsonl,
+)
 
 pytestmark = pytest.mark.usefixtures("cache")
 
 
 @pytest.fixture
-def base(bert, tmp_path):
+def base(tmp_path):
     pytest.importorskip("bitsandbytes")
-    folder = shutil.copytree(bert, tmp_path / "base")
+    # With AVX-512, bitsandbytes misdecodes rows that are narrower than its blocks.
+    config = transformers.BertConfig(intermediate_size=128, **SMALL | {"hidden_size": 128})
+    plain = save_base(tmp_path / "plain", transformers.AutoModel, config, ENCODER)
+    folder = shutil.copytree(plain, tmp_path / "base")
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    model = transformers.AutoModel.from_pretrained(bert, quantization_config=nf4, device_map="cpu")
+    model = transformers.AutoModel.from_pretrained(plain, quantization_config=nf4, device_map="cpu")
     model.save_pretrained(folder)
     return folder
 

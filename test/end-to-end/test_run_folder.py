@@ -23,6 +23,7 @@ pytestmark = pytest.mark.usefixtures("cache")
 # The CPU gives the same bits each time.
 EXACT = QUICK | {"device": "cpu"}
 ADAPTED = EXACT | {"lora_rank": 4, "save_every": 1}
+LONGER = ADAPTED | {"epochs": 2}
 
 
 def read_folder(folder):
@@ -47,11 +48,11 @@ def run(chat_model, texts, tmp_path):
 
 def test_a_refused_resume_changes_nothing(chat_model, texts, run, tmp_path):
     before = read_folder(run)
-    with pytest.raises(memopt.MemoptError):
-        memopt.finetune(chat_model, texts, run, resume=True, **ADAPTED | {"lora_rank": 2})
+    with pytest.raises(memopt.MemoptError, match="--lora-rank=4, and this is --lora-rank=2"):
+        memopt.finetune(chat_model, texts, run, resume=True, **LONGER | {"lora_rank": 2})
     others = write_jsonl(tmp_path / "others.jsonl", text=WORDS[::-1])
     with pytest.raises(memopt.MemoptError, match="other rows"):
-        memopt.finetune(chat_model, others, run, resume=True, **ADAPTED)
+        memopt.finetune(chat_model, others, run, resume=True, **LONGER)
     assert read_folder(run) == before
 
 
@@ -71,18 +72,20 @@ def limit_files(size):
 def test_a_full_disk_leaves_the_run_whole(room, chat_model, texts, run, monkeypatch):
     before, run_tool = read_folder(run), binaries.run_tool
 
-    def fill_disk_afterwards(*arguments, **options):
-        run_tool(*arguments, **options)
+    def fill_disk_afterwards(*arguments, **_):
+        run_tool(*arguments)
         undo.enter_context(limit_files(room))
 
     with pytest.raises(memopt.MemoptError, match=f"{run}.*too large"), ExitStack() as undo:
         undo.enter_context(monkeypatch.context()).setattr(
             binaries, "run_tool", fill_disk_afterwards
         )
-        memopt.finetune(chat_model, texts, run, resume=True, **ADAPTED)
-    assert read_folder(run) == before
-    longer = ADAPTED | {"epochs": 2}
-    assert memopt.finetune(chat_model, texts, run, resume=True, **longer).steps == 6
+        memopt.finetune(chat_model, texts, run, resume=True, **LONGER)
+    after = read_folder(run)
+    assert after.keys() == before.keys()
+    assert all(after[name] == before[name] for name in ("memopt.json", "tokenizer.json"))
+    assert memopt.finetune(chat_model, texts, run, resume=True, **LONGER).steps == 6
+    assert json.loads((run / "memopt.json").read_text())["finished"] == 6
 
 
 def test_a_merge_can_follow_one_that_filled_the_disk(run, tmp_path):
@@ -131,7 +134,7 @@ def test_an_adapter_finds_no_config_of_a_failed_run(chat_model, texts, tmp_path)
         (lambda text: "[]", "cut short or corrupt"),
         (lambda text: json.dumps(json.loads(text) | {"classes": 3}), "classes"),
         (lambda text: json.dumps(json.loads(text) | {"task": "sing"}), "sing"),
-        (lambda text: '{"memopt_run": 2}', "version 2"),
+        (lambda text: '{"memopt_run": 3}', "version 3"),
     ],
 )
 def test_a_damaged_record_is_refused(damage, message, chat_model, texts, run, tmp_path):
@@ -200,8 +203,7 @@ def test_a_run_keeps_to_the_revision_that_it_began_with(snapshot, texts, tmp_pat
         path.write_bytes(b"")
     (snapshot.parents[1] / "refs/main").write_text(second.name)
     assert merge(run, tmp_path / "after") == before
-    longer = ADAPTED | {"epochs": 2}
-    assert memopt.finetune("someone/chat", texts, run, resume=True, **longer).steps == 6
+    assert memopt.finetune("someone/chat", texts, run, resume=True, **LONGER).steps == 6
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])

@@ -1,9 +1,15 @@
 """Each way of saving a table gives the clean file's rows, or a message with the cause and line."""
 
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
+import random
+import zipfile
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -33,18 +39,36 @@ def parquet(columns):
     return data.getvalue()
 
 
+def workbook(**sheets):
+    book, data = openpyxl.Workbook(write_only=True), io.BytesIO()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(data)
+    return data.getvalue()
+
+
+def archive(*names):
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as packed:
+        for name in names:
+            packed.writestr(name, CSV)
+    return data.getvalue()
+
+
 @pytest.fixture
 def read(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def write_and_read(name, content, expected=EXPECTED):
+    def write_and_read(name, content, expected=EXPECTED, encoding=None):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_table(name, expected)
+        return read_table(name, expected, encoding)
 
     return write_and_read
 
 
-CSV = delimited()
+CSV, GRID = delimited(), [["text", "label"], *ROWS]
 FORMS = {
     "clean.csv": CSV,
     "upper-case-suffix.CSV": CSV,
@@ -80,6 +104,14 @@ FORMS = {
     "list.jsonl": json.dumps(OBJECTS),
     "windows.jsonl": JSON_LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "letter-case.jsonl": JSON_LINES.replace('"text"', '"Text "', 1),
+    "split.json": json.dumps({"columns": ["text", "label"], "index": [0, 1, 2], "data": ROWS}),
+    "packed.csv.gz": gzip.compress(CSV.encode()),
+    "packed.jsonl.bz2": bz2.compress(JSON_LINES.encode()),
+    "packed.csv.XZ": lzma.compress(CSV.encode("utf-16")),
+    "packed.jsonl.zst": pyarrow.compress(JSON_LINES.encode(), "zstd", asbytes=True),
+    "packed.zip": archive("rows/train.csv", "__MACOSX/rows/._train.csv"),
+    "book.xlsx": workbook(rows=GRID),
+    "titled.xlsx": workbook(empty=[], rows=[[], ["Tickets"], [], *([None, *row] for row in GRID)]),
     "clean.parquet": parquet(CLEAN),
     "pandas.parquet": parquet({**CLEAN, "__index_level_0__": [4, 7, 9]}),
 }
@@ -95,7 +127,33 @@ def test_form_gives_the_clean_table(read, name, expected):
 
 LONG = "word, " * 100_000
 CHAT = [{"role": "user", "content": "hi"}]
+TAGGED = {"tokens": [["Ships", "to", "#"], ["Rome"]], "tags": [["O", "O", "B-X"], ["B-LOC"]]}
 VALUES = {
+    "tagged.txt": ("Ships O\nto O\n# B-X\n\n\nRome B-LOC", TAGGED),
+    "tagged.tsv": ("Ships\tO\nto\tO\n#\tB-X\n\nRome\tB-LOC\n", TAGGED),
+    "2003.txt": (
+        "-DOCSTART- -X- O\n\nShips NNS O\r\nto TO O \n# SYM B-X\n \nRome NNP B-LOC\n",
+        TAGGED,
+    ),
+    "numbered.iob2": ("# text = Ships\n1\tShips\tO\n2\tto\tO\n3\t#\tB-X\n\n1\tRome\tB-LOC", TAGGED),
+    "universal.conllu": (
+        "# sent_id = 1\n"
+        + "".join(
+            f"{head}\t_\t_\t0\tx\t_\t_\n"
+            for head in ("1-2\tim\t_\t_", "1\tin\tin\tADP", "2\tdem\tder\tDET")
+        ),
+        {"tokens": [["in", "dem"]], "tags": [["ADP", "DET"]]},
+    ),
+    "two-words.txt": (
+        "so long\nthank you\n\nsee you",
+        {"text": ["so long", "thank you", "see you"]},
+    ),
+    "numbers.xlsx": (
+        workbook(notes=[["made in May"]], rows=[["text", "label"], [7, 1.0], [0.5, None]]),
+        {"text": ["7", "0.5"], "label": ["1", ""]},
+    ),
+    "bare-chats.jsonl": (f"{json.dumps(CHAT)}\n" * 2, {"messages": [CHAT, CHAT]}),
+    "unlike-objects.parquet": (parquet({"a": [{"b": 1}, {"c": 2}]}), {"a": [{"b": 1}, {"c": 2}]}),
     "long-field.csv": (f'text,label\n"{LONG}",a\n', {"text": [LONG], "label": ["a"]}),
     "spaced.csv": ('text, label\na, "b, c"\nd, e', {"text": ["a", "d"], "label": ["b, c", "e"]}),
     "spaced-name.csv": ("text, label\n a,b\n", {"text": [" a"], "label": ["b"]}),
@@ -170,7 +228,15 @@ REFUSALS = {
     "invalid.parquet": (CSV, ": is not valid Parquet"),
     "duplicate.parquet": (parquet({"a": [1], "A": [2]}), ": has 2 columns named 'a'"),
     "no-rows.parquet": (parquet({"a": []}), ": has no rows"),
-    "book.xlsx": (b"PK\3\4", ": is a spreadsheet; save it as CSV"),
+    "book.xlsx": (b"PK\3\4", ": is not a spreadsheet that can be read"),
+    "sheets.xlsx": (workbook(train=GRID, test=GRID), ": has several sheets (train, test)"),
+    "cut.csv.gz": (gzip.compress(CSV.encode())[:-12], ": cannot be unpacked"),
+    "plain.csv.xz": (CSV, ": cannot be unpacked"),
+    "two.zip": (archive("a.csv", "b.csv"), ": holds 2 files"),
+    "binary.csv": (random.Random(0).randbytes(2000), ": is binary"),
+    "cut-utf-8.csv": ("text\nОтличный товар\n".encode()[:-2], ", line 2: has bytes that are not"),
+    "too-short.csv": ("text\nżółć\n".encode("cp1250"), ": is not UTF-8, and too like several"),
+    "ragged.conll": ("Oslo B-LOC\nis\nfar O\n", ", line 2: has 1 fields"),
     "table.xml": ("<a/>", ": has an unknown format"),
 }
 
@@ -181,6 +247,42 @@ def test_refusal_names_the_file_the_line_and_the_cause(read, name):
     with pytest.raises(MemoptError) as refusal:
         read(name, content)
     assert str(refusal.value).startswith(name + message)
+
+
+SENTENCES = {
+    "cp1251": ["Посылка пришла вовремя и целой", "Чайник перестал работать через неделю"],
+    "gbk": ["包裹准时送到，完好无损", "水壶用了一个星期就坏了"],
+    "euc_kr": ["소포가 제시간에 무사히 도착했습니다", "주전자가 일주일 만에 고장났어요"],
+    "cp1250": ["Zásilka přišla včas a v pořádku", "Konvice přestala po týdnu fungovat, špatné"],
+    "cp932": ["荷物は時間どおりに届きました", "やかんは一週間で壊れました"],
+    "cp1252": ["Le colis est arrivé à l\u2019heure", "La bouilloire a cessé de chauffer"],
+}
+
+
+@pytest.mark.parametrize("plain_rows", [0, 20_000])
+@pytest.mark.parametrize("encoding", SENTENCES)
+def test_a_legacy_encoding_is_found_and_shown(read, encoding, plain_rows, capsys):
+    texts = ["it came on time"] * plain_rows + SENTENCES[encoding] * 6
+    table = read("a.csv", "\n".join(["text", *texts]).encode(encoding))
+    assert table.columns == {"text": texts}
+    assert f"--encoding if this is garbled: {SENTENCES[encoding][0]}" in capsys.readouterr().err
+
+
+def test_an_encoding_can_be_given(read):
+    for encoding in ("cp1250", "utf-16-le"):
+        assert read("a.csv", "text\nżółć".encode(encoding), encoding=encoding).columns == {
+            "text": ["żółć"]
+        }
+    with pytest.raises(MemoptError, match="line 2: has bytes that are not ascii"):
+        read("a.csv", "text\nżółć", encoding="ascii")
+    with pytest.raises(MemoptError, match="--encoding takes a name such as"):
+        read("a.csv", CSV, encoding="base64")
+
+
+def test_unpacking_stops_at_its_limit(read, monkeypatch):
+    monkeypatch.setattr("memopt.data.files._MOST_UNPACKED_BYTES", 1000)
+    with pytest.raises(MemoptError, match="unpacks to more than"):
+        read("a.txt.gz", gzip.compress(b"a" * 1001))
 
 
 def test_missing_file_and_folder_are_refused(tmp_path):

@@ -1,5 +1,6 @@
 """Finds and runs the compiled tools."""
 
+import ctypes
 import importlib.util
 import os
 import shutil
@@ -7,13 +8,15 @@ import signal
 import subprocess
 import sysconfig
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import IO
 
 from memopt.errors import DoesNotFitError, MemoptError
 
 _DOES_NOT_FIT = 3
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 def find_tool(name: str) -> Path:
@@ -34,12 +37,33 @@ def _add_cuda_libraries() -> dict[str, str]:
     return {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [given, *folders]))}
 
 
+def _start(
+    name: str, arguments: Sequence[object], stdout: int | None = None
+) -> "subprocess.Popen[bytes]":
+    """The tool writes its own messages, and ends with this process, even if that is killed."""
+    line, prctl = [str(find_tool(name)), *map(str, arguments)], ctypes.CDLL(None).prctl
+    return subprocess.Popen(
+        line,
+        env=_add_cuda_libraries(),
+        stdout=stdout,
+        preexec_fn=lambda: prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL),
+    )
+
+
+def _check_status(name: str, status: int) -> None:
+    if status:
+        kind = DoesNotFitError if status == _DOES_NOT_FIT else MemoptError
+        ending = f"signal {-status}" if status < 0 else "the error above"
+        error = kind(f"memopt-{name} ended with {ending}")
+        error.is_reported = status > 0
+        raise error
+
+
 def run_tool(name: str, *arguments: object, meanwhile: Callable[[], None] = lambda: None) -> None:
-    """The tool writes its own messages. Ctrl-C and SIGTERM go to it, so that it can save."""
-    line = [str(find_tool(name)), *map(str, arguments)]
-    with subprocess.Popen(line, env=_add_cuda_libraries()) as process, ExitStack() as undo:
+    """Signals that ask for an end go to the tool, so that it can save."""
+    with _start(name, arguments) as process, ExitStack() as undo:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 earlier = signal.signal(number, lambda caught, _: process.send_signal(caught))
                 undo.callback(signal.signal, number, earlier)
         while process.returncode is None:
@@ -48,12 +72,20 @@ def run_tool(name: str, *arguments: object, meanwhile: Callable[[], None] = lamb
             except subprocess.TimeoutExpired:
                 meanwhile()
     meanwhile()
-    if status := process.returncode:
-        kind = DoesNotFitError if status == _DOES_NOT_FIT else MemoptError
-        ending = f"signal {-status}" if status < 0 else "the error above"
-        error = kind(f"memopt-{name} ended with {ending}")
-        error.is_reported = status > 0
-        raise error
+    _check_status(name, process.returncode)
+
+
+@contextmanager
+def read_from_tool(name: str, *arguments: object) -> Iterator[IO[bytes]]:
+    """Gives the tool's standard output. The reader raises EOFError if that ends too soon."""
+    with _start(name, arguments, subprocess.PIPE) as process:
+        assert process.stdout is not None
+        try:
+            yield process.stdout
+        except EOFError:
+            _check_status(name, process.wait())
+            raise
+    _check_status(name, process.returncode)
 
 
 def _query_gpus(field: str) -> list[str]:

@@ -1,7 +1,6 @@
 """The command `memopt`."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -12,18 +11,51 @@ import transformers
 from memopt import planning
 from memopt.data.tasks import Task
 from memopt.errors import DoesNotFitError, MemoptError
-from memopt.options import InputOptions, PlanOptions, RunOptions, listed
+from memopt.log import say
+from memopt.options import ADAPTER_RATE, InputOptions, PlanOptions, RunOptions, listed, spell_flag
 from memopt.training import finetuning, merging
 
 _HELP = {
-    "task": f"{', '.join(Task)}; inferred where that is clear",
-    "text_column": "one or several, with commas between",
-    "label_column": "the classes, or the text to produce",
+    "task": f"{', '.join(Task)} (default: inferred where that is clear)",
+    "text_column": "what the model reads: names with commas between (default: by their names)",
+    "label_column": "the classes, the scores or the text to produce (default: by its name)",
+    "classes": "the classes in order, with commas between (default: the head's or the data's)",
+    "encoding": "that of text files, such as cp1251 (default: detected)",
+    "chat_template": "a Jinja file to use and save (default: the tokenizer's template)",
     "batch_size": "rows in a step, on all GPUs together (default 8)",
     "max_length": "longer rows are truncated (default: what the model takes)",
     "budget": "the most that nvidia-smi may show, or min (default: what the card has free)",
-    "epochs": "default 3",
-    "seed": "default 42",
+    "host_budget": "the most pinned host memory for each GPU (default: the target's)",
+    "target": "a card's name, its profile, or cpu (default: this machine's GPU)",
+    "precision": "bf16, fp16 or fp32 for products (default: the target's best)",
+    "optimizer": "adamw, adamw8bit or sgd (default adamw)",
+    "no_clip": "do not clip gradients to norm 1, which saves most of their memory",
+    "loss": "cross-entropy or mse, for a module that gives logits (default: its own loss)",
+    "lora_rank": "train adapters of this rank (default: that of --adapter, or none)",
+    "lora_alpha": "adapters are scaled by this over the rank (default: the rank)",
+    "lora_dropout": "dropout on an adapter's input (default 0)",
+    "lora_targets": "the ends of the names of modules to adapt (default all-linear)",
+    "quantize": "int8, nf4 or auto for frozen weights (default none)",
+    "no_double_quant": "keep NF4's scales in fp32",
+    "train": "globs of the weights to train (default: all, or the adapters)",
+    "freeze": "globs of the weights not to train (default: none)",
+    "gpus": "how many share each batch (default 1)",
+    "sharding": "replicated, optimizer, gradients or parameters (default: as the budget needs)",
+    "report": "write the memory report to this .json or .html file",
+    "device": "cuda or cpu (default: cuda where there is a GPU)",
+    "steps": "steps in all, in place of --epochs",
+    "epochs": "passes over the data (default 3)",
+    "seed": "for dropout, shuffling and new weights (default 42)",
+    "no_shuffle": "take the rows in the file's order",
+    "lr": f"the peak learning rate (default 5e-5, and {ADAPTER_RATE:g} for adapters)",
+    "schedule": "linear, cosine or constant, after warm-up (default linear)",
+    "warmup": "steps over which the rate rises (default 0)",
+    "weight_decay": "for weights with two or more axes (default 0)",
+    "save_every": "steps between checkpoints (default: only when stopped)",
+    "resume": "go on from the checkpoint in --out, with that run's model, data and options",
+    "adapter": "a saved adapter to start from, with its rank, alpha and targets",
+    "rendezvous": "HOST:PORT at which rank 0 waits for the others (default: the launcher's)",
+    "check": "run slowly, in a way that exposes memory faults",
 }
 _GROUPS = {
     InputOptions: "inputs",
@@ -47,8 +79,7 @@ def _add_options(parser: argparse.ArgumentParser, *kinds: type) -> None:
                 how = {"action": "store_true"}
             elif annotation == Sequence[str]:
                 how = {"action": "extend", "type": listed}
-            flag = "--" + name.replace("_", "-")
-            group.add_argument(flag, default=argparse.SUPPRESS, help=_HELP.get(name), **how)
+            group.add_argument(spell_flag(name), default=argparse.SUPPRESS, help=_HELP[name], **how)
 
 
 def _find_version() -> str:
@@ -63,13 +94,17 @@ def _make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"memopt {_find_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def add_command(name: str, summary: str) -> argparse.ArgumentParser:
+    def add_command(name: str, summary: str, **how: Any) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary)
-        command.add_argument("model", help="a name on the Hugging Face Hub, or a folder")
+        command.add_argument("model", help="a name on the Hugging Face Hub, or a folder", **how)
         return command
 
-    finetune = add_command("finetune", "train a model on a table, for transformers to load")
-    finetune.add_argument("--data", required=True, help="CSV, TSV, JSON, JSON Lines or Parquet")
+    finetune = add_command(
+        "finetune", "train a model on a table, for transformers to load", nargs="?"
+    )
+    finetune.add_argument(
+        "--data", help="CSV, TSV, JSON, JSON Lines, Parquet, a spreadsheet, CoNLL or text"
+    )
     finetune.add_argument("--eval-data", help="rows to evaluate after each epoch")
     finetune.add_argument("--out", required=True, help="the output folder")
     finetune.add_argument("--tensorboard", action="store_true", help="log to OUT/tensorboard")
@@ -83,6 +118,7 @@ def _make_parser() -> argparse.ArgumentParser:
     merge.add_argument("run", help="the output folder of finetune")
     merge.add_argument("--out", required=True, help="the folder for the merged model")
     merge.add_argument("--base", help="the model that was trained, if it has moved")
+    merge.add_argument("--dtype", help="float32, bfloat16 or float16 (default: the base's)")
     for command in (finetune, merge):
         command.add_argument("--allow-pickle", action="store_true", help="load pytorch_model.bin")
     return parser
@@ -104,7 +140,7 @@ def main(words: Sequence[str] | None = None) -> int:
             actions[command](**given)
     except (MemoptError, OSError) as error:
         if not getattr(error, "is_reported", False):
-            print(f"error: {error}", file=sys.stderr)
+            say(f"error: {error}")
         return 3 if isinstance(error, DoesNotFitError) else 1
     except KeyboardInterrupt:
         return 1

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -15,6 +14,8 @@ import transformers
 from memopt import binaries, cache, sparse
 from memopt.errors import MemoptError
 from memopt.exporting import export
+from memopt.log import say
+from memopt.models.heads import COUNTED
 from memopt.models.pretrained import Pretrained
 from memopt.options import Options, PlanOptions, listed, spell_flags
 
@@ -27,10 +28,18 @@ class Shapes:
     lengths: list[int]
     # The inputs whose second axis is that length.
     varying: Collection[str]
+    # The inputs that hold real numbers, and not integers.
+    real: Collection[str] = ()
 
-
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    def make_batch(self) -> dict[str, torch.Tensor]:
+        return {
+            name: torch.full(
+                shape,
+                int(name != COUNTED),
+                dtype=torch.float32 if name in self.real else torch.long,
+            )
+            for name, shape in self.inputs.items()
+        }
 
 
 def choose_hardware(options: Options, needs_card: bool = True) -> Options:
@@ -52,7 +61,7 @@ def _stamp(*files: Path) -> list[tuple[int, int]]:
 
 def _export(model: Any, shapes: Shapes, folder: Path) -> None:
     """Falls back to the longest length where the model cannot be traced for any."""
-    batch = {name: torch.ones(shape, dtype=torch.long) for name, shape in shapes.inputs.items()}
+    batch = shapes.make_batch()
     attempts = [shapes.varying] * (len(shapes.lengths) > 1 and not sparse.is_sparse(model))
     say(f"exporting {type(model).__name__}")
     for varying in [*attempts, ()]:
@@ -91,8 +100,9 @@ def export_cached(source: Pretrained, model: Any, shapes: Shapes) -> list[str]:
 
 
 def spell_plan(source: Pretrained, model: Any, options: Options) -> list[str]:
-    """A new head trains beside the adapters."""
+    """A new head trains beside the adapters, and so does an embedding that has new tokens."""
     heads = [f"{name}.*" for name in source.list_new_modules(model)]
+    heads += source.list_grown(model) * source.trains_embedding
     trained = listed(options.get("train", [])) + heads * ("lora_rank" in options)
     return spell_flags({**options, "train": trained}, PlanOptions)
 

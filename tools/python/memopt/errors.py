@@ -20,6 +20,8 @@ def attempt(action: str) -> Iterator[None]:
     """For other libraries, which answer a bad file or a full disk with any kind of exception."""
     try:
         yield
+    except MemoptError:
+        raise
     except Exception as error:
         # A KeyError's message is only the key.
         cause = repr(error) if isinstance(error, KeyError) else error

@@ -1,7 +1,9 @@
 """The options of finetune and plan. Those of planning and running are the tools' own flags."""
 
+import os
 from collections.abc import Mapping, Sequence
-from typing import TypedDict
+from pathlib import Path
+from typing import Any, TypedDict, cast
 
 from memopt.errors import MemoptError
 
@@ -10,6 +12,9 @@ class InputOptions(TypedDict, total=False):
     task: str
     text_column: Sequence[str]
     label_column: str
+    classes: Sequence[str]
+    encoding: str
+    chat_template: str
     batch_size: int
     max_length: int
 
@@ -59,28 +64,51 @@ class Options(InputOptions, PlanOptions, RunOptions, total=False):
 
 # Those of the Hugging Face Trainer, where the tools have others or none.
 DEFAULTS: Options = {"batch_size": 8, "epochs": 3, "seed": 42}
-
-
-def check_options(options: Mapping[str, object], *kinds: type) -> None:
-    for name in options.keys() - {name for kind in kinds for name in kind.__annotations__}:
-        raise TypeError(f"there is no option '{name}'")
-    if not isinstance(size := options.get("batch_size", 1), int) or size < 1:
-        raise MemoptError(f"--batch-size is {size}, and must be 1 or more")
+# docs/lora.md has the measurements behind it.
+ADAPTER_RATE = 1e-3
+PATHS = ("adapter", "chat_template")
 
 
 def listed(value: str | Sequence[str]) -> list[str]:
-    return value.split(",") if isinstance(value, str) else list(value)
+    return value.split(",") if isinstance(value, str) else list(map(str, value))
+
+
+def _clean(name: str, value: Any) -> Any:
+    if name in PATHS or (name == "target" and Path(value).is_file()):
+        return os.path.abspath(value)  # noqa: PTH100
+    if Options.__annotations__[name] == Sequence[str]:
+        return listed(value)
+    # A number may be NumPy's.
+    return (
+        os.fspath(value)
+        if isinstance(value, os.PathLike)
+        else getattr(value, "item", lambda: value)()
+    )
+
+
+def clean_options(options: Mapping[str, object], *kinds: type) -> Options:
+    """In the form that a run records. An option that is None or False is as if left out."""
+    for name in options.keys() - {name for kind in kinds for name in kind.__annotations__}:
+        raise TypeError(f"there is no option '{name}'")
+    given = {n: _clean(n, v) for n, v in options.items() if v is not None and v is not False}
+    if not isinstance(size := given.get("batch_size", 1), int) or size < 1:
+        raise MemoptError(f"--batch-size is {size}, and must be 1 or more")
+    return cast(Options, given)
+
+
+def spell_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def spell_flags(options: Mapping[str, object], kind: type) -> list[str]:
     """The options that belong to `kind`, as a tool takes them."""
     flags = []
     for name in kind.__annotations__:
-        value, flag = options.get(name), "--" + name.replace("_", "-")
+        value, flag = options.get(name), spell_flag(name)
         if value is True:
             flags.append(flag)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, list):
             flags += [f"{flag}={item}" for item in value]
-        elif value is not None and value is not False:
+        elif value is not None:
             flags.append(f"{flag}={value}")
     return flags

@@ -9,10 +9,11 @@ from typing import Any, Unpack
 
 import torch
 
-from memopt import binaries, compiling, exporting
+from memopt import binaries, cache, compiling, exporting
 from memopt.data import preparing, tasks
-from memopt.models import pretrained
-from memopt.options import DEFAULTS, InputOptions, Options, PlanOptions, check_options, spell_flags
+from memopt.log import say
+from memopt.models import heads, pretrained
+from memopt.options import DEFAULTS, InputOptions, Options, PlanOptions, clean_options, spell_flags
 
 _USUAL_LENGTH = 512
 
@@ -23,14 +24,19 @@ def _describe(name: str, options: Options) -> tuple[pretrained.Pretrained, compi
     task = tasks.parse_task(options["task"]) if "task" in options else task
     length = options.get("max_length", min(_USUAL_LENGTH, pretrained.find_length_limit(config)))
     names = ["input_ids", "attention_mask", "labels"]
-    if task in {tasks.Task.CAUSAL_LM, tasks.Task.CHAT}:
+    if task.is_causal:
         names.remove("attention_mask")
-    inputs: dict[str, tuple[int, ...]] = dict.fromkeys(names, (options["batch_size"], length))
-    if task == tasks.Task.CLASSIFICATION:
-        inputs["labels"] = (options["batch_size"],)
-    classes = [str(index) for index in range(max(config.num_labels, 2))]
+    size = options["batch_size"]
+    inputs: dict[str, tuple[int, ...]] = dict.fromkeys(names, (size, length))
+    outputs = 1 if task == tasks.Task.REGRESSION else max(config.num_labels, 2)
+    classes = list(options.get("classes") or map(str, range(outputs)))
+    if task.has_scores:
+        inputs |= {"labels": (size, len(classes)), heads.COUNTED: (size,)}
+    elif task.labels_rows:
+        inputs["labels"] = (size,)
     source = pretrained.Pretrained.configure(name, task, length, classes)
-    return source, compiling.Shapes(inputs, [length], preparing.list_varying(task, names))
+    varying = preparing.list_varying(task, names)
+    return source, compiling.Shapes(inputs, [length], varying, ["labels"] * task.has_scores)
 
 
 def _plan(arguments: list[str], flags: list[str], work: Path, options: Options) -> dict[str, Any]:
@@ -53,9 +59,9 @@ def plan(
 
     It needs no GPU and no weights. Raises DoesNotFitError if the budget is too small.
     """
-    check_options(options, InputOptions, PlanOptions)
-    chosen = compiling.choose_hardware(DEFAULTS | options, needs_card=False)
-    with tempfile.TemporaryDirectory() as name:
+    given = clean_options(options, InputOptions, PlanOptions)
+    chosen = compiling.choose_hardware(DEFAULTS | given, needs_card=False)
+    with cache.in_use(), tempfile.TemporaryDirectory() as name:
         work = Path(name)
         if isinstance(model, str | os.PathLike):
             source, shapes = _describe(os.fspath(model), chosen)
@@ -68,9 +74,10 @@ def plan(
         return _plan([str(work / "model.onnx")], spell_flags(chosen, PlanOptions), work, chosen)
 
 
+@cache.in_use()
 def export_pretrained(name: str, path: Path, options: Options) -> None:
     """Writes a model by name for the tools, without its weights."""
     source, shapes = _describe(name, DEFAULTS | options)
     model = source.build_empty()
     path.write_bytes(Path(compiling.export_cached(source, model, shapes)[0]).read_bytes())
-    compiling.say(f"wrote {path}; memopt-run takes its weights with --weights")
+    say(f"wrote {path}; memopt-run takes its weights with --weights")

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 import transformers
 
-from memopt.data.encoding import IGNORED, Encoded
+from memopt.data.encoding import Encoded
+from memopt.data.labels import IGNORED
 
 Rows = dict[str, torch.Tensor]
 # The runtime takes a batch's bucket from this column.
@@ -21,7 +22,7 @@ def measure_longest(sets: list[Encoded], column: str) -> int:
     return max(len(row) for each in sets for row in each.columns[column])
 
 
-def pad(encoded: Encoded, widths: dict[str, int], pad_id: int) -> Rows:
+def pad(encoded: Encoded, widths: dict[str, int], pad_id: int, on_left: bool = False) -> Rows:
     """Labels are padded by position, so an end token that also pads stays a label."""
     rows = {LENGTH: torch.tensor([len(ids) for ids in encoded.columns["input_ids"]])}
     for name, column in encoded.columns.items():
@@ -31,8 +32,11 @@ def pad(encoded: Encoded, widths: dict[str, int], pad_id: int) -> Rows:
         fill = {"input_ids": pad_id, "labels": IGNORED}.get(name, 0)
         padded: np.ndarray = np.full((len(column), widths[name]), fill, dtype=np.int32)
         for index, row in enumerate(column):
-            padded[index, : len(row)] = row
+            start = widths[name] - len(row) if on_left else 0
+            padded[index, start : start + len(row)] = row
         rows[name] = torch.from_numpy(padded)
+    if on_left:
+        rows[LENGTH].fill_(widths["input_ids"])
     return rows
 
 

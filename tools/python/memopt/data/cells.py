@@ -1,75 +1,92 @@
-"""Reads a table's cells as the texts, lists, classes and messages that a task needs."""
+"""Reads a table's cells as the texts and lists that a task needs."""
 
+import ast
 import json
 import math
 import re
+import warnings
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from memopt.data.tables import Table
 from memopt.errors import MemoptError
+
+_PRINTED_PIECE = re.compile(
+    r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|,\s*dtype=[^)]*+|[\w.+-]++\(?|\S""", re.DOTALL
+)
+_UNPARSABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
 def refuse(table: Table, row: int, reason: str) -> NoReturn:
     raise MemoptError(f"{table.describe(row)}: {reason}")
 
 
-def read_texts(table: Table, column: str) -> list[str]:
-    for row, cell in enumerate(table.columns[column]):
-        if cell is None or (isinstance(cell, float) and math.isnan(cell)):
-            refuse(table, row, f"'{column}' is missing")
-        if not isinstance(cell, str | int | float):
-            refuse(table, row, f"'{column}' is not text")
-    return [str(cell) for cell in table.columns[column]]
+def is_missing(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
-def join_texts(table: Table, columns: list[str]) -> list[str]:
-    return ["\n".join(row) for row in zip(*(read_texts(table, c) for c in columns), strict=True)]
+def is_blank(cell: Any) -> bool:
+    return is_missing(cell) or (isinstance(cell, str) and not cell.strip())
 
 
-def _parse_list(cell: Any) -> Any:
-    """A CSV holds a list as JSON, or as words with spaces between."""
-    if not isinstance(cell, str):
-        return cell
-    try:
-        parsed = json.loads(cell)
-    except ValueError:
-        return cell.split()
-    return parsed if isinstance(parsed, list) else cell.split()
+def list_filled(table: Table, column: str) -> list[Any]:
+    return [cell for cell in table.columns[column] if not is_blank(cell)]
+
+
+def _parse_printed(text: str) -> Any:
+    """As Python or NumPy prints a value. NumPy has no commas, and names its types."""
+    pieces = ["("]
+    for piece in _PRINTED_PIECE.findall(text):
+        if piece.startswith(",") and piece != ",":
+            continue
+        piece = "(" if piece.endswith("(") else {"nan": "None"}.get(piece, piece)
+        if pieces[-1] not in {*"[({,:"} and piece not in {*"])},:"}:
+            pieces.append(",")
+        pieces.append(piece)
+    with warnings.catch_warnings(action="ignore"):
+        return ast.literal_eval("".join(pieces[1:]))
+
+
+def parse_nested(cell: Any) -> Any:
+    """The list or object that a CSV's cell spells, or else the cell."""
+    if isinstance(cell, str) and (text := cell.strip())[:1] + text[-1:] in ("[]", "{}"):
+        for parse in (json.loads, _parse_printed):
+            with suppress(*_UNPARSABLE):
+                if isinstance(parsed := parse(text), list | dict):
+                    return parsed
+    return cell
+
+
+def parse_words(cell: Any) -> list[Any]:
+    """A list, or words with spaces between."""
+    parsed = parse_nested(cell)
+    return parsed if isinstance(parsed, list) else str(cell).split()
 
 
 def read_lists(table: Table, column: str) -> list[list[Any]]:
-    lists = [_parse_list(cell) for cell in table.columns[column]]
-    for row, cell in enumerate(lists):
-        if not isinstance(cell, list):
-            refuse(table, row, f"'{column}' is not a list")
+    lists = [[] if is_missing(cell) else parse_words(cell) for cell in table.columns[column]]
+    for row, items in enumerate(lists):
+        if ... in items:
+            refuse(table, row, f"'{column}' was cut short with ... when it was saved")
+        if any(isinstance(each, list | dict) for each in items):
+            refuse(table, row, f"'{column}' is not a list of words or numbers")
     return lists
 
 
-def read_classes(table: Table, column: str, per_word: bool) -> list[list[str]]:
-    """Each row's class names, of which there is one unless each word has its own."""
-    cells = (
-        read_lists(table, column) if per_word else [[text] for text in read_texts(table, column)]
-    )
-    names = [[str(name).strip() for name in cell] for cell in cells]
-    for row, cell in enumerate(names):
-        if "" in cell:
-            refuse(table, row, f"'{column}' is empty")
-    return names
+def read_texts(table: Table, column: str) -> list[str]:
+    """A missing text is empty."""
+    texts = []
+    for row, cell in enumerate(table.columns[column]):
+        if column == "tokens" and isinstance(cell, list):
+            cell = " ".join(map(str, cell))
+        if isinstance(cell, list | dict | bytes):
+            refuse(table, row, f"'{column}' is not text")
+        texts.append("" if is_missing(cell) else str(cell))
+        if not texts[-1].isascii() and re.search("[\ud800-\udfff]", texts[-1]):
+            refuse(table, row, f"'{column}' has half of a character, such as a cut emoji")
+    return texts
 
 
-def sort_classes(names: set[str]) -> list[str]:
-    """Numbers sort as numbers, so that classes 0 to n keep their indices."""
-    are_numbers = all(re.fullmatch(r"-?\d+", name) for name in names)
-    return sorted(names, key=int) if are_numbers else sorted(names)
-
-
-def read_conversations(table: Table, column: str) -> list[list[dict[str, Any]]]:
-    conversations = read_lists(table, column)
-    for row, messages in enumerate(conversations):
-        if not all(
-            isinstance(each, dict) and {"role", "content"} <= set(each) for each in messages
-        ):
-            refuse(table, row, f"each item of '{column}' needs a role and a content")
-        if not any(each["role"] == "assistant" for each in messages[1:]):
-            refuse(table, row, "no assistant answers, so there is nothing to learn")
-    return conversations
+def join_texts(table: Table, columns: list[str]) -> list[str]:
+    rows = zip(*(read_texts(table, name) for name in columns), strict=True)
+    return ["\n".join(filter(str.strip, row)) for row in rows]

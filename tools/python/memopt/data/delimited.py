@@ -8,11 +8,11 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from memopt.errors import MemoptError
+from memopt.data.files import TableError
 
 _DELIMITERS = ",\t;|"
 # Text with a zero byte is refused earlier, so this splits nothing.
@@ -25,14 +25,7 @@ _UNLIKE_A_NAME = re.compile(r"[-+]?\d[\d.,]*|.*[.?!]|(\S+\s+){5}.*|[\[{].*", re.
 
 # The cells of each record, by the line on which it starts.
 _Records = dict[int, tuple[str, ...]]
-
-
-class TableError(MemoptError):
-    """A fault in a table, to which the caller adds the file's name."""
-
-    def __init__(self, cause: str, place: str = "") -> None:
-        super().__init__(cause)
-        self.place = place
+_Contents = tuple[dict[str, list[str]], list[str]]
 
 
 def normalize_name(name: str) -> str:
@@ -61,12 +54,15 @@ class _Line:
         return sum(bool(cell.strip()) for cell in self.cells)
 
 
+def _count_known(cells: list[str], expected: frozenset[str]) -> int:
+    return len(expected.intersection(map(normalize_name, cells)))
+
+
 def _split_line(number: int, line: str, delimiters: str, expected: frozenset[str]) -> _Line:
     splits = []
     for delimiter in delimiters:
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        recognized = len(expected.intersection(map(normalize_name, cells)))
-        splits.append(_Line(number, line, delimiter, cells, recognized))
+        splits.append(_Line(number, line, delimiter, cells, _count_known(cells, expected)))
     return max(splits, key=lambda split: (split.recognized, len(split.cells)))
 
 
@@ -74,26 +70,45 @@ def is_header_of_several_columns(line: str, expected: frozenset[str]) -> bool:
     return _split_line(1, line[:1000], _DELIMITERS, expected).recognized > 1
 
 
-def read_delimited(text: str, expected: frozenset[str]) -> tuple[dict[str, list[str]], list[str]]:
+def read_delimited(text: str, expected: frozenset[str]) -> _Contents:
     """The columns of text whose lines end in LF, and each row's line."""
     # The limit is the whole process's, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     delimiters = _DELIMITERS
     if declaration := _SEPARATOR_LINE.match(text):
         delimiters, text = declaration[1], text[declaration.end() :]
-    header = _find_header(text.split("\n"), delimiters, expected)
+    lines = enumerate(text.split("\n"), 1)
+    header = _find_header(_split_line(n, line, delimiters, expected) for n, line in lines)
     if header.delimiter == "\t" and len(header.cells) > 1 and '"' in text:
         records = _parse_tab_separated(text, header)
     else:
         records = _parse(text, header, quoted=True)
-    names = records.pop(header.number)
-    _check_is_header(names, records, header.number, expected)
-    return _gather_columns(names, records, header.number), [f"line {n}" for n in records]
+    return _name_columns(records, header.number, expected)
 
 
-def _find_header(lines: list[str], delimiters: str, expected: frozenset[str]) -> _Line:
-    splits = (_split_line(n, line, delimiters, expected) for n, line in enumerate(lines, 1))
-    top = list(islice((line for line in splits if line.filled), _LINES_SEARCHED_FOR_HEADER))
+def read_grid(rows: list[list[str]], expected: frozenset[str]) -> _Contents:
+    """The same for a sheet, whose cells are apart already."""
+    header = _find_header(
+        _Line(number, "", _NO_DELIMITER, cells, _count_known(cells, expected))
+        for number, cells in enumerate(rows, 1)
+    )
+    below = islice(enumerate(rows, 1), header.number - 1, None)
+    records = {number: tuple(cells) for number, cells in below if "".join(cells).strip()}
+    return _name_columns(records, header.number, expected)
+
+
+def has_known_names(rows: list[list[str]], expected: frozenset[str]) -> bool:
+    return any(_count_known(cells, expected) for cells in rows[:_LINES_SEARCHED_FOR_HEADER])
+
+
+def _name_columns(records: _Records, header: int, expected: frozenset[str]) -> _Contents:
+    names = records.pop(header)
+    _check_is_header(names, records, header, expected)
+    return _gather_columns(names, records, header), [f"line {number}" for number in records]
+
+
+def _find_header(lines: Iterable[_Line]) -> _Line:
+    top = list(islice((line for line in lines if line.filled), _LINES_SEARCHED_FOR_HEADER))
     if not top:
         raise TableError("is empty")
     header = max(top, key=lambda line: line.recognized)

@@ -1,16 +1,23 @@
 """Turns a table into token ids and labels, for each task."""
 
-from dataclasses import dataclass
+import datetime
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from memopt.data import cells
+from memopt.data import cells, chats, labels
+from memopt.data.jobs import Job, require_columns
+from memopt.data.labels import IGNORED
 from memopt.data.tables import Table
-from memopt.data.tasks import Job, Task, require_columns
+from memopt.data.tasks import Task
+from memopt.data.templates import RejectedChatError, Template
+from memopt.data.tokens import Tokenizer
 from memopt.errors import MemoptError
+from memopt.log import count, quote, say
 
-IGNORED = -100
-# The characters of a text that the loss is on.
-Spans = list[tuple[int, int]]
+NO_LABEL = "no label"
 
 
 @dataclass
@@ -19,144 +26,159 @@ class Encoded:
 
     columns: dict[str, list[Any]]
     truncated: int = 0
+    # The places of the table's rows that do not train, by what they have.
+    left_out: dict[str, list[str]] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Encoder:
     job: Job
-    tokenizer: Any
-    max_length: int
-    classes: list[str]
+    tokenizer: Tokenizer
+    classes: labels.Classes
+    today: datetime.datetime
+
+    @cached_property
+    def template(self) -> Template:
+        own = self.tokenizer.own
+        if not own.chat_template:
+            raise MemoptError(
+                f"{own.name_or_path} has no chat template; take an instruct model, give "
+                "--chat-template, or give prompts and completions as text"
+            )
+        return Template(own, self.today, self.tokenizer.max_length)
 
     def encode(self, table: Table) -> Encoded:
         require_columns(table, [*self.job.texts, self.job.label])
-        return {
-            Task.CLASSIFICATION: self._encode_classified,
+        targets = self._read_targets(table)
+        reasons = self._find_unusable(table, targets)
+        left_out: dict[str, list[str]] = {}
+        for row, reason in reasons.items():
+            left_out.setdefault(reason, []).append(table.places[row])
+        kept = [row for row in range(len(targets)) if row not in reasons]
+        if not kept:
+            raise MemoptError(f"every row of {table.path} has {' or '.join(left_out)}")
+        encoders: dict[Task, Callable[[Table, list[Any]], Encoded]] = {
             Task.TAGGING: self._encode_tagged,
             Task.MASKED_LM: self._encode_plain,
             Task.CAUSAL_LM: self._encode_continued,
             Task.CHAT: self._encode_chats,
             Task.SEQ2SEQ: self._encode_pairs,
-        }[self.job.task](table)
+        }
+        encode = encoders.get(self.job.task, self._encode_labelled)
+        encoded = encode(table.select(kept), [targets[row] for row in kept])
+        encoded.left_out = left_out
+        return encoded
 
-    def _tokenize(self, *texts: Any, **options: Any) -> tuple[Any, set[int]]:
-        """Also gives the rows that were too long."""
-        tokens = self.tokenizer(*texts, truncation=True, max_length=self.max_length, **options)
-        if tokens.encodings:
-            return tokens, {row for row, each in enumerate(tokens.encodings) if each.overflowing}
-        whole = self.tokenizer(*texts, verbose=False, **options)["input_ids"]
-        return tokens, {row for row, ids in enumerate(whole) if len(ids) > self.max_length}
+    def _read_targets(self, table: Table) -> list[Any]:
+        """None for a row that has none."""
+        task, label = self.job.task, self.job.label
+        if task == Task.CHAT:
+            read = chats.read_chats(table, self.job.texts, label)
+            return [chat if chat.answers else None for chat in read]
+        if label is None:
+            return cells.join_texts(table, self.job.texts)
+        if task == Task.REGRESSION:
+            return labels.read_scores(table, label)
+        if task.has_classes:
+            return labels.index_rows(table, label, task, self.classes)
+        return [text if text.strip() else None for text in cells.read_texts(table, label)]
 
-    def _index_classes(self, table: Table) -> list[list[int]]:
-        assert self.job.label is not None
-        rows = cells.read_classes(table, self.job.label, self.job.task == Task.TAGGING)
-        indices = {name: index for index, name in enumerate(self.classes)}
-        for row, names in enumerate(rows):
-            for name in set(names) - indices.keys():
-                cells.refuse(table, row, f"the training data has no label '{name}'")
-        return [[indices[name] for name in names] for names in rows]
+    def _find_unusable(self, table: Table, targets: list[Any]) -> dict[int, str]:
+        reasons = {}
+        for row, target in enumerate(targets):
+            texts = [table.columns[name][row] for name in self.job.texts]
+            if target is None:
+                reasons[row] = NO_LABEL if self.job.task.has_classes else "no answer"
+            elif all(map(cells.is_missing, texts)):
+                cells.refuse(table, row, f"'{self.job.texts[-1]}' is missing")
+            elif all(map(cells.is_blank, texts)):
+                reasons[row] = "no text"
+        return reasons
 
-    def _encode_classified(self, table: Table) -> Encoded:
+    def _encode_labelled(self, table: Table, targets: list[Any]) -> Encoded:
         *others, last = self.job.texts
-        first = [cells.join_texts(table, others)] if others else []
-        tokens, cut = self._tokenize(*first, cells.read_texts(table, last))
-        names = ["input_ids", "attention_mask", *["token_type_ids"] * bool(others)]
-        columns = {name: tokens[name] for name in names if name in tokens}
-        labels = [row[0] for row in self._index_classes(table)]
-        return Encoded(columns | {"labels": labels}, len(cut))
+        if others:
+            firsts = cells.join_texts(table, others)
+            columns, cut = self.tokenizer.encode_pairs(firsts, cells.read_texts(table, last))
+        else:
+            tokens, cut = self.tokenizer.encode(cells.read_texts(table, last))
+            columns = self._keep_inputs(tokens)
+        if self.job.task == Task.REGRESSION:
+            targets = [[score] for score in targets]
+        elif self.job.task == Task.MULTI_LABEL:
+            outputs = range(len(self.classes.names))
+            targets = [[float(index in row) for index in outputs] for row in targets]
+        else:
+            targets = [row[0] for row in targets]
+        return Encoded(columns | {"labels": targets}, len(cut))
 
-    def _encode_tagged(self, table: Table) -> Encoded:
+    def _encode_tagged(self, table: Table, targets: list[list[int]]) -> Encoded:
         """A word's label goes on its first token."""
         words = [list(map(str, row)) for row in cells.read_lists(table, self.job.texts[0])]
-        tokens, cut = self._tokenize(words, is_split_into_words=True)
-        labels = []
-        for row, tags in enumerate(self._index_classes(table)):
+        tokens, cut = self.tokenizer.encode(words, is_split_into_words=True)
+        marked = []
+        for row, tags in enumerate(targets):
             if len(tags) != len(words[row]):
                 cells.refuse(table, row, f"{len(words[row])} words have {len(tags)} labels")
             owners = tokens.word_ids(row)
-            labels.append(
+            marked.append(
                 [
                     IGNORED if word in (None, before) else tags[word]
                     for before, word in zip([None, *owners], owners, strict=False)
                 ]
             )
-        return Encoded(_keep_inputs(tokens) | {"labels": labels}, len(cut))
+        return Encoded(self._keep_inputs(tokens) | {"labels": marked}, len(cut))
 
-    def _encode_plain(self, table: Table) -> Encoded:
-        tokens, cut = self._tokenize(cells.join_texts(table, self.job.texts))
-        return Encoded(_keep_inputs(tokens), len(cut))
+    def _encode_plain(self, _: Table, texts: list[str]) -> Encoded:
+        tokens, cut = self.tokenizer.encode(texts)
+        return Encoded(self._keep_inputs(tokens), len(cut))
 
-    def _encode_pairs(self, table: Table) -> Encoded:
-        assert self.job.label is not None
-        sources, cut = self._tokenize(cells.join_texts(table, self.job.texts))
-        targets, also = self._tokenize(text_target=cells.read_texts(table, self.job.label))
-        return Encoded(_keep_inputs(sources) | {"labels": targets["input_ids"]}, len(cut | also))
+    def _encode_pairs(self, table: Table, answers: list[str]) -> Encoded:
+        sources, cut = self.tokenizer.encode(cells.join_texts(table, self.job.texts))
+        targets, also = self.tokenizer.encode(answers, side="text_target")
+        inputs = {name: sources[name] for name in ("input_ids", "attention_mask")}
+        return Encoded(inputs | {"labels": targets["input_ids"]}, len(cut | also))
 
-    def _encode_continued(self, table: Table) -> Encoded:
-        tokenizer, texts = self.tokenizer, cells.join_texts(table, self.job.texts)
-        starts = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
-        first, last = tokenizer.bos_token if starts else "", tokenizer.eos_token or ""
-        pairs = [("", text) for text in texts]
-        if self.job.label:
-            pairs = list(zip(texts, cells.read_texts(table, self.job.label), strict=True))
-        rows = []
-        for prompt, answer in pairs:
+    def _encode_continued(self, table: Table, answers: list[str]) -> Encoded:
+        tokenizer, rows = self.tokenizer, []
+        prompts = cells.join_texts(table, self.job.texts) if self.job.label else [""] * len(answers)
+        for prompt, answer in zip(prompts, answers, strict=True):
+            answer = tokenizer.drop_end(tokenizer.drop_start(answer), tokenizer.own.eos_token)
+            prompt = tokenizer.drop_start(prompt)
+            # A special token, as at the end of a template, parts the two already.
             touches = prompt[-1:].strip() and answer[:1].strip()
-            before = first + prompt + ("\n" if touches else "")
-            rows.append((before + answer + last, [(len(before), len(before + answer + last))]))
-        return self._encode_spans(rows)
+            if touches and not prompt.endswith(self._special_tokens):
+                prompt += "\n"
+            rows.append((prompt + answer, [(len(prompt), len(prompt + answer))]))
+        columns, cut = tokenizer.encode_spans(rows, are_framed=False)
+        return Encoded(columns, len(cut))
 
-    def _encode_chats(self, table: Table) -> Encoded:
-        if not self.tokenizer.chat_template:
-            raise MemoptError(
-                f"{self.tokenizer.name_or_path} has no chat template; "
-                "take an instruct model, or give prompts and completions"
+    @cached_property
+    def _special_tokens(self) -> tuple[str, ...]:
+        added = self.tokenizer.own.added_tokens_decoder.values()
+        return tuple(token.content for token in added if token.special)
+
+    def _encode_chats(self, table: Table, read: list[chats.Chat]) -> Encoded:
+        rows = []
+        for row, chat in enumerate(read):
+            try:
+                rows += self.template.split(chat)
+            except RejectedChatError as error:
+                cells.refuse(table, row, quote(str(error)))
+        if len(rows) > len(read):
+            say(
+                f"{table.path}: the template prints an answer anew once it is past, so "
+                f"{count(len(read), 'chat')} make {len(rows)} rows"
             )
-        if self.job.label is None:
-            chats = cells.read_conversations(table, self.job.texts[0])
-        else:
-            answers = cells.read_texts(table, self.job.label)
-            chats = [
-                [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
-                for asked, answer in zip(
-                    cells.join_texts(table, self.job.texts), answers, strict=True
+        holders = Counter(part for chat in read for part in chat.list_parts())
+        for part in self.template.dialect.list_omissions():
+            if holders[part]:
+                say(
+                    f"warning: the chat template leaves out the {part} of "
+                    f"{count(holders[part], 'chat')}; give one that has them with --chat-template"
                 )
-            ]
-        return self._encode_spans([self._render(table, *each) for each in enumerate(chats)])
+        columns, cut = self.tokenizer.encode_spans(rows, are_framed=True)
+        return Encoded(columns, len(cut))
 
-    def _render(self, table: Table, row: int, chat: list[dict[str, Any]]) -> tuple[str, Spans]:
-        def render(count: int, prompts: bool = False) -> str:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    chat[:count], tokenize=False, add_generation_prompt=prompts
-                )
-            )
-
-        text, spans = render(len(chat)), []
-        for turn, message in enumerate(chat):
-            if turn > 0 and message["role"] == "assistant":
-                before, through = render(turn, prompts=True), render(turn + 1)
-                if not (text.startswith(before) and text.startswith(through)):
-                    reason = "the chat template rewrites earlier turns; give each answer a row"
-                    cells.refuse(table, row, reason)
-                spans.append((len(before), len(through)))
-        return text, spans
-
-    def _encode_spans(self, rows: list[tuple[str, Spans]]) -> Encoded:
-        """Causality hides padding on the right, so there is no mask."""
-        texts = [text for text, _ in rows]
-        tokens, cut = self._tokenize(texts, add_special_tokens=False, return_offsets_mapping=True)
-        labels = [
-            [
-                token if any(start < end <= stop for start, stop in spans) else IGNORED
-                for token, (_, end) in zip(ids, offsets, strict=True)
-            ]
-            for ids, offsets, (_, spans) in zip(
-                tokens["input_ids"], tokens["offset_mapping"], rows, strict=True
-            )
-        ]
-        return Encoded({"input_ids": tokens["input_ids"], "labels": labels}, len(cut))
-
-
-def _keep_inputs(tokens: Any) -> dict[str, list[Any]]:
-    return {name: tokens[name] for name in ("input_ids", "attention_mask")}
+    def _keep_inputs(self, tokens: Any) -> dict[str, list[Any]]:
+        return {name: tokens[name] for name in self.tokenizer.list_inputs()}

@@ -1,17 +1,37 @@
 """From a model's name and tables to the tensors that the runtime reads."""
 
+import datetime
+import hashlib
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
-from memopt.compiling import Shapes, say
-from memopt.data import batching, cells, tasks
-from memopt.data.encoding import IGNORED, Encoded, Encoder
+import torch
+
+from memopt.compiling import Shapes
+from memopt.data import batching, columns, jobs, labels, summary
+from memopt.data.encoding import Encoded, Encoder
+from memopt.data.labels import IGNORED
 from memopt.data.tables import Table, read_table
-from memopt.data.tasks import Job, Task
+from memopt.data.tasks import Task
+from memopt.data.tokens import Tokenizer
 from memopt.errors import MemoptError
-from memopt.models import pretrained
-from memopt.options import Options
+from memopt.log import quote, say
+from memopt.models import heads, pretrained, tokenizers
+from memopt.options import Options, listed
+
+
+@dataclass(frozen=True)
+class Start:
+    """What an earlier run has settled: the one that is resumed, or that made the adapter."""
+
+    revision: str | None = None
+    classes: list[str] | None = None
+    vocabulary: int | None = None
+    # For templates that print it.
+    today: datetime.datetime = field(default_factory=datetime.datetime.now)
 
 
 @dataclass(frozen=True)
@@ -22,77 +42,147 @@ class Prepared:
     # The rows to train on, and then any to evaluate.
     sets: list[batching.Rows]
     epochs: int
+    # The SHA-256 of the cells that train.
+    fingerprint: str
+    # The token that ends an answer, where the user gave the template.
+    end_of_turn: int | None
 
 
 def list_varying(task: Task, names: list[str]) -> list[str]:
-    has_own_shape = task in {Task.CLASSIFICATION, Task.SEQ2SEQ}
-    return [name for name in names if name != "labels" or not has_own_shape]
+    has_own_shape = task.labels_rows or task == Task.SEQ2SEQ
+    return [name for name in names if name not in {"labels", heads.COUNTED} or not has_own_shape]
 
 
-def _list_classes(table: Table, job: Job) -> list[str]:
+def _choose_classes(
+    table: Table, job: jobs.Job, config: Any, options: Options, settled: list[str] | None
+) -> labels.Classes:
     if not job.task.has_classes or job.label is None:
-        return []
-    rows = cells.read_classes(table, job.label, job.task == Task.TAGGING)
-    classes = cells.sort_classes({name for row in rows for name in row})
-    if len(classes) < 2:
-        raise MemoptError(f"'{job.label}' of {table.path} has only one class")
-    return classes
+        return labels.Classes([])
+    if job.task == Task.REGRESSION:
+        return labels.Classes([job.label])
+    rows = labels.read_names(table, job.label, job.task)
+    found, given = (
+        labels.list_classes(rows),
+        [n.strip() for n in listed(options.get("classes", []))],
+    )
+    described = table.class_names.get(job.label)
+    names = given or (
+        described if described and labels.are_indices(found, len(described)) else found
+    )
+    head = heads.find_classes(config, job.task) or []
+    counts_to_head = labels.are_indices(names, len(head)) and str(len(head) - 1) in names
+    if settled:
+        names = settled
+    elif not given and names and (labels.are_among(names, head) or counts_to_head):
+        names = head
+    if len(names) < 2:
+        raise MemoptError(
+            f"'{job.label}' of {table.path} has {'only one' if names else 'no'} class"
+        )
+    if len(set(names)) < len(given):
+        raise MemoptError("--classes names a class twice")
+    are_numbered = labels.are_indices(found, len(names)) and not labels.are_among(found, names)
+    return labels.Classes(names, bool(given), are_numbered)
 
 
-def _report(table: Table, encoded: Encoded, limit: int) -> None:
-    rows = len(table.places)
-    cut = f", of which {encoded.truncated} are truncated to {limit} tokens"
-    say(f"{table.path}: {rows} rows{cut if encoded.truncated else ''}")
-    labels = encoded.columns.get("labels", [])
-    if empty := sum(isinstance(row, list) and set(row) <= {IGNORED} for row in labels):
-        if empty == rows:
-            raise MemoptError(f"no row of {table.path} has a label within --max-length={limit}")
-        say(f"warning: {empty} of them have no label left to learn from")
+def _drop_unlabelled(table: Table, encoded: Encoded, task: Task, limit: int) -> None:
+    """Truncation may have left a row nothing to learn from."""
+    if not task.is_causal and task != Task.TAGGING:
+        return
+    keeps = [set(row[task.is_causal :]) - {IGNORED} != set() for row in encoded.columns["labels"]]
+    if not any(keeps):
+        raise MemoptError(f"no row of {table.path} has a label within --max-length={limit}")
+    if lost := keeps.count(False):
+        encoded.columns = {name: [*compress(rows, keeps)] for name, rows in encoded.columns.items()}
+        encoded.truncated = max(encoded.truncated - lost, 0)
+        encoded.left_out[f"no label within --max-length={limit}"] = [""] * lost
+
+
+def _choose_limit(name: str, config: Any, tokenizer: Any, options: Options) -> tuple[int, int]:
+    """The length to truncate at, and the most that the model takes."""
+    most = pretrained.find_length_limit(config)
+    limit = options.get("max_length", min(most, tokenizer.model_max_length))
+    if not 2 < limit <= most:
+        raise MemoptError(f"--max-length is {limit}, and '{name}' takes 3 to {most} tokens")
+    return limit, most
+
+
+def _hash_cells(table: Table, job: jobs.Job) -> str:
+    digest = hashlib.sha256()
+    for row in zip(*(table.columns[name] for name in sorted(job.list_used(table))), strict=True):
+        digest.update(ascii(row).encode())
+    return digest.hexdigest()
+
+
+def _find_highest_token(task: Task, sets: list[batching.Rows], pad: int) -> int:
+    """Padding does not count, since nothing is learned from it."""
+    names = ["input_ids", *["labels"] * (not task.has_classes)]
+    return max(int(rows[n].masked_fill(rows[n] == pad, 0).max()) for rows in sets for n in names)
 
 
 def prepare(
-    name: str, paths: list[str | os.PathLike[str]], options: Options, revision: str | None = None
+    name: str, paths: Sequence[str | os.PathLike[str]], options: Options, start: Start | None = None
 ) -> Prepared:
-    texts, label = tasks.name_columns(options)
-    expected = [*tasks.KNOWN_COLUMNS, *texts, *([label] if label else [])]
-    tables = [read_table(path, expected) for path in paths]
-    config = pretrained.load_config(name, revision)
-    job = tasks.choose_job(tables[0], config, options)
-    say(f"{job.task} from {', '.join(job.texts)}" + (f" to {job.label}" if job.label else ""))
+    start = start or Start()
+    texts, label = jobs.name_columns(options)
+    expected = [*columns.KNOWN, *texts, *([label] if label else [])]
+    tables = [read_table(path, expected, options.get("encoding")) for path in paths]
+    config = pretrained.load_config(name, start.revision)
+    job = jobs.choose_job(tables[0], config, options)
+    task = job.task
+    for option, suits in {"chat_template": task == Task.CHAT, "classes": task.has_classes}.items():
+        if option in options and not suits:
+            raise MemoptError(f"--{option.replace('_', '-')} does not apply to the task {task}")
 
-    tokenizer = pretrained.load_tokenizer(name, job.task, revision)
-    most = pretrained.find_length_limit(config, tokenizer)
-    limit = options.get("max_length", most)
-    if not 2 < limit <= most:
-        raise MemoptError(f"--max-length is {limit}, and '{name}' takes 3 to {most} tokens")
-    classes = _list_classes(tables[0], job)
-    encoded = [Encoder(job, tokenizer, limit, classes).encode(table) for table in tables]
-    for table, each in zip(tables, encoded, strict=True):
-        _report(table, each, limit)
+    tokenizer = tokenizers.load(name, task, start.revision, options.get("chat_template"))
+    tokenizers.agree_on_padding(tokenizer, config, task)
+    summary.tell_job(tables[0], job, tokenizer)
+    limit, most = _choose_limit(name, config, tokenizer, options)
+    classes = _choose_classes(tables[0], job, config, options, start.classes)
+    encoder = Encoder(job, Tokenizer(tokenizer, limit), classes, start.today)
+    encoded = []
+    for table in tables:
+        encoded.append(encoder.encode(table))
+        _drop_unlabelled(table, encoded[-1], task, limit)
+        summary.tell_rows(table, task, encoded[-1], tokenizer, limit)
 
     def choose_width(column: str, multiple: int) -> int:
         return min(batching.round_up(batching.measure_longest(encoded, column), multiple), most)
 
     length = choose_width("input_ids", pretrained.find_length_multiple(config))
-    widths = dict.fromkeys(list_varying(job.task, list(encoded[0].columns)), length)
-    if job.task == Task.SEQ2SEQ:
+    widths = dict.fromkeys(list_varying(task, list(encoded[0].columns)), length)
+    if task == Task.SEQ2SEQ:
         widths["labels"] = choose_width("labels", 8)
-    sets = [batching.pad(each, widths, tokenizer.pad_token_id) for each in encoded]
+    on_left = task.labels_rows and tokenizer.padding_side == "left"
+    sets = [batching.pad(each, widths, tokenizer.pad_token_id, on_left) for each in encoded]
     epochs = options["epochs"]
-    if job.task == Task.MASKED_LM:
+    if task == Task.MASKED_LM:
         sets = [
             batching.mask_tokens(rows, tokenizer, options["seed"], copies)
             for rows, copies in zip(sets, (epochs, 1), strict=False)
         ]
         epochs = 1
+    if task.has_scores:
+        sets = [rows | {heads.COUNTED: torch.zeros_like(rows[batching.LENGTH])} for rows in sets]
 
     rows, size = sets[0], options["batch_size"]
+    if task.has_classes:
+        summary.tell_classes(tables[0], job, encoded[0], rows, classes)
+    summary.tell_example(task, rows, tokenizer, classes.names)
+    source = pretrained.Pretrained.configure(
+        name, task, length, classes.names, tokenizer, start.revision
+    )
+    highest = _find_highest_token(task, sets, tokenizer.pad_token_id)
+    source.grow_for(tokenizer, highest, start.vocabulary)
+    if task.has_classes and not start.classes and (old := heads.find_classes(config, task)):
+        verdict = "is replaced by a new one" if source.replaces_head else "is kept, in its order"
+        say(f"the head of '{name}', for {quote(', '.join(old))}, {verdict}")
+
     inputs = {key: (size, *rows[key].shape[1:]) for key in rows if key != batching.LENGTH}
     buckets = batching.choose_buckets(rows[batching.LENGTH], size, length)
+    shapes = Shapes(inputs, buckets, list_varying(task, list(inputs)), ["labels"] * task.has_scores)
+    ending = encoder.template.dialect.closing if "chat_template" in options else ""
+    end_of_turn = tokenizer.get_added_vocab().get(ending)
     return Prepared(
-        pretrained.Pretrained.configure(name, job.task, length, classes, tokenizer, revision),
-        tokenizer,
-        Shapes(inputs, buckets, list_varying(job.task, list(inputs))),
-        sets,
-        epochs,
+        source, tokenizer, shapes, sets, epochs, _hash_cells(tables[0], job), end_of_turn
     )

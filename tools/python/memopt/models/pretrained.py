@@ -9,17 +9,10 @@ from typing import Any
 import torch
 import transformers
 
-from memopt.data.tasks import Task
-from memopt.errors import MemoptError, attempt
-
-_HEADS = {
-    Task.CLASSIFICATION: "AutoModelForSequenceClassification",
-    Task.TAGGING: "AutoModelForTokenClassification",
-    Task.MASKED_LM: "AutoModelForMaskedLM",
-    Task.CAUSAL_LM: "AutoModelForCausalLM",
-    Task.CHAT: "AutoModelForCausalLM",
-    Task.SEQ2SEQ: "AutoModelForSeq2SeqLM",
-}
+from memopt.data.tasks import Task, is_decoder
+from memopt.errors import attempt
+from memopt.log import say
+from memopt.models import heads
 
 
 def load_config(name: str, revision: str | None = None) -> Any:
@@ -29,27 +22,35 @@ def load_config(name: str, revision: str | None = None) -> Any:
         )
 
 
-def load_tokenizer(name: str, task: Task | None = None, revision: str | None = None) -> Any:
-    # Byte-level tokenizers need this to take a text that is split into words.
-    options = {"add_prefix_space": True} if task == Task.TAGGING else {}
-    with attempt(f"load the tokenizer of '{name}'"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, revision=revision, trust_remote_code=False, **options
-        )
-    # Without its files, transformers makes one of special tokens and at most a space.
-    if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) < 2:
-        raise MemoptError(f"'{name}' has no tokenizer; save one beside its config.json")
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    if tokenizer.pad_token is None:
-        raise MemoptError(f"the tokenizer of '{name}' has neither a padding nor an end token")
-    return tokenizer
+def _count_skipped_positions(config: Any) -> int:
+    """RoBERTa and its kin count positions from just after the padding token's id."""
+    if (
+        getattr(config, "pad_token_id", None) is None
+        or config.is_encoder_decoder
+        or is_decoder(config)
+    ):
+        return 0
+    with attempt(f"build a model from the config of '{config.name_or_path}'"), torch.device("meta"):
+        model = transformers.AutoModel.from_config(copy.deepcopy(config), trust_remote_code=False)
+    return max(
+        (
+            module.padding_idx + 1
+            for name, module in model.named_modules()
+            if name.endswith("position_embeddings")
+            and getattr(module, "padding_idx", None) is not None
+            and module.num_embeddings == config.max_position_embeddings
+        ),
+        default=0,
+    )
 
 
-def find_length_limit(config: Any, tokenizer: Any = None) -> int:
-    limits = [getattr(tokenizer, "model_max_length", None), 2**31 - 1]
-    limits.append(getattr(config, "max_position_embeddings", None))
+def find_length_limit(config: Any) -> int:
+    """The most positions that the model has. One with relative positions has no limit."""
+    text = config.get_text_config()
+    names = ("max_position_embeddings", "max_encoder_position_embeddings")
     # Some configs write -1 for none.
-    return min(limit for limit in limits if limit and limit > 0)
+    limits = [limit for name in names if (limit := getattr(text, name, None)) and limit > 0]
+    return int(limits[0]) - _count_skipped_positions(text) if limits else 2**31 - 1
 
 
 def find_length_multiple(config: Any) -> int:
@@ -58,6 +59,14 @@ def find_length_multiple(config: Any) -> int:
         return int(config.block_size)
     window = getattr(config, "attention_window", 8)
     return int(max(window) if isinstance(window, list) else window)
+
+
+def _set_padding(config: Any, token: int | None) -> None:
+    """A decoder's classifier finds a row's last token by it, and a target is shifted with it."""
+    follows = token is not None and is_decoder(config)
+    for each in (config, config.get_text_config()):
+        if follows or getattr(each, "pad_token_id", None) is None:
+            each.pad_token_id = token or 0
 
 
 def _take_quantizer(config: Any) -> str | None:
@@ -76,8 +85,17 @@ class Pretrained:
     revision: str | None
     # The method that the checkpoint is quantized with.
     quantizer: str | None
+    # What the checkpoint's config says of its weights.
+    stored_dtype: torch.dtype | None = None
+    stored_architectures: list[str] | None = None
     # A sequence-to-sequence model that is two copies of an encoder.
     is_joined: bool = False
+    # Whether a head in the checkpoint would be for other classes.
+    replaces_head: bool = False
+    # The rows of the checkpoint's embedding, if the model has more.
+    stored_vocabulary: int | None = None
+    # Whether the data has tokens beyond those.
+    trains_embedding: bool = False
 
     @classmethod
     def configure(
@@ -93,18 +111,18 @@ class Pretrained:
         revision = None if Path(name).is_dir() else config._commit_hash
         with attempt(f"load the config of '{name}'"):
             quantizer = _take_quantizer(config)
-        if getattr(config, "pad_token_id", None) is None:
-            config.pad_token_id = tokenizer.pad_token_id if tokenizer else 0
-        if task.has_classes:
-            config.id2label = dict(enumerate(classes))
-            config.label2id = {label: index for index, label in enumerate(classes)}
-            config.problem_type = "single_label_classification"
+        if not task.is_causal:
+            _set_padding(config, tokenizer.pad_token_id if tokenizer else None)
+        replaces_head = task.has_classes and heads.set_classes(config, task, classes)
         # transformers would make this switch itself, in the middle of the export.
         is_sparse = getattr(config, "attention_type", None) == "block_sparse"
         if is_sparse and length <= (5 + 2 * config.num_random_blocks) * config.block_size:
             config.attention_type = "original_full"
         if task != Task.SEQ2SEQ or config.is_encoder_decoder:
-            return cls(name, task, config, revision, quantizer)
+            stored = (config.dtype, config.architectures)
+            return cls(
+                name, task, config, revision, quantizer, *stored, replaces_head=replaces_head
+            )
         decoder = copy.deepcopy(config)
         if is_sparse:
             decoder.attention_type = "original_full"
@@ -112,11 +130,35 @@ class Pretrained:
         joined.pad_token_id = config.pad_token_id
         joined.decoder_start_token_id = tokenizer.cls_token_id if tokenizer else 0
         joined.eos_token_id = tokenizer.sep_token_id if tokenizer else 0
-        return cls(name, task, joined, revision, quantizer, is_joined=True)
+        return cls(name, task, joined, revision, quantizer, config.dtype, is_joined=True)
 
     @property
     def head(self) -> Any:
-        return getattr(transformers, _HEADS[self.task])
+        return heads.find_auto_class(self.task)
+
+    def list_text_configs(self) -> list[Any]:
+        config = self.config
+        return [config.encoder, config.decoder] if self.is_joined else [config.get_text_config()]
+
+    @property
+    def vocabulary(self) -> int:
+        return int(self.list_text_configs()[0].vocab_size)
+
+    def resize(self, vocabulary: int) -> None:
+        if vocabulary != self.vocabulary:
+            self.stored_vocabulary = self.stored_vocabulary or self.vocabulary
+        for config in self.list_text_configs():
+            config.vocab_size = vocabulary
+
+    def grow_for(self, tokenizer: Any, highest_token: int, earlier_size: int | None) -> None:
+        """Only for tokens in use: some tokenizers ship with one that their model never takes."""
+        size = self.vocabulary
+        self.trains_embedding = 0 < size <= highest_token
+        if self.trains_embedding or 0 < size <= tokenizer.pad_token_id:
+            self.resize(max(tokenizer.get_vocab().values()) + 1)
+            say(f"the embedding grows from {size} to {self.vocabulary} rows, for the tokenizer")
+        elif earlier_size:
+            self.resize(max(size, earlier_size))
 
     def build_empty(self, untied: Collection[str] | None = None) -> Any:
         """`untied` names parameters that have values of their own, though the config ties them."""
@@ -130,6 +172,8 @@ class Pretrained:
                 own = torch.nn.Parameter(torch.empty_like(model.get_parameter(name)))
                 setattr(model.get_submodule(owner), leaf, own)
         self.config.architectures = [type(model).__name__]
+        if self.task.has_scores:
+            heads.attach_score_loss(model, self.task)
         return model
 
     def _guess_untied(self, model: Any) -> list[str]:
@@ -143,6 +187,9 @@ class Pretrained:
         return [f"{name}.weight" for name, module in model.named_modules() if module is head]
 
     def list_new_modules(self, model: Any) -> list[str]:
-        """The modules that the task puts on top of the checkpoint's model."""
-        owners = {name.partition(".")[0] for name, _ in model.named_parameters()}
-        return sorted(owners - {model.base_model_prefix}) if self.task.has_classes else []
+        return heads.list_new_modules(model) if self.task.has_classes else []
+
+    def list_grown(self, model: Any) -> list[str]:
+        """The parameters that have a row for each token, if there are more tokens."""
+        size = self.vocabulary if self.stored_vocabulary else -1
+        return [name for name, tensor in model.named_parameters() if size in tensor.shape]

@@ -1,6 +1,8 @@
-"""Finds a pretrained model's weights, in a form that the runtime reads."""
+"""Finds a pretrained model's weights, and maps them to its names for the runtime."""
 
+import copy
 import functools
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -13,19 +15,30 @@ import torch
 import transformers
 
 from memopt import cache
-from memopt.compiling import say
 from memopt.errors import MemoptError, attempt
+from memopt.log import say
+from memopt.models import heads, shards
+from memopt.models.checkpoints import Checkpoint
 from memopt.models.pretrained import Pretrained
-from memopt.training.folders import WEIGHTS
+from memopt.models.shards import WEIGHTS
 
-_SAFE_FILES = "model*.safetensors"
+# What a model has beside its weights, its config and what its tokenizer saves.
+COMPANIONS = (
+    *("generation_config.json", "*processor_config.json", "normalizer.json"),
+    *("spiece.model", "tokenizer.model", "sentencepiece*.model", "LICENSE*", "NOTICE*"),
+)
+_MAP = "weights.map"
 _UNQUANTIZED = "give the unquantized model, with --quantize"
 
 
-def _download(name: str, revision: str | None) -> Path:
-    files = [_SAFE_FILES, f"{WEIGHTS}.index.json"]
+def find_folder(source: Pretrained) -> Path:
+    if Path(source.name).is_dir():
+        return Path(source.name).resolve()
     fetch = functools.partial(
-        huggingface_hub.snapshot_download, name, revision=revision, allow_patterns=files
+        huggingface_hub.snapshot_download,
+        source.name,
+        revision=source.revision,
+        allow_patterns=["model*.safetensors", shards.INDEX, *COMPANIONS],
     )
     try:
         return Path(fetch())
@@ -33,49 +46,36 @@ def _download(name: str, revision: str | None) -> Path:
         # Given a commit, the library does not turn to its cache when the Hub is out of reach.
         with suppress(OSError):
             folder = Path(fetch(local_files_only=True))
-            if any(folder.glob(_SAFE_FILES)) or any(folder.glob("pytorch_model*.bin")):
+            if shards.has_weights(folder) or any(folder.glob("pytorch_model*.bin")):
                 return folder
-        raise MemoptError(f"cannot download '{name}': {error}") from error
-
-
-def _strip(name: str, model: Any) -> str:
-    name = name.removeprefix(f"{model.base_model_prefix}.")
-    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
-
-
-def _open_tensors(folder: Path, model: Any) -> dict[str, Any]:
-    """By stripped name. A tensor is read only when it is sliced."""
-    tensors: dict[str, Any] = {}
-    for path in folder.glob(_SAFE_FILES):
-        try:
-            file: Any = safetensors.safe_open(path, "pt")
-        except safetensors.SafetensorError as error:
-            raise MemoptError(f"{path} is cut short or corrupt: {error}") from error
-        tensors |= {_strip(key, model): file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-    return tensors
+        raise MemoptError(f"cannot download '{source.name}': {error}") from error
 
 
 def _list_new(source: Pretrained, model: Any) -> set[str]:
     """The parameters that a checkpoint of another task is bound to lack."""
-    heads = source.list_new_modules(model)
+    modules, pooler = source.list_new_modules(model), f"{model.base_model_prefix}.pooler."
     return {
         name
         for name, _ in model.named_parameters(remove_duplicate=False)
-        if name.partition(".")[0] in heads or _strip(name, model).startswith("pooler.")
+        if name.partition(".")[0] in modules or name.startswith(("pooler.", pooler))
     }
 
 
-def _find_misfits(folder: Path, source: Pretrained, model: Any) -> dict[str, str]:
-    """Why the runtime could not take each of these parameters from the files as they are."""
-    tensors, new = _open_tensors(folder, model), _list_new(source, model)
-    reasons, found = {}, set()
+def _describe_mismatch(stored: Any, expected: Any) -> str:
+    return f"has shape {list(stored)}, not {list(expected)}"
+
+
+def _find_misfits(checkpoint: Checkpoint, source: Pretrained, model: Any) -> dict[str, str]:
+    """Why the checkpoint cannot give each of these parameters."""
+    new, reasons, found = _list_new(source, model), {}, set()
     for name, weight in model.named_parameters(remove_duplicate=False):
-        stored = tensors.get(_strip(name, model))
+        stored = checkpoint.described.get(name)
         if stored is not None or name in new:
             found.add(weight)
-        # The runtime checks the shapes of quantized weights, which are packed.
-        if stored is not None and not source.quantizer and stored.get_shape() != [*weight.shape]:
-            reasons[name] = "has another shape"
+        # The runtime checks the shapes of quantized weights.
+        is_plain = name not in new and not checkpoint.is_packed(name)
+        if stored is not None and is_plain and stored.shape != weight.shape:
+            reasons[name] = _describe_mismatch(stored.shape, weight.shape)
     missing = (name for name, weight in model.named_parameters() if weight not in found)
     return reasons | dict.fromkeys(missing, "is missing")
 
@@ -87,16 +87,6 @@ def _refuse_made_up_body(source: Pretrained, model: Any, reasons: dict[str, str]
             raise MemoptError(
                 f"the weights of '{source.name}' do not match its config: '{name}' {reason}"
             )
-
-
-def _is_usable(folder: Path, source: Pretrained) -> bool:
-    """Whether the runtime can take the files as they are."""
-    model = source.build_empty(untied=())
-    misfits = _find_misfits(folder, source, model)
-    if source.quantizer:
-        _refuse_made_up_body(source, model, misfits)
-        return True
-    return not misfits
 
 
 def _load(source: Pretrained, head: Any, config: Any, is_safe: bool) -> tuple[Any, dict[str, str]]:
@@ -114,12 +104,13 @@ def _load(source: Pretrained, head: Any, config: Any, is_safe: bool) -> tuple[An
         )
     reasons = dict.fromkeys(report["missing_keys"], "is missing")
     for name, stored, expected in report["mismatched_keys"]:
-        reasons[name] = f"has shape {list(stored)}, not {list(expected)}"
+        reasons[name] = _describe_mismatch(stored, expected)
     made_up = reasons.keys() - _list_new(source, model)
     return model, {name: reasons[name] for name, _ in model.named_parameters() if name in made_up}
 
 
-def _convert(source: Pretrained, folder: Path, seed: int, is_safe: bool) -> None:
+def _complete(source: Pretrained, folder: Path, seed: int, is_safe: bool) -> None:
+    """Has transformers read a pickle, or make what the checkpoint lacks."""
     head, config = source.head, source.config
     if source.is_joined:
         head, config = transformers.AutoModel, config.encoder
@@ -131,48 +122,127 @@ def _convert(source: Pretrained, folder: Path, seed: int, is_safe: bool) -> None
             head, config = transformers.AutoModelForCausalLM, source.config.decoder
             decoder, _ = _load(source, head, config, is_safe)
             model = transformers.EncoderDecoderModel(source.config, model, decoder)
-    # Under the names that the model has now, which transformers may have changed.
     state, own = model.state_dict(), (*model.named_parameters(), *model.named_buffers())
     weights = {name: state[name].contiguous() for name, _ in own if name in state}
+    weights = transformers.core_model_loading.revert_weight_conversion(model, weights)
     with attempt(f"write to {folder}"):
+        weights = {name: each.contiguous() for name, each in weights.items()}
         safetensors.torch.save_file(weights, folder / WEIGHTS, {"random": ", ".join(made_up)})
 
 
-def find_weights(source: Pretrained, seed: int, allows_pickle: bool) -> Path:
-    """The checkpoint as it is, if the runtime can match its names; else a converted copy."""
-    name = source.name
-    if source.quantizer not in (None, "bitsandbytes"):
-        raise MemoptError(f"'{name}' is quantized with {source.quantizer}; {_UNQUANTIZED}")
-    folder = Path(name) if Path(name).is_dir() else _download(name, source.revision)
-    is_safe = any(folder.glob(_SAFE_FILES))
+def _stamp(folder: Path) -> tuple[str, list[tuple[str, int, int]]]:
+    files = [path for path in folder.glob("*") if path.suffix in {".safetensors", ".bin"}]
+    return os.fspath(folder), sorted(
+        (p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in files
+    )
+
+
+def _open_checkpoint(
+    source: Pretrained, folder: Path, seed: int, allows_pickle: bool
+) -> Checkpoint:
+    """The checkpoint as it is, if it has all that the model needs; else a completed copy."""
+    name, is_safe, model = source.name, shards.has_weights(folder), source.build_empty(untied=())
     if not is_safe and not allows_pickle:
         raise MemoptError(
             f"'{name}' has no safetensors weights; if it has them as a pickle that you"
             " trust, add --allow-pickle"
         )
-    if is_safe and not source.is_joined and _is_usable(folder, source):
-        return folder.resolve()
+    if is_safe and not source.is_joined:
+        checkpoint = Checkpoint(folder, model)
+        misfits = _find_misfits(checkpoint, source, model)
+        if source.quantizer:
+            _refuse_made_up_body(source, model, misfits)
+        if source.quantizer or not misfits:
+            return checkpoint
     if source.quantizer:
         goal = "joined to a decoder" if is_safe else "read from a pickle"
         raise MemoptError(f"'{name}' is quantized, so it cannot be {goal}; {_UNQUANTIZED}")
-    stamps = sorted((path.name, path.stat().st_mtime_ns) for path in folder.glob("*"))
-    key = (os.fspath(folder.resolve()), stamps, source.config.to_json_string(), source.task, seed)
-    converted = cache.fill("weights", key, lambda to: _convert(source, to, seed, is_safe))
-    with safetensors.safe_open(converted / WEIGHTS, "pt") as file:
+    key = (_stamp(folder), source.config.to_json_string(), source.task, seed, "as saved")
+    completed = cache.fill("weights", key, lambda to: _complete(source, to, seed, is_safe))
+    with safetensors.safe_open(completed / WEIGHTS, "pt") as file:
         if random := (file.metadata() or {}).get("random"):
             say(f"warning: '{name}' has no {source.task} head, so these are random: {random}")
-    return converted
+    return Checkpoint(completed, model)
 
 
-def list_untied(source: Pretrained, weights: Path) -> list[str]:
-    """As in transformers, a parameter that is stored with values of its own is not tied."""
-    model = source.build_empty(untied=())
-    tensors = _open_tensors(weights, model)
-    firsts: dict[torch.nn.Parameter, Any] = {}
-    untied = []
-    for name, weight in model.named_parameters(remove_duplicate=False):
-        if (stored := tensors.get(_strip(name, model))) is not None:
-            first = firsts.setdefault(weight, stored)
-            if first is not stored and not torch.equal(first[:], stored[:]):
-                untied.append(name)
-    return untied
+def _grow(stored: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """New tokens start at the mean of the others, so that they take no probability from them."""
+    axis = next(axis for axis, size in enumerate(shape) if size != stored.shape[axis])
+    total = sum(rows.sum(axis, True, dtype=torch.float32) for rows in stored.split(4096, axis))
+    mean = torch.as_tensor(total / stored.shape[axis]).to(stored.dtype)
+    added = mean.repeat_interleave(shape[axis] - stored.shape[axis], axis)
+    return torch.cat([stored, added], axis)
+
+
+class Weights:
+    """What a model starts from. None of it is copied, but for tensors that change their form."""
+
+    def __init__(self, source: Pretrained, seed: int, allows_pickle: bool = False) -> None:
+        if source.quantizer not in (None, "bitsandbytes"):
+            raise MemoptError(
+                f"'{source.name}' is quantized with {source.quantizer}; {_UNQUANTIZED}"
+            )
+        self.source, self.folder = source, find_folder(source)
+        stored = copy.deepcopy(source)
+        stored.resize(source.stored_vocabulary or source.vocabulary)
+        for config in stored.list_text_configs():
+            if (getattr(config, "pad_token_id", None) or 0) >= stored.vocabulary:
+                config.pad_token_id = None
+        self.checkpoint = _open_checkpoint(stored, self.folder, seed, allows_pickle)
+        self.model = source.build_empty(self._list_untied())
+        self._state = self.model.state_dict()
+        replaced = heads.list_class_parameters(self.model) if source.replaces_head else []
+        new = _list_new(source, self.model)
+        # The model's names for what it takes from the checkpoint.
+        self.names = [
+            name
+            for name in self.checkpoint.described
+            if name not in replaced
+            if name not in new or self.checkpoint.is_packed(name) or not self._changes_shape(name)
+        ]
+
+    def _changes_shape(self, name: str) -> bool:
+        return bool(self.checkpoint.described[name].shape != self._state[name].shape)
+
+    def _is_grown(self, name: str) -> bool:
+        has_grown = bool(self.source.stored_vocabulary) and not self.checkpoint.is_packed(name)
+        return has_grown and self._changes_shape(name)
+
+    def _list_untied(self) -> list[str]:
+        """As in transformers, a parameter that is stored with values of its own is not tied."""
+        firsts: dict[torch.nn.Parameter, str] = {}
+        untied, read = [], self.checkpoint.read
+        for name, weight in self.source.build_empty(()).named_parameters(remove_duplicate=False):
+            if name in self.checkpoint.described:
+                first = firsts.setdefault(weight, name)
+                if first != name and not torch.equal(read(first), read(name)):
+                    untied.append(name)
+        return untied
+
+    def read(self, name: str) -> torch.Tensor:
+        values = self.checkpoint.read(name)
+        return _grow(values, self._state[name].shape) if self._is_grown(name) else values
+
+    def _write_map(self, folder: Path) -> None:
+        checkpoint = self.checkpoint
+        files: dict[str, dict[str, str]] = {}
+        made = [name for name in self.names if name in checkpoint.fused or self._is_grown(name)]
+        for name in self.names:
+            if name not in made:
+                stored, stem = checkpoint.direct[name], name.removesuffix("weight")
+                parts = checkpoint.parts.get(stored.name, {})
+                for own, each in {name: stored, **{stem + n: p for n, p in parts.items()}}.items():
+                    files.setdefault(os.fspath(each.path), {})[own] = each.name
+        if made:
+            files[WEIGHTS] = {name: name for name in made}
+            forms = {name: self._state[name].to(checkpoint.described[name].dtype) for name in made}
+            with attempt(f"write to {folder}"), shards.write(folder, forms) as put:
+                for name in made:
+                    put(name, self.read(name))
+        (folder / _MAP).write_text(json.dumps({"name": self.source.name, "files": files}))
+
+    def find_map(self) -> Path:
+        """The file that memopt-run takes as --weights."""
+        shapes = [(name, self._state[name].shape) for name in self.names]
+        key = (self.source.name, _stamp(self.checkpoint.folder), shapes, transformers.__version__)
+        return cache.fill("maps", key, self._write_map) / _MAP

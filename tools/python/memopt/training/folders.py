@@ -1,33 +1,63 @@
-"""Guards a run's output folder against other runs, kills and a full disk."""
+"""Guards a run's output folder against other runs, kills, a full disk and memopt itself."""
 
 import fcntl
+import filecmp
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from memopt.errors import MemoptError
+import safetensors
 
-PROGRAM, CONFIG = "model.mopt", "config.json"
-WEIGHTS, ADAPTER = "model.safetensors", "adapter_model.safetensors"
-_CHECKPOINT, _SCRATCH = "checkpoint.safetensors", "memopt.partial"
-_OTHER_WEIGHTS = (f"{WEIGHTS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+from memopt.errors import MemoptError, attempt
+from memopt.models.shards import INDEX, WEIGHTS
+
+RECORD, PROGRAM, CONFIG, METRICS = "memopt.json", "model.mopt", "config.json", "metrics.jsonl"
+ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+CHECKPOINT, PREDICTIONS = "checkpoint.safetensors", "predictions.safetensors"
+# Where the adapter of a merged run lies.
+ADAPTER_FOLDER = "adapter"
+RESULTS = (WEIGHTS, ADAPTER)
+_SCRATCH = "memopt.partial"
+_OTHER_WEIGHTS = (INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+# What is written once training is under way, when it is too late to refuse.
+_WRITTEN_LATER = (CONFIG, METRICS, ADAPTER_CONFIG, PREDICTIONS, ADAPTER_FOLDER)
 
 
-def check(out: Path, resume: bool) -> None:
-    """What memopt-run would refuse, but before the export, and before anything is written."""
-    has_checkpoint = (out / _CHECKPOINT).exists()
-    if resume:
-        if not has_checkpoint:
-            raise MemoptError(f"{out} has no checkpoint to resume from")
-        return
-    if any((out / name).exists() for name in (WEIGHTS, ADAPTER, _CHECKPOINT)):
+def has_result(out: Path) -> bool:
+    return any((out / name).exists() for name in RESULTS)
+
+
+def count_saved_steps(out: Path) -> int | None:
+    if not (path := out / CHECKPOINT).exists():
+        return None
+    with attempt(f"read {path}"), safetensors.safe_open(path, "pt") as file:
+        return int(file.metadata()["steps_done"])
+
+
+def _refuse(out: Path, name: str) -> MemoptError:
+    return MemoptError(f"{out} already holds {name}; give another --out")
+
+
+def check_new(out: Path, own: Collection[str] | None = None) -> None:
+    """Before anything is written. `own` names the files of a run that failed there."""
+    has_checkpoint = (out / CHECKPOINT).exists()
+    if has_checkpoint or has_result(out):
         way = ", or continue it with --resume" if has_checkpoint else ""
         raise MemoptError(f"{out} already holds a run; give another --out{way}")
-    for name in _OTHER_WEIGHTS:
-        if (out / name).exists():
-            raise MemoptError(f"{out} already holds {name}; give another --out")
+    replaceable = () if own is None else (*own, METRICS, ADAPTER_CONFIG, PREDICTIONS)
+    for name in (*_OTHER_WEIGHTS, *_WRITTEN_LATER):
+        if (out / name).exists() and name not in replaceable:
+            raise _refuse(out, name)
+
+
+def refuse_to_overwrite(out: Path, new: Path, own: Collection[str] = ()) -> None:
+    for path in filter(Path.is_file, sorted(new.rglob("*"))):
+        name = path.relative_to(new)
+        is_foreign = (out / name).exists() and name.parts[0] not in own
+        if is_foreign and not filecmp.cmp(path, out / name, shallow=False):
+            raise _refuse(out, str(name))
 
 
 @contextmanager
@@ -46,13 +76,13 @@ def _lock(folder: Path, out: Path) -> Iterator[None]:
 
 
 @contextmanager
-def hold(out: Path, resume: bool) -> Iterator[None]:
+def hold(out: Path) -> Iterator[None]:
     """Keeps other runs out. memopt-run locks `out` itself, so this locks a folder in it."""
     (out / _SCRATCH).mkdir(parents=True, exist_ok=True)
     with _lock(out / _SCRATCH, out):
         try:
             with _lock(out, out):
-                check(out, resume)
+                pass
             yield
         finally:
             shutil.rmtree(out / _SCRATCH)
@@ -63,13 +93,17 @@ def replace_files(out: Path) -> Iterator[Path]:
     """Gives an empty folder, whose files go to the held `out` once all of them are on the disk."""
     new = out / _SCRATCH / "new"
     shutil.rmtree(new, ignore_errors=True)
-    new.mkdir()
-    yield new
-    files = sorted(filter(Path.is_file, new.rglob("*")))
-    for path in files:
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-    for path in files:
-        place = out / path.relative_to(new)
-        place.parent.mkdir(parents=True, exist_ok=True)
-        path.replace(place)
+    with attempt(f"write to {out}"):
+        new.mkdir()
+        yield new
+        # Weights come last, since a folder that has them counts as whole.
+        files = sorted(
+            filter(Path.is_file, new.rglob("*")), key=lambda p: (p.name in {WEIGHTS, INDEX}, p)
+        )
+        for path in files:
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        for path in files:
+            place = out / path.relative_to(new)
+            place.parent.mkdir(parents=True, exist_ok=True)
+            path.replace(place)

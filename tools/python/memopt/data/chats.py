@@ -1,0 +1,180 @@
+"""Reads chats in the layouts of OpenAI, ShareGPT and TRL into the one that transformers takes."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from memopt.data import cells, columns
+from memopt.data.tables import Table
+from memopt.log import quote
+
+Message = dict[str, Any]
+ASSISTANT = "assistant"
+_ROLES = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"), ASSISTANT),
+    **dict.fromkeys(("function", "observation", "function_response", "tool_response"), "tool"),
+}
+_CALLING_ROLES = {"function_call", "tool_call"}
+_NOT_FOR_THE_TEMPLATE = {"from", "value", "weight", "function_call", "refusal"}
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    # The places of the messages that the loss is on.
+    answers: list[int]
+    # For the template, such as `tools`.
+    variables: dict[str, Any]
+
+    def list_parts(self) -> list[str]:
+        """What it has that a template may leave out."""
+        roles = {message["role"] for message in self.messages}
+        holds = {
+            "system turns": "system" in roles,
+            "tools": "tools" in self.variables,
+            "tool calls": any("tool_calls" in message for message in self.messages),
+            "tool results": "tool" in roles,
+        }
+        return [part for part, is_held in holds.items() if is_held]
+
+
+def _read_role(message: Message) -> str:
+    role = str(message.get("role") or message.get("from") or "").strip().lower()
+    return _ROLES.get(role, role)
+
+
+def _read_content(content: Any, role: str) -> Any:
+    if isinstance(content, list) and all(
+        isinstance(part, dict) and "type" in part for part in content
+    ):
+        for part in content:
+            if not isinstance(part.get("text"), str):
+                raise ValueError(
+                    f"a message has a part of type '{part['type']}', which is not text"
+                )
+        # As vLLM joins them.
+        return "\n".join(part["text"] for part in content)
+    if isinstance(content, list | dict) and role != "tool":
+        raise ValueError("a message's content is not text")
+    return content if content is None or isinstance(content, list | dict) else str(content)
+
+
+def _read_call(call: Any) -> Message:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise ValueError("a tool call needs the name of a function")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        # OpenAI writes them as text, and servers parse that before a template sees it.
+        with suppress(ValueError):
+            arguments = json.loads(arguments)
+    named = {"id": call["id"]} if call.get("id") else {}
+    return named | {
+        "type": "function",
+        "function": {"name": function["name"], "arguments": arguments},
+    }
+
+
+def _as_list(value: Any, what: str) -> list[Any]:
+    value = cells.parse_nested(value)
+    if cells.is_blank(value):
+        return []
+    if not isinstance(value, list | dict):
+        raise ValueError(f"'{what}' is not a list")
+    return value if isinstance(value, list) else [value]
+
+
+def _read_message(given: Any) -> Message:
+    if not isinstance(given, dict) or not (role := _read_role(given)):
+        raise ValueError("each message needs a role and a content")
+    content = given.get("content", given.get("value"))
+    calls = given.get("tool_calls") or given.get("function_call")
+    if role in _CALLING_ROLES:
+        role, calls, content = ASSISTANT, content, None
+    elif content is None and not calls:
+        content = given.get("refusal")
+        if content is None:
+            raise ValueError("each message needs a role and a content")
+    kept = given.keys() - _NOT_FOR_THE_TEMPLATE - {"tool_calls"}
+    message = {key: value for key, value in given.items() if key in kept and value is not None}
+    message |= {"role": role, "content": _read_content(content, role)}
+    if calls := _as_list(calls, "tool_calls"):
+        message["tool_calls"] = list(map(_read_call, calls))
+    return message
+
+
+def _read_tool(tool: Any) -> Any:
+    if not isinstance(tool := cells.parse_nested(tool), dict):
+        raise ValueError("each tool must be an object that describes a function")
+    return tool if "type" in tool else {"type": "function", "function": tool}
+
+
+def _read_history(cell: Any) -> list[Any]:
+    """Messages, or pairs of a question and an answer."""
+    messages = []
+    for item in _as_list(cell, "history"):
+        if isinstance(item, list) and len(item) == 2:
+            messages += [
+                {"role": "user", "content": item[0]},
+                {"role": ASSISTANT, "content": item[1]},
+            ]
+        else:
+            messages.append(item)
+    return messages
+
+
+def _assemble(parts: dict[str, Any], asked: list[Any], answered: list[Any] | None) -> Chat:
+    """Where there is a completion, the loss is on that alone."""
+    given = [*_read_history(parts.get("history")), *asked, *(answered or [])]
+    system = "\n".join(str(parts[name]) for name in columns.SYSTEMS if name in parts)
+    messages = list(map(_read_message, given))
+    if system and messages and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+        given.insert(0, {})
+    first = 1 if answered is None else max(len(messages) - len(answered), 1)
+    answers = [
+        place
+        for place, message in enumerate(messages)
+        if place >= first and message["role"] == ASSISTANT
+        if given[place].get("weight") not in (0, "0")
+        if message.get("tool_calls") or message["content"].strip()
+    ]
+    variables = cells.parse_nested(parts.get("chat_template_kwargs", {}))
+    if not isinstance(variables, dict):
+        raise ValueError("'chat_template_kwargs' is not an object")
+    tools = _as_list(parts.get("tools", parts.get("functions")), "tools")
+    variables = variables | ({"tools": list(map(_read_tool, tools))} if tools else {})
+    return Chat(messages, answers, variables)
+
+
+def _read_turns(table: Table, names: list[str], role: str) -> list[Any]:
+    """For each row, a cell of messages."""
+    if len(names) == 1 and columns.holds_messages(table, names[0]):
+        return table.columns[names[0]]
+    return [[{"role": role, "content": text}] for text in cells.join_texts(table, names)]
+
+
+def read_chats(table: Table, texts: list[str], label: str | None) -> list[Chat]:
+    texts = [name for name in texts if name not in columns.SYSTEMS] or texts
+    questions = _read_turns(table, texts, "user")
+    answers = _read_turns(table, [label], ASSISTANT) if label else None
+    extras = [name for name in columns.CHAT_PARTS if name in table.columns and name not in texts]
+    chats = []
+    for row, asked in enumerate(questions):
+        parts = {name: table.columns[name][row] for name in extras}
+        parts = {name: cell for name, cell in parts.items() if not cells.is_blank(cell)}
+        try:
+            answered = _as_list(answers[row], str(label)) if answers else None
+            chats.append(_assemble(parts, _as_list(asked, texts[0]), answered))
+        except ValueError as error:
+            cells.refuse(table, row, quote(str(error)))
+    return chats
+
+
+def lacks_answer(table: Table, column: str) -> bool:
+    """Whether the first chat ends with a question."""
+    first = cells.parse_nested(next(iter(cells.list_filled(table, column)), None))
+    last = first[-1] if isinstance(first, list) and first else None
+    return isinstance(last, dict) and _read_role(last) == "user"

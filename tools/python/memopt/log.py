@@ -1,0 +1,21 @@
+"""What the package tells the user, on standard error."""
+
+import sys
+from contextlib import suppress
+
+
+def say(text: str) -> None:
+    # A closed pipe or terminal must not keep a run from saving.
+    with suppress(OSError):
+        print(text, file=sys.stderr, flush=True)
+
+
+def quote(text: str, longest: int = 300) -> str:
+    """A user's text as one line, which cannot steer a terminal."""
+    if len(text) > longest:
+        text = f"{text[: longest // 2]} … {text[-longest // 2 :]}"
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def count(number: int, thing: str) -> str:
+    return f"{number} {thing}{'s' * (number != 1)}"

@@ -1,0 +1,91 @@
+"""What an adapter's folder says: the options that it implies, and what PEFT needs to load it."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from memopt.data.tasks import Task
+from memopt.errors import MemoptError, attempt
+from memopt.models import shards
+from memopt.options import Options
+from memopt.training import folders, records
+
+_PREFIX, _FACTOR = "base_model.model.", ".lora_A.weight"
+# What a program cannot tell from its graph.
+_DESCRIBING = ("task_type", "revision", "use_rslora", "lora_alpha", "alpha_pattern")
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    with attempt(f"read the adapter in {folder}"):
+        return dict(json.loads((folder / folders.ADAPTER_CONFIG).read_bytes()))
+
+
+def infer_options(given: str) -> Options:
+    folder = Path(given)
+    if not (folder / folders.ADAPTER).exists() and (folder / folders.ADAPTER_FOLDER).is_dir():
+        folder /= folders.ADAPTER_FOLDER
+    config = _read_config(folder)
+    for key in ("use_dora", "rank_pattern", "alpha_pattern"):
+        if config.get(key):
+            raise MemoptError(
+                f"the adapter in {folder} has {key}; load it with PEFT, and give that model to"
+                " memopt.finetune"
+            )
+    with attempt(f"read the adapter in {folder}"):
+        names = [name.removeprefix(_PREFIX) for name in shards.open_file(folder / folders.ADAPTER)]
+        rank = int(config["r"])
+        options: Options = {
+            "adapter": str(folder),
+            "lora_rank": rank,
+            "lora_alpha": config["lora_alpha"]
+            * (math.sqrt(rank) if config.get("use_rslora") else 1.0),
+            "lora_dropout": float(config.get("lora_dropout") or 0),
+            "lora_targets": [n.removesuffix(_FACTOR) for n in names if n.endswith(_FACTOR)],
+        }
+        whole = [
+            name
+            for name in names
+            if any(
+                f".{name}".rpartition(".")[0].endswith(f".{each}")
+                for each in config.get("modules_to_save") or []
+            )
+        ]
+    return options | ({"train": whole} if whole else {})
+
+
+def find_run(adapter: str) -> records.Record | None:
+    """The record of the run that made an adapter, which has the order of its head's classes."""
+    folder = Path(adapter)
+    return records.read(folder.parent if folder.name == folders.ADAPTER_FOLDER else folder)
+
+
+def _amend(out: Path, fields: dict[str, Any]) -> None:
+    with folders.replace_files(out) as new:
+        text = json.dumps(_read_config(out) | fields, indent=2)
+        (new / folders.ADAPTER_CONFIG).write_text(text + "\n")
+
+
+def _name_task(task: Task) -> str | None:
+    if task.has_classes:
+        return "SEQ_CLS" if task.labels_rows else "TOKEN_CLS"
+    return "CAUSAL_LM" if task.is_causal else {Task.SEQ2SEQ: "SEQ_2_SEQ_LM"}.get(task)
+
+
+def describe_base(out: Path, record: records.Record, model: Any, start: str | None) -> None:
+    task = _name_task(Task(str(record.task)))
+    kind = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
+    fields = {"base_model_name_or_path": record.model, "revision": record.revision}
+    fields |= {"task_type": task}
+    config, scaling = _read_config(out), {}
+    if start and _read_config(Path(start)).get("use_rslora") and not config.get("use_rslora"):
+        alpha = round(config["lora_alpha"] / math.sqrt(config["r"]), 5)
+        scaling = {"use_rslora": True, "lora_alpha": alpha}
+    _amend(out, {**fields, "auto_mapping": None if task else kind, **scaling})
+
+
+def describe_as_wrapped(out: Path, model: Any) -> None:
+    """For a model that PEFT has wrapped."""
+    (own, *others) = model.peft_config.values()
+    if not others:
+        _amend(out, {name: getattr(own, name) for name in _DESCRIBING if hasattr(own, name)})

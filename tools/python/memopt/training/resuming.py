@@ -1,0 +1,111 @@
+"""Completes the command that resumes a run from the run's record, and names any difference."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from memopt.data.tasks import parse_task
+from memopt.errors import MemoptError
+from memopt.log import say
+from memopt.options import Options, spell_flag
+from memopt.training import folders
+from memopt.training.records import Record
+
+Data = str | os.PathLike[str] | Mapping[str, torch.Tensor]
+
+# These belong to one start, and not to the run.
+_NOT_KEPT = {"resume", "report", "rendezvous", "check"}
+# These change where and how fast the same model trains.
+_FREE = {"budget", "host_budget", "target", "device", "gpus", "sharding", "save_every"}
+_FREE |= {"tensorboard", "allow_pickle", "task", *_NOT_KEPT}
+# A checkpoint suits any value of these. The rows are compared by themselves.
+_ADJUSTABLE = {"steps", "epochs", "lr", "schedule", "warmup", "weight_decay", "precision"}
+_ADJUSTABLE |= {"batch_size", "no_shuffle", "no_clip", "max_length", "lora_dropout"}
+_ADJUSTABLE |= {"encoding", "text_column", "label_column", "classes", "adapter", "chat_template"}
+
+
+@dataclass(frozen=True)
+class Command:
+    model: str | torch.nn.Module | None
+    data: Data | None
+    eval_data: Data | None
+    options: Options
+
+    def list_sets(self) -> list[Data]:
+        return [each for each in (self.data, self.eval_data) if each is not None]
+
+
+def keep_options(options: Options) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in _NOT_KEPT}
+
+
+def _spell(name: str, value: object) -> str:
+    if value is None:
+        return f"no {spell_flag(name)}"
+    spelled = ",".join(value) if isinstance(value, list) else value
+    return spell_flag(name) + f"={spelled}" * (value is not True)
+
+
+def _compare(out: Path, record: Record, given: Mapping[str, Any]) -> None:
+    if record.task and "task" in given and parse_task(given["task"]) != record.task:
+        raise MemoptError(f"{out} was started with --task={record.task}; leave out --task")
+    knows_all = record.cells is not None
+    for name, value in given.items():
+        old = record.options.get(name)
+        if name in _FREE or value == old or (old is None and not knows_all):
+            continue
+        difference = (
+            f"{out} was started with {_spell(name, old)}, and this is {_spell(name, value)}"
+        )
+        if name not in _ADJUSTABLE:
+            raise MemoptError(f"{difference}; leave that out, or give another --out")
+        say(f"warning: {difference}, which holds from here on")
+
+
+def recall(out: Path, record: Record, command: Command) -> Command:
+    given = command.options
+    _compare(out, record, given)
+    kept = dict(record.options)
+    if given.get("epochs", kept.get("epochs")) != kept.get("epochs"):
+        kept.pop("steps", None)
+    data, eval_data, *_ = *record.tables, None, None
+    return replace(
+        command,
+        model=record.model if command.model is None else command.model,
+        data=data if command.data is None else command.data,
+        eval_data=eval_data if command.eval_data is None else command.eval_data,
+        options=cast(Options, kept | given | ({"task": record.task} if record.task else {})),
+    )
+
+
+def is_finished(out: Path, record: Record, given: Options) -> bool:
+    """A finished run goes on only if it is made longer, from a checkpoint of its last step."""
+    if record.finished is None:
+        return False
+    is_longer = given.get("steps", 0) > record.finished or (
+        given.get("epochs", 0) > record.options.get("epochs", 0)
+    )
+    if is_longer and (folders.count_saved_steps(out) or 0) >= record.finished:
+        return False
+    if is_longer and record.cells is not None:
+        raise MemoptError(
+            f"the run in {out} is finished, and has no checkpoint of its last step; "
+            "train on from its result, into another --out"
+        )
+    say(f"the run in {out} is finished, at step {record.finished}")
+    return True
+
+
+def check_rows(out: Path, earlier: Record, now: Record) -> None:
+    if earlier.cells not in {None, now.cells}:
+        raise MemoptError(f"{out} was trained on other rows; resume with the same --data")
+    if earlier.data != now.data:
+        doubt = ", or are other rows" * (earlier.cells is None)
+        say(
+            f"warning: the rows encode differently than when {out} was stopped{doubt}; it goes on"
+            " with these, and keeps its weights, optimizer state, step, task and classes"
+        )
