@@ -10,8 +10,9 @@ from torch import Tensor
 from memopt.checking.by_name import check_twin
 from memopt.checking.on_modules import ModuleCheck
 from memopt.checking.steps import UncheckedError
-from memopt.compiling import Shapes, say
-from memopt.exporting import is_sparse
+from memopt.compiling import Shapes
+from memopt.log import say
+from memopt.models.pretrained import Pretrained
 from memopt.options import Options
 
 
@@ -22,10 +23,12 @@ def _report(model: torch.nn.Module, check: Callable[[], str]) -> None:
         say(f"warning: {type(model).__name__} is unchecked against PyTorch: {error}")
 
 
-def check_pretrained(model: Any, rows: Mapping[str, Tensor], shapes: Shapes) -> None:
+def check_pretrained(
+    source: Pretrained, model: Any, rows: Mapping[str, Tensor], shapes: Shapes
+) -> None:
     """`model` is on the meta device, and is to train on `rows` in batches of `shapes`."""
-    varying = shapes.varying if len(shapes.lengths) > 1 and not is_sparse(model) else ()
-    _report(model, lambda: check_twin(model, {name: rows[name] for name in shapes.inputs}, varying))
+    columns = {name: rows[name] for name in shapes.inputs}
+    _report(model, lambda: check_twin(source, model, columns, shapes))
 
 
 def check_module(

@@ -28,11 +28,11 @@ def _make_tokens(config: Any, is_real: Tensor) -> Tensor:
     tokens = ordinary[torch.randint(len(ordinary), is_real.shape)]
     # Some classifiers read a row at its end token.
     if type(end := getattr(text, "eos_token_id", None)) is int and 0 <= end < count:
-        tokens[torch.arange(len(tokens)), is_real.sum(1) - 1] = end
+        tokens[torch.arange(len(tokens)), is_real.cumsum(1).argmax(1)] = end
     return tokens.masked_fill(~is_real, max(getattr(text, "pad_token_id", None) or 0, 0))
 
 
-def _make_column(config: Any, name: str, real: Tensor, length: int) -> Tensor:
+def _make_column(config: Any, name: str, real: Tensor, length: int, on_left: bool) -> Tensor:
     """`length` is that of the real rows of tokens, or 0 without any."""
     if name == "labels" and real.is_floating_point():
         return torch.rand(ROWS, *real.shape[1:])
@@ -43,6 +43,7 @@ def _make_column(config: Any, name: str, real: Tensor, length: int) -> Tensor:
     places = torch.arange(width).expand(ROWS, width)
     # The first row is full, and the others have more and more padding.
     is_real = places < torch.linspace(width, width / 2, ROWS)[:, None]
+    is_real = is_real.flip(1) if on_left else is_real
     if name.endswith("input_ids"):
         return _make_tokens(config, is_real)
     if name.endswith("labels"):
@@ -53,10 +54,15 @@ def _make_column(config: Any, name: str, real: Tensor, length: int) -> Tensor:
     return real[torch.arange(ROWS) % len(real), :width].cpu()
 
 
+def is_padded_on_left(rows: Mapping[str, Tensor]) -> bool:
+    return "attention_mask" in rows and not rows["attention_mask"][:, 0].all()
+
+
 def make_batch(config: Any, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Short padded rows for a shrunk config, with the columns of the real `rows`."""
     length = rows["input_ids"].shape[1] if "input_ids" in rows else 0
-    batch = {name: _make_column(config, name, real, length) for name, real in rows.items()}
+    on_left = is_padded_on_left(rows)
+    batch = {name: _make_column(config, name, real, length, on_left) for name, real in rows.items()}
     return {
         name: column.long() if column.dtype == torch.int32 else column
         for name, column in batch.items()
@@ -109,7 +115,7 @@ def _build(original: Any, config: Any) -> Any:
     return model
 
 
-def _take_step(models: list[Any], batch: Mapping[str, Tensor]) -> None:
+def take_step(models: list[Any], batch: Mapping[str, Tensor]) -> None:
     for model in models:
         if not (loss := model(**batch).loss).isfinite():
             raise NoTwinError(f"shrunk, its loss is {loss.item()}")
@@ -118,7 +124,7 @@ def _take_step(models: list[Any], batch: Mapping[str, Tensor]) -> None:
 def make_twins(
     originals: Sequence[Any],
     rows: Mapping[str, Tensor],
-    try_out: Callable[[list[Any], dict[str, Tensor]], None] = _take_step,
+    try_out: Callable[[list[Any], dict[str, Tensor]], None] = take_step,
 ) -> tuple[list[Any], dict[str, Tensor]]:
     """The smallest twins on which `try_out` raises nothing, and their batch; the same each time.
 

@@ -12,7 +12,7 @@ from typing import Unpack
 import safetensors.torch
 import torch
 
-from memopt import binaries, cache, compiling
+from memopt import binaries, cache, checking, compiling
 from memopt.data import preparing
 from memopt.errors import MemoptError
 from memopt.exporting import export
@@ -100,6 +100,7 @@ def _tune_pretrained(
     source, weights = prepared.source, _compile_and_find_weights(prepared, program, options)
     if resumed:
         merging.refuse_other_weights(out, resumed, weights)
+    checking.check_pretrained(source, weights.model, prepared.sets[0], prepared.shapes)
 
     flags, digest = write_sets(prepared.sets, work)
     flags.append(f"--weights={weights.find_map()}")
@@ -158,11 +159,11 @@ def _tune_module(
         raise TypeError("a module takes tensors, and a model's name takes files")
     picked = torch.arange(options["batch_size"])
     batch = {name: column[picked % len(column)] for name, column in tensors[0].items()}
-    if "loss" in options:
-        batch.pop("labels", None)
+    given = {n: column for n, column in batch.items() if n != "labels" or "loss" not in options}
     graph = program.with_suffix(".onnx")
-    export(model, batch, graph)
+    export(model, given, graph)
     binaries.run_tool("compile", graph, *spell_flags(options, PlanOptions), "-o", program)
+    checking.check_module(model, batch, graph, options)
     flags, digest = write_sets(tensors, work)
     started = datetime.datetime.now().isoformat(timespec="seconds")
     kept = resuming.keep_options(command.options)
