@@ -6,16 +6,18 @@ namespace memopt {
 
 static DenseSet<Value>
 findDependents(graph::EntryOp entry,
-               function_ref<bool(graph::VariableOp)> isSource) {
+               function_ref<bool(graph::VariableOp)> isSource,
+               function_ref<bool(Operation *)> passesOn) {
   const SymbolTable symbols(entry->getParentOp());
   DenseSet<Value> active;
   for (Operation &op : *entry.getBody()) {
     auto read = dyn_cast<graph::ReadOp>(op);
     const bool isActive =
         read ? isSource(symbols.lookup<graph::VariableOp>(read.getVariable()))
-             : llvm::any_of(op.getOperands(), [&](Value operand) {
-                 return active.contains(operand);
-               });
+             : passesOn(&op) &&
+                   llvm::any_of(op.getOperands(), [&](Value operand) {
+                     return active.contains(operand);
+                   });
     for (const Value result : op.getResults())
       if (isActive && isFloat(result))
         active.insert(result);
@@ -24,14 +26,21 @@ findDependents(graph::EntryOp entry,
 }
 
 DenseSet<Value> findActiveValues(graph::EntryOp entry) {
-  return findDependents(entry, [](graph::VariableOp variable) {
-    return variable.getRole() == graph::VariableRole::Trained;
-  });
+  return findDependents(
+      entry,
+      [](graph::VariableOp variable) {
+        return variable.getRole() == graph::VariableRole::Trained;
+      },
+      [](Operation *op) {
+        auto map = dyn_cast<graph::MapOp>(op);
+        return !map || map.getFunction() != graph::Function::StopGradient;
+      });
 }
 
 DenseSet<Value> findLearnedValues(graph::EntryOp entry) {
   return findDependents(
-      entry, [](graph::VariableOp variable) { return variable.isParameter(); });
+      entry, [](graph::VariableOp variable) { return variable.isParameter(); },
+      [](Operation *) { return true; });
 }
 
 } // namespace memopt

@@ -1,5 +1,6 @@
 #include "memopt/Autodiff/Differentiate.h"
 
+#include "CustomGradients.h"
 #include "memopt/Analysis/Activity.h"
 
 using namespace mlir;
@@ -43,7 +44,7 @@ void hoistRounding(iterator_range<Block::iterator> backward) {
 class ReverseSweep final : public Cotangents {
 public:
   explicit ReverseSweep(EntryOp entry)
-      : active(findActiveValues(entry)),
+      : active(findActiveValues(entry)), custom(entry),
         b(OpBuilder::atBlockEnd(entry.getBody()), entry.getLoc()) {}
 
   void add(Value operand, function_ref<Value()> build) override {
@@ -81,6 +82,10 @@ public:
     add(result, [&] { return cotangent; });
     Gradients gradients;
     for (Operation *op : order) {
+      if (auto tap = dyn_cast<TapOp>(op)) {
+        b.location = op->getLoc();
+        custom.pass(b, tap, terms.contains(tap) ? take(tap) : Value(), *this);
+      }
       if (llvm::none_of(op->getResults(),
                         [&](Value each) { return terms.contains(each); }))
         continue;
@@ -147,6 +152,7 @@ private:
   }
 
   DenseSet<Value> active;
+  CustomGradients custom;
   graph::Builder b;
   DenseMap<Value, SmallVector<Value, 2>> terms;
   /// By value, the last product that was built as its term alone.
@@ -159,6 +165,14 @@ private:
 std::optional<Gradients> differentiate(EntryOp entry, Value result,
                                        Value cotangent) {
   return ReverseSweep(entry).run(*entry.getBody(), result, cotangent);
+}
+
+void eraseCustomGradients(EntryOp entry) {
+  for (CustomGradientOp rule :
+       llvm::make_early_inc_range(entry.getOps<CustomGradientOp>()))
+    rule.erase();
+  for (TapOp tap : entry.getOps<TapOp>())
+    tap.replaceAllUsesWith(tap.getValue());
 }
 
 } // namespace memopt

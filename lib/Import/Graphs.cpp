@@ -37,7 +37,9 @@ const Lowerings &allLowerings() {
           addQuantizationLowerings, addRearrangementLowerings,
           addRecurrenceLowerings,   addReductionLowerings,
           addResizeLowerings,       addScatterLowerings,
-          addShapeLowerings,        addSparseLowerings})
+          addShapeLowerings,        addSparseLowerings,
+          addCtcLowerings,          addRandomLowerings,
+          addTrainingLowerings})
       add(all);
     return all;
   }();

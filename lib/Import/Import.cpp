@@ -101,6 +101,14 @@ void importOutputs(Scope &scope) {
   }
 }
 
+void checkAssignments(Block &block) {
+  llvm::StringSet<> assigned;
+  for (graph::AssignOp update : block.getOps<graph::AssignOp>())
+    if (!assigned.insert(update.getVariable()).second)
+      fail("two nodes update '", update.getVariable().str(),
+           "'; if it is a batch norm's statistic, leave that to the norm");
+}
+
 void importGraph(const ModelFile &file, const ImportOptions &options,
                  ModuleOp module) {
   checkSupport(file);
@@ -122,6 +130,7 @@ void importGraph(const ModelFile &file, const ImportOptions &options,
   const std::vector<std::string> rewritten = importInitializers(scope);
   importInputs(scope, options.dimensions);
   lowerNodes(scope, file.graph());
+  checkAssignments(block);
   importOutputs(scope);
   graph::eraseDeadOps(block);
 

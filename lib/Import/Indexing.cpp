@@ -128,6 +128,9 @@ Value gatherElements(const Node &n, Value table, Value indices, int64_t axis) {
 
 void addIndexingLowerings(Lowerings &to) {
   to["Gather"] = [](const Node &n) {
+    // Shape arithmetic may pick no size at all.
+    if (!n.inputOrEmpty(1) && rankOf(n.input(0)) == 1)
+      return n.empty(0, elementOf(n.input(0)));
     return buildGather(n, n.input(0), n.indexInput(1),
                        n.axis(0, rankOf(n.input(0))), findPaddingIndex(n));
   };

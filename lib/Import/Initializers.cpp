@@ -27,6 +27,8 @@ public:
     for (const onnx::NodeProto &node : file.graph().node())
       if (node.op_type() == "BatchNormalization" && node.input_size() == 5)
         statistics.insert_range(llvm::drop_begin(node.input(), 3));
+      else if (qualifiedOpOf(node) == "memopt.Assign" && !node.input().empty())
+        scope.assigned.insert(node.input(0));
   }
 
   std::vector<std::string> run() {
@@ -78,6 +80,8 @@ private:
     const int64_t count = countElements(shapeOf(tensor));
     const StringRef name = tensor.name();
     const StringRef mark = marks.lookup(name);
+    if (scope.assigned.contains(name))
+      return VariableRole::Buffer;
     if (holdsFloats && mark == "PARAMETER")
       return metadataOf(tensor, "memopt.frozen").empty() ? VariableRole::Trained
                                                          : VariableRole::Frozen;
@@ -127,6 +131,9 @@ private:
     variable.setStored(
         toElementType(toDType(tensor.data_type()), b.getContext()));
     variable.setSaved(isSaved(tensor));
+    if (const auto shunned =
+            graph::symbolizeShunned(metadataOf(tensor, "memopt.shuns")))
+      variable.setShuns(shunned);
     SmallVector<StringRef> aliases;
     metadataOf(tensor, "memopt.aliases")
         .split(aliases, ',', -1, /*KeepEmpty=*/false);

@@ -9,6 +9,7 @@
 #include "memopt/Support/Limits.h"
 
 #include "llvm/ADT/StringMap.h"
+#include "llvm/ADT/StringSet.h"
 
 namespace memopt::import {
 
@@ -35,7 +36,10 @@ struct Scope {
   llvm::StringMap<DType> floats;
   /// ONNX's sequences of tensors, whose lengths must be static.
   llvm::StringMap<llvm::SmallVector<Value>> sequences;
+  /// The initializers that a memopt.Assign updates.
+  llvm::StringSet<> assigned;
   int64_t randomStreams = 0;
+  int64_t taps = 0;
   /// Dropout nodes that do nothing because they have no training_mode.
   int64_t inertDropouts = 0;
 };
@@ -127,6 +131,7 @@ llvm::SmallVector<Value> lowerSubgraph(Scope &scope,
 void addActivationLowerings(Lowerings &lowerings);
 void addAttentionLowerings(Lowerings &lowerings);
 void addConvolutionLowerings(Lowerings &lowerings);
+void addCtcLowerings(Lowerings &lowerings);
 void addEinsumLowerings(Lowerings &lowerings);
 void addElementwiseLowerings(Lowerings &lowerings);
 void addGridSampleLowerings(Lowerings &lowerings);
@@ -137,6 +142,7 @@ void addLinearAttentionLowerings(Lowerings &lowerings);
 void addPoolLowerings(Lowerings &lowerings);
 void addProductLowerings(Lowerings &lowerings);
 void addQuantizationLowerings(Lowerings &lowerings);
+void addRandomLowerings(Lowerings &lowerings);
 void addRearrangementLowerings(Lowerings &lowerings);
 void addRecurrenceLowerings(Lowerings &lowerings);
 void addReductionLowerings(Lowerings &lowerings);
@@ -144,6 +150,7 @@ void addResizeLowerings(Lowerings &lowerings);
 void addScatterLowerings(Lowerings &lowerings);
 void addShapeLowerings(Lowerings &lowerings);
 void addSparseLowerings(Lowerings &lowerings);
+void addTrainingLowerings(Lowerings &lowerings);
 
 } // namespace memopt::import
 

@@ -2,6 +2,7 @@
 
 #include "Rewriting.h"
 #include "format/Program.h"
+#include "memopt/Autodiff/Differentiate.h"
 
 using namespace mlir;
 
@@ -84,7 +85,10 @@ EntryOp deriveEntry(EntryOp model, StringRef name, bool hasLoss) {
       op.disableRandomness();
     for (AssignOp update : llvm::make_early_inc_range(entry.getOps<AssignOp>()))
       update.erase();
+    eraseCustomGradients(entry);
   }
+  for (ByModeOp choice : entry.getOps<ByModeOp>())
+    choice.replaceAllUsesWith(choice.getTraining());
 
   // A model whose only output is its loss predicts that.
   const auto outputs = llvm::to_vector(entry.getOps<OutputOp>());

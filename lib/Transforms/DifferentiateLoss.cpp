@@ -51,6 +51,7 @@ struct DifferentiateLoss : impl::DifferentiateLossBase<DifferentiateLoss> {
       else if (variable.getRole() == VariableRole::Trained)
         variable.setRole(VariableRole::Frozen);
     }
+    eraseCustomGradients(entry);
     eraseDeadOps(*entry.getBody());
   }
 };

@@ -169,6 +169,20 @@ private:
     owners[op] = &home;
     for (const Value root : streamed)
       lastReaders[root] = op;
+    closeReadersOfAssigned(op);
+  }
+
+  /// An open group may still move down, past the op that overwrites what it
+  /// reads.
+  void closeReadersOfAssigned(Operation *op) {
+    for (const Value operand : op->getOperands())
+      if (auto read = sourceOf(operand).getDefiningOp<ReadOp>())
+        variableReaders[read.getVariable()].push_back(op);
+    for (Operation *user : op->getUsers())
+      if (auto assign = dyn_cast<AssignOp>(user))
+        for (Operation *reader : variableReaders[assign.getVariable()])
+          if (Group *group = owners.lookup(reader); group != owners.lookup(op))
+            group->isOpen = false;
   }
 
   void absorb(Group &home, Group &other) {
@@ -213,6 +227,7 @@ private:
   DenseMap<Operation *, Group *> owners;
   DenseSet<Operation *> perRow;
   DenseMap<Value, Operation *> lastReaders;
+  DenseMap<StringRef, SmallVector<Operation *>> variableReaders;
   DenseSet<Value> escaping;
 };
 

@@ -60,6 +60,7 @@ void addTrainingPasses(OpPassManager &passes, const PlanOptions &options,
   if (!options.predictOnly)
     passes.addPass(createAddOptimizer({options.optimizer, options.clip}));
   passes.addPass(createDecomposeComposites());
+  passes.addPass(createDelayAssignments());
   passes.addPass(createResolveLayouts());
   passes.addPass(createFuseRegions());
   passes.addPass(createBucketCollectives());

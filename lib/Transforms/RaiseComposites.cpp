@@ -160,6 +160,20 @@ Value raiseLogSigmoid(graph::Builder &b, Value value) {
   return b.sub(b.map(Function::Min, {x, 0}), softness);
 }
 
+/// Exporters write these two as log(1 + x) and exp(x) - 1, which lose a small
+/// x.
+Value raiseNearZero(graph::Builder &b, Value value) {
+  if (const ValueRange logged = matchMap(value, Function::Log); !logged.empty())
+    return matchEitherWay(logged[0], Function::Add, [&](Value x, Value one) {
+      return splatOf(one) == 1 ? b.map(Function::Log1p, {x}) : Value();
+    });
+  const ValueRange difference = matchMap(value, Function::Sub);
+  if (difference.empty() || splatOf(difference[1]) != 1)
+    return nullptr;
+  const ValueRange grown = matchMap(difference[0], Function::Exp);
+  return grown.empty() ? nullptr : b.map(Function::Expm1, {grown[0]});
+}
+
 /// Exporters write an activation in many orders of the same few ops, so it is
 /// recognised by its values. Only analytic functions may take part: those
 /// cannot agree across a wide range and differ elsewhere, as a clamp could.
@@ -237,6 +251,7 @@ Value raise(graph::Builder &b, Operation *op) {
   raised = raised ? raised : absorbIntoProduct(b, value);
   raised = raised ? raised : raiseRotary(b, value);
   raised = raised ? raised : raiseLogSigmoid(b, value);
+  raised = raised ? raised : raiseNearZero(b, value);
   return raised ? raised : ActivationMatcher(value).raise(b);
 }
 

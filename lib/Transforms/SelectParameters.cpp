@@ -22,8 +22,10 @@ bool matches(const llvm::GlobPattern &glob, StringRef name) {
 }
 
 /// No glob trains these, though one for a whole layer would match them.
-DenseSet<StringRef> findRunningStatistics(ModuleOp module) {
+DenseSet<StringRef> findStatistics(ModuleOp module) {
   DenseSet<StringRef> names;
+  module.walk(
+      [&](graph::AssignOp update) { names.insert(update.getVariable()); });
   module.walk([&](graph::BatchNormOp norm) {
     for (const Value statistic : norm.getOperands().drop_front(3))
       if (auto read = statistic.getDefiningOp<graph::ReadOp>())
@@ -40,7 +42,7 @@ LogicalResult forEachMatch(ModuleOp module, const std::string &pattern,
     return emitError(unknown)
            << "'" << pattern
            << "' is not a glob: " << toString(glob.takeError());
-  const DenseSet<StringRef> statistics = findRunningStatistics(module);
+  const DenseSet<StringRef> statistics = findStatistics(module);
   StringRef example;
   bool matched = false;
   for (VariableOp variable : module.getOps<VariableOp>()) {

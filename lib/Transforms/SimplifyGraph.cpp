@@ -1,6 +1,7 @@
 #include "memopt/Transforms/Passes.h"
 
 #include "Rewriting.h"
+#include "memopt/Analysis/Activity.h"
 
 using namespace mlir;
 
@@ -33,8 +34,18 @@ Value simplifyMap(graph::Builder &b, MapOp op) {
   return b.cast(small, elementOf(op));
 }
 
+/// They would hide masks and constants from raising.
+void dropIdleStops(EntryOp entry) {
+  const DenseSet<Value> active = findActiveValues(entry);
+  for (MapOp map : entry.getOps<MapOp>())
+    if (map.getFunction() == Function::StopGradient &&
+        !active.contains(map.getInputs()[0]))
+      map.replaceAllUsesWith(map.getInputs()[0]);
+}
+
 struct SimplifyGraph : impl::SimplifyGraphBase<SimplifyGraph> {
   void runOnOperation() override {
+    llvm::for_each(getOperation().getOps<EntryOp>(), dropIdleStops);
     Evaluator evaluator(kMaxFoldedElements);
     rewriteEach(getOperation(), [&](graph::Builder &b, Operation *op) -> Value {
       // An earlier entry's dead values are gone, and their addresses reused.

@@ -131,9 +131,13 @@ Values downloadVariable(Backend &backend, const Variable &variable) {
 
 PendingTensor exportParameter(Backend &backend, WeightSource &source,
                               const Variable &variable) {
-  return {{variable.name, DType::F32, modelShapeOf(variable)}, [&] {
+  const bool holdsIntegers = !isParameter(variable) && !isFloat(variable.dtype);
+  return {{variable.name, holdsIntegers ? variable.dtype : DType::F32,
+           modelShapeOf(variable)},
+          [&] {
             // The device has only a rounded copy of a frozen weight.
-            const bool isRounded = variable.dtype != DType::F32 &&
+            const bool isRounded = isParameter(variable) &&
+                                   variable.dtype != DType::F32 &&
                                    variable.encoding == Encoding::Plain;
             return isRounded ? source.read(variable)
                              : downloadVariable(backend, variable);

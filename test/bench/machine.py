@@ -14,10 +14,7 @@ from measuring import open_gpu
 from tools import command
 
 PACKAGES = ("torch", "transformers", "peft", "bitsandbytes", "liger-kernel")
-EXPORTER = [
-    Path(memopt.__file__).with_name(f"{name}.py")
-    for name in ("exporting", "sparse", "tracing", "weightless")
-]
+EXPORTER = sorted(Path(memopt.__file__).with_name("exporting").glob("*.py"))
 
 
 @functools.cache

@@ -58,6 +58,7 @@ def plan_with(
     passes += [
         f"add-optimizer=optimizer={optimizer}",
         "decompose-composites",
+        "delay-assignments",
         "resolve-layouts",
         "fuse-regions",
         "bucket-collectives",

@@ -16,6 +16,9 @@ using Gradients = llvm::MapVector<mlir::StringAttr, mlir::Value>;
 std::optional<Gradients> differentiate(graph::EntryOp entry, mlir::Value result,
                                        mlir::Value cotangent);
 
+/// Leaves the forward values alone, with no tap between them.
+void eraseCustomGradients(graph::EntryOp entry);
+
 } // namespace memopt
 
 #endif

@@ -59,7 +59,8 @@ def SimplifyGraph : ModulePass<"simplify-graph"> {
   let description = [{
     Guarantees that an elementwise op's layout shows the axes along which it is
     constant, which is how raising tells a padding mask from a dense one. Merges
-    equal ops, so it must not run after differentiation.
+    equal ops, so it must not run after differentiation. Drops a `stop_gradient`
+    where no gradient would flow.
   }];
 }
 
@@ -104,7 +105,8 @@ def DeriveEntries : ModulePass<"derive-entries"> {
   let summary = "Make the entries train, evaluate and predict";
   let description = [{
     Needs one entry whose first output is a scalar loss. The last two entries
-    have no dropout. Inputs of indices get their bounds, and the number of labels
+    have no dropout, update no buffer, and take the second operand of a
+    `graph.by_mode`. Inputs of indices get their bounds, and the number of labels
     goes to the control block. With `predict-only` any outputs will do, and the
     one entry gives them all.
   }];
@@ -155,7 +157,9 @@ def AssignPrecisions : ModulePass<"assign-precisions"> {
     f32, and products read rounded copies of them; frozen ones are stored in 16
     bits. Sums, losses and whatever mixes with an f32 value stay f32, much as
     under PyTorch's autocast. So do products that no parameter feeds, such as
-    the angles of a rotary embedding.
+    the angles of a rotary embedding, products with a weight that shuns the type,
+    and ops with a constant outside the type's range, such as a mask's value. In
+    f16, squares and quotients stay f32 too.
   }];
   let options = [Option<"precision", "precision", "std::string", "",
                         "bf16, fp16 or fp32; default: the target's best">];
@@ -191,7 +195,7 @@ def DifferentiateLoss : ModulePass<"differentiate-loss"> {
     Guarantees one `graph.gradient` for each trained parameter, and freezes those
     that the loss does not depend on. Where the entry computes in f16, the
     gradients are multiplied by the control block's loss scale. On several
-    ranks, each gets a term of the gradient.
+    ranks, each gets a term of the gradient. No tap or custom gradient remains.
   }];
 }
 
@@ -283,6 +287,15 @@ def DecomposeComposites : ModulePass<"decompose-composites"> {
   let description = [{
     Guarantees that each op is a view, a kernel or fusible, and that no reduction
     of long rows is repeated. An outer product becomes elementwise.
+  }];
+}
+
+def DelayAssignments : ModulePass<"delay-assignments"> {
+  let summary = "Update each buffer after its last reader";
+  let description = [{
+    Needs decomposed ops. A model updates its buffers in the forward pass, and
+    the backward pass may still read their old values. Guarantees that no op
+    reads a buffer after its assignment.
   }];
 }
 

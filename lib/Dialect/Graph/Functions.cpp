@@ -75,6 +75,8 @@ const std::vector<FunctionRule> &allRules() {
   constexpr auto kWide = PrecisionRule::Wide;
   static const std::vector<FunctionRule> rules = {
   {Copy, 1, [](N x, N, N) { return x; }, "", "", {same}},
+  {StopGradient, 1, [](N x, N, N) { return x; }, "", "", {},
+   [](Builder &, Value x) { return x; }},
   {Add, 2, [](N x, N y, N) { return x + y; }, "arith.addf", "arith.addi",
    {same, same}},
   {Sub, 2, [](N x, N y, N) { return x - y; }, "arith.subf", "arith.subi",

@@ -3,7 +3,6 @@
 import json
 import shutil
 import sys
-import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +11,8 @@ from typing import Any
 import torch
 import transformers
 
-from memopt import binaries, cache, sparse
-from memopt.errors import MemoptError
-from memopt.exporting import export
+from memopt import binaries, cache
+from memopt.exporting import ExportError, export, is_sparse
 from memopt.options import Options, PlanOptions, listed, spell_flags
 from memopt.pretrained import Pretrained
 
@@ -53,24 +51,17 @@ def _stamp(*files: Path) -> list[tuple[int, int]]:
 def _export(model: Any, shapes: Shapes, folder: Path) -> None:
     """Falls back to the longest length where the model cannot be traced for any."""
     batch = {name: torch.ones(shape, dtype=torch.long) for name, shape in shapes.inputs.items()}
-    attempts = [shapes.varying] * (len(shapes.lengths) > 1 and not sparse.is_sparse(model))
+    attempts = [shapes.varying] * (len(shapes.lengths) > 1 and not is_sparse(model))
     say(f"exporting {type(model).__name__}")
     for varying in [*attempts, ()]:
         try:
-            with warnings.catch_warnings():
-                for kind in (FutureWarning, DeprecationWarning):
-                    warnings.simplefilter("ignore", kind)
-                warnings.filterwarnings("ignore", "(Exporting a model while|# The axis name)")
-                export(model, batch, folder / "model.onnx", varying=varying)
-        except torch.onnx.OnnxExporterError as error:
+            export(model, batch, folder / "model.onnx", varying=varying)
+        except ExportError:
             if not varying:
-                raise MemoptError(f"PyTorch cannot export it: {error.__cause__}") from error
-            say("note: it exports for one length only, so every batch has the longest")
-        except ValueError as error:
-            raise MemoptError(f"cannot export it: {error}") from error
-        except OSError as error:
-            raise MemoptError(f"cannot write to {folder}: {error}") from error
+                raise
         else:
+            if attempts and not varying:
+                say("note: it exports for one length only, so every batch has the longest")
             (folder / "varying.json").write_text(json.dumps(bool(varying)))
             return
 
@@ -78,7 +69,7 @@ def _export(model: Any, shapes: Shapes, folder: Path) -> None:
 def export_cached(source: Pretrained, model: Any, shapes: Shapes) -> list[str]:
     """The arguments that give a tool the model."""
     versions = (torch.__version__, transformers.__version__)
-    code = _stamp(*sorted(Path(__file__).parent.glob("*.py")))
+    code = _stamp(*sorted(Path(__file__).parent.rglob("*.py")))
     varies = len(shapes.lengths) > 1
     described = (source.name, source.config.to_json_string(), list(dict(model.named_parameters())))
     key = (described, shapes.inputs, varies, versions, code)

@@ -12,7 +12,8 @@ def Function : Graph_Enum<"Function", [
   ["Acos", "acos"], ["Atan", "atan"], ["Sinh", "sinh"], ["Cosh", "cosh"],
   ["Asinh", "asinh"], ["Acosh", "acosh"], ["Atanh", "atanh"],
   ["Expm1", "expm1"], ["Log1p", "log1p"], ["RoundEven", "round_even"],
-  ["ShiftLeft", "shift_left"], ["ShiftRight", "shift_right"]]>;
+  ["ShiftLeft", "shift_left"], ["ShiftRight", "shift_right"],
+  ["StopGradient", "stop_gradient"]]>;
 
 def MapOp : Graph_TensorOp<"map", [Rule<Differentiable>, Rule<Sliceable>,
     Rule<Composite>, Rule<Evaluable>, Rule<HasPrecisionRule>]> {
@@ -21,7 +22,7 @@ def MapOp : Graph_TensorOp<"map", [Rule<Differentiable>, Rule<Sliceable>,
     Computes in f32 if an operand is a float and in i64 otherwise, then converts
     to the result's type; so `copy` is also the cast. `random` maps a key and an
     index to a draw in [0, 65536). A shift by less than 0 or more than 63 moves
-    every bit out.
+    every bit out. `stop_gradient` gives its operand, and passes it no gradient.
   }];
   let arguments = (ins Function:$function, Variadic<Graph_Tensor>:$inputs);
   let assemblyFormat = [{

@@ -11,6 +11,9 @@ def Encoding : Graph_Enum<"Encoding", [
   ["Plain", "plain"], ["Int8", "int8"], ["Nf4", "nf4"],
   ["Nf4WideScales", "nf4_wide_scales"]]>;
 
+// The 16-bit types in place of which a weight keeps f32.
+def Shunned : Graph_Enum<"Shunned", [["F16", "f16"], ["Both", "both"]]>;
+
 def VariableOp : Graph_Op<"variable", [Symbol, HasParent<"::mlir::ModuleOp">]> {
   let summary = "A tensor that lasts from step to step";
   let description = [{
@@ -23,6 +26,7 @@ def VariableOp : Graph_Op<"variable", [Symbol, HasParent<"::mlir::ModuleOp">]> {
     a linear layer: an inner one, the one that scores the vocabulary, or a task
     head, whose bias is marked too. It is [outputs, inputs] unless `transposed`.
     A quantized weight is the bytes that encode a `matrix` of [outputs, inputs].
+    A weight stays f32, with its products, under a 16-bit type that it `shuns`.
 
     Only gathers, fetches and spills may touch a variable that is `on_host`.
     One with a `whole` shape is sharded: each rank holds a run of its elements.
@@ -41,7 +45,7 @@ def VariableOp : Graph_Op<"variable", [Symbol, HasParent<"::mlir::ModuleOp">]> {
                        OptionalAttr<DenseI64ArrayAttr>:$matrix,
                        UnitAttr:$on_host,
                        OptionalAttr<DenseI64ArrayAttr>:$whole,
-                       UnitAttr:$saved);
+                       UnitAttr:$saved, OptionalAttr<Shunned>:$shuns);
   let builders = [OpBuilder<(ins "::llvm::StringRef":$name,
                                  "VariableRole":$role, "::mlir::Type":$type)>];
   let extraClassDeclaration = [{
@@ -52,7 +56,8 @@ def VariableOp : Graph_Op<"variable", [Symbol, HasParent<"::mlir::ModuleOp">]> {
     int64_t countValues();
   }];
   let assemblyFormat = [{
-    $role $sym_name `:` $type (`layer` $layer^)? (`as` $encoding^)? attr-dict
+    $role $sym_name `:` $type (`layer` $layer^)? (`as` $encoding^)?
+    (`shuns` $shuns^)? attr-dict
   }];
   let hasVerifier = 1;
 }

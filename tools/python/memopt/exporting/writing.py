@@ -1,34 +1,22 @@
-"""Exports a transformers model to ONNX in a form that stays trainable."""
+"""Writes a traced model as ONNX, with the names and marks that training needs."""
 
-import logging
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 import torch
 
-from memopt import sparse, tracing, weightless
+from memopt import binaries
+from memopt.errors import attempt
+from memopt.exporting import sparse, tracing, weightless
+from memopt.exporting.refusals import FIXED_SHAPES, REWRITE, WRAPPED, Refuser
 
-_WRAPPED = "wrapped."
-
-
-class _Wrapper(torch.nn.Module):
-    """Takes tensors by position and returns a tuple, as the exporter needs."""
-
-    def __init__(self, model: torch.nn.Module, inputs: Sequence[str], outputs: Sequence[str]):
-        super().__init__()
-        self.wrapped = model
-        self.inputs = inputs
-        self.outputs = outputs
-
-    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with tracing.Detours():
-            result = self.wrapped(**dict(zip(self.inputs, tensors, strict=True)))
-        if isinstance(result, torch.Tensor):
-            return (result,)
-        return tuple(result[name] for name in self.outputs)
+_SHAPED_BY_DATA = ("NonZero", "Unique", "Compress")
 
 
 def _rename(graph: onnx.GraphProto, new_name: Callable[[str], str]) -> None:
@@ -39,11 +27,11 @@ def _rename(graph: onnx.GraphProto, new_name: Callable[[str], str]) -> None:
 
 
 def _restore_names(graph: onnx.GraphProto) -> None:
-    _rename(graph, lambda name: name.removeprefix(_WRAPPED))
+    _rename(graph, lambda name: name.removeprefix(WRAPPED))
     for node in graph.node:
         for entry in node.metadata_props:
             if entry.key == "pkg.torch.onnx.name_scopes":
-                entry.value = entry.value.replace(f"'{_WRAPPED}", "'")
+                entry.value = entry.value.replace(f"'{WRAPPED}", "'")
 
 
 def _enable_attention_dropout(graph: onnx.GraphProto) -> None:
@@ -101,27 +89,40 @@ def _describe_model(proto: onnx.ModelProto, model: torch.nn.Module) -> None:
         proto.metadata_props.add(key="memopt.model_config", value=config.to_json_string())
 
 
-def _trace(
-    model: torch.nn.Module, batch: Mapping[str, torch.Tensor], varying: Collection[str]
-) -> torch.onnx.ONNXProgram:
-    axes = tuple({1: "length"} if name in varying else None for name in batch)
-    outputs = ["loss", "logits"] if "labels" in batch else ["logits"]
-    # It warns of every optional package that is absent.
-    logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
-    with tracing.traceable(model, batch), weightless.stand_ins(model):
-        program = torch.onnx.export(
-            _Wrapper(model, list(batch), outputs).train(),
-            # The exporter would make one input of a tensor that is given twice.
-            tuple(tensor.clone() for tensor in batch.values()),
-            input_names=list(batch),
-            output_names=outputs,
-            dynamic_shapes=(axes,) if varying else None,
-            dynamo=True,
-            optimize=False,
-            verbose=False,
-        )
-    assert program is not None
-    return program
+def _mark_wide_weights(graph: onnx.GraphProto, model: torch.nn.Module) -> None:
+    """As transformers reads these lists: a pattern may match any part of a name."""
+    kinds = {"_keep_in_fp32_modules_strict": "both", "_keep_in_fp32_modules": "f16"}
+    patterns = [
+        (re.escape(path) + ".*" + pattern.replace("*", ".*"), shunned)
+        for attribute, shunned in kinds.items()
+        for path, module in model.named_modules()
+        for pattern in getattr(module, attribute, None) or ()
+    ]
+    for tensor in graph.initializer:
+        if shunned := next((x for each, x in patterns if re.match(each, tensor.name)), None):
+            tensor.metadata_props.add(key="memopt.shuns", value=shunned)
+
+
+def _check_import(graph: onnx.GraphProto, path: Path, length: int | None, refuser: Refuser) -> None:
+    """Here, the node that the compiler would refuse can still be traced to the model's code."""
+    symbols = {axis.dim_param for each in graph.input for axis in each.type.tensor_type.shape.dim}
+    sizes = [f"--dim={symbol}={length}" for symbol in symbols if symbol]
+    with tempfile.TemporaryDirectory() as work:
+        line = [str(binaries.find_tool("import")), str(path), *sizes, "-o", f"{work}/model.mlir"]
+        errors = subprocess.run(line, capture_output=True, text=True, check=False).stderr
+    nodes = {node.name: node for node in graph.node}
+    if found := re.search(r"\(op: nodes\):\s+(\S+): ([^,\n]+)", errors):
+        name, reason, way_out = found[2], f"memopt has no op {found[1]}", REWRITE
+        if any(f"  {op}: " in errors for op in _SHAPED_BY_DATA):
+            name = next(node.name for node in graph.node if node.op_type in _SHAPED_BY_DATA)
+            reason, way_out = "the shape of a tensor depends on the data", FIXED_SHAPES
+    elif found := re.search(r"node '(.+?)' \((\w+)\): (.+)", errors):
+        name, reason = found[1], f"the compiler cannot take its {found[2]}, since {found[3]}"
+        way_out = FIXED_SHAPES if "known at compile time" in reason else REWRITE
+    else:
+        return
+    metadata = {entry.key: entry.value for entry in nodes[name].metadata_props}
+    raise refuser.refuse_node(metadata, reason, way_out)
 
 
 def export(
@@ -135,27 +136,33 @@ def export(
     """Writes `model` to `path`, with its weights in a file beside it.
 
     `batch` holds the model's keyword arguments for one step, and fixes their shapes. The outputs
-    are the loss, if the batch has `labels`, and the logits. Parameters keep their names, and those
+    are the loss and the logits, where the model gives them. Parameters keep their names, and those
     that need no gradient stay frozen. A model on the meta device is written without weights.
+    What cannot be exported raises MemoptError, with the module and the line.
 
     `global_tokens` is the most that a row of a Longformer may have; by default, the batch's most.
     The second axis of the inputs in `varying` stays symbolic, for the compiler's `--dim length=N`.
     """
     path = Path(path)
     with sparse.one_op_attention(model, batch, global_tokens):
-        program = _trace(model, batch, varying)
+        program = tracing.trace(model, batch, varying)
     if weightless.has_weights(model):
-        program.save(path, external_data=True)
+        with attempt(f"write {path}"):
+            program.save(path, external_data=True)
         proto = onnx.load(path, load_external_data=False)
     else:
-        for name, _ in model.named_parameters(prefix=_WRAPPED[:-1], remove_duplicate=False):
+        for name, _ in model.named_parameters(prefix=WRAPPED[:-1], remove_duplicate=False):
             if name in program.model.graph.initializers:
                 weightless.leave_out(program.model.graph.initializers[name], f"{path.name}.absent")
         proto = ir.to_proto(program.model)
     _restore_names(proto.graph)
     _describe_parameters(proto.graph, model)
     _mark_saved_buffers(proto.graph, model)
+    _mark_wide_weights(proto.graph, model)
     _describe_model(proto, model)
     _enable_attention_dropout(proto.graph)
     _embed_buffers(proto.graph, model, path.parent)
-    path.write_bytes(proto.SerializeToString())
+    with attempt(f"write {path}"):
+        path.write_bytes(proto.SerializeToString())
+    length = next((batch[name].shape[1] for name in varying if name in batch), None)
+    _check_import(proto.graph, path, length, Refuser(model))

@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager
 import onnx_ir as ir
 import torch
 
+from memopt.exporting.refusals import ExportError
+
 
 def has_weights(model: torch.nn.Module) -> bool:
     return not any(parameter.is_meta for parameter in model.parameters())
@@ -21,7 +23,7 @@ def _compute_buffers(owner: torch.nn.Module, module: torch.nn.Module, names: lis
         attempts.append([module.get_buffer(name) for name in names])
     for name, first, second in zip(names, *attempts, strict=True):
         if not torch.equal(first, second):
-            raise ValueError(
+            raise ExportError(
                 f"the buffer {name} of {type(module).__name__} has no values; "
                 "make the model under accelerate.init_empty_weights(), which keeps buffers"
             )

@@ -1,0 +1,56 @@
+"""Replaces the calls that PyTorch's exporter cannot write, or writes wrongly, by equal ones."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.weak import WeakIdKeyDictionary
+
+from memopt.exporting import corrections, draws, losses
+from memopt.exporting.calls import Call, Mode
+from memopt.exporting.refusals import FIXED_SHAPES, RefusalError
+
+
+_BY_NAME = draws.REPLACEMENTS | corrections.REPLACEMENTS
+
+
+class Detours(Mode):
+    def __init__(self, parameters: Mapping[int, Tensor]):
+        """The exporter swaps the `parameters` of modules, by id, but not those in a list."""
+        super().__init__()
+        self._parameters = parameters
+        # By what stands in for each result of masked_select, its arguments.
+        self._selections = WeakIdKeyDictionary()
+
+    def handle(self, call: Call) -> Any:
+        name = call.name
+        if any(id(tensor) in self._parameters for tensor in call.list_tensors()):
+            call = call.with_tensors(lambda tensor: self._parameters.get(id(tensor), tensor))
+        if call.kwargs.get("generator") is not None:
+            raise RefusalError(
+                "it draws from a torch.Generator of its own",
+                "leave `generator` out; the run's seed decides every draw",
+            )
+        if call.function is functional.ctc_loss and call.args[1] in self._selections:
+            call = self._pad_labels(call)
+        if self._selections and any(each in self._selections for each in call.list_tensors()):
+            raise RefusalError("the shape of masked_select's result depends on the data", FIXED_SHAPES)
+        if name == "masked_select":
+            stand_in = call.argument(0, "input").flatten().clone()
+            self._selections[stand_in] = (call.argument(0, "input"), call.argument(1, "mask"))
+            return stand_in
+        if replacement := losses.REPLACEMENTS.get(call.function) or _BY_NAME.get(name):
+            result = replacement(*call.args, **call.kwargs)
+            if result is not NotImplemented:
+                return result
+        return call.run()
+
+    def _pad_labels(self, call: Call) -> Call:
+        """Speech models pick out the labels for CTC, whose number depends on the data."""
+        labels, mask = self._selections[call.args[1]]
+        places: Tensor = torch.where(mask, mask.cumsum(-1) - 1, -1)
+        is_there = places[..., None, :] == torch.arange(labels.shape[-1])[:, None]
+        padded = (is_there * labels[..., None, :]).sum(-1)
+        return Call(call.function, (call.args[0], padded, *call.args[2:]), call.kwargs)

@@ -1,0 +1,272 @@
+"""One training step of a model, as the module that PyTorch's exporter traces.
+
+The model is first rehearsed: run on the exporter's tensors, which have no values, with nothing
+recorded. That shows which tensors it updates, and whether evaluation computes something else.
+"""
+
+import warnings
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import takewhile
+from traceback import StackSummary
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+from memopt.exporting import ops, state
+from memopt.exporting.backward import Backward
+from memopt.exporting.branches import Branches
+from memopt.exporting.dataflow import Dataflow
+from memopt.exporting.detours import Detours
+from memopt.exporting.gradients import Gradients
+from memopt.exporting.recurrences import Recurrences
+from memopt.exporting.refusals import ExportError, Frames, RefusalError, Refuser, is_model_code, place_of
+
+_USE_A_BUFFER = "keep it in a buffer (register_buffer), and update that with tensor operations"
+_LIBRARIES = ("torch.", "transformers.", "peft.")
+
+
+class Abort(BaseException):
+    """Carries an error past the exporter, which answers an Exception by tracing in another way."""
+
+
+@dataclass
+class _Run:
+    outputs: dict[str, Tensor]
+    # The new value of each buffer or parameter that the run changed.
+    updates: dict[Tensor, Tensor]
+    rules: list[Tensor]
+    # Equal for runs that compute the same outputs.
+    dataflow: Hashable
+
+
+def _name_outputs(result: Any, has_labels: bool) -> dict[str, Tensor]:
+    if isinstance(result, Tensor):
+        return {"loss" if has_labels else "logits": result}
+    if isinstance(result, tuple | list) and not hasattr(result, "loss"):
+        has_loss = result and isinstance(result[0], Tensor) and result[0].dim() == 0
+        result = dict(zip(["loss", "logits"] if has_loss else ["logits"], result, strict=False))
+    found = {
+        name: result.get(name) if isinstance(result, Mapping) else getattr(result, name, None)
+        for name in ("loss", "logits")
+    }
+    outputs = {name: each for name, each in found.items() if isinstance(each, Tensor)}
+    if not outputs:
+        held = f"the keys {list(result)}" if isinstance(result, Mapping) else type(result).__name__
+        raise RefusalError(
+            f"it returns {held}, with no loss and no logits",
+            "return the loss, or a mapping with the key 'loss'",
+        )
+    return outputs
+
+
+@contextmanager
+def _plain_settings() -> Iterator[None]:
+    def enter(mode: Any) -> None:
+        mode.stand_in = torch.set_grad_enabled(torch.is_grad_enabled() and not mode.mode)
+
+    def keep_model_code(_: Any, stack: StackSummary) -> StackSummary:
+        inner = list(takewhile(lambda frame: frame.filename != __file__, reversed(stack)))[::-1]
+        return StackSummary.from_list(
+            [each for each in inner if is_model_code(each.filename) or each.name == "forward"]
+        )
+
+    with ExitStack() as undo:
+        for owner, name, value in (
+            # Its tensors would have no record of their views.
+            (torch.inference_mode, "__enter__", enter),
+            (torch.inference_mode, "__exit__", lambda mode, *how: mode.stand_in.__exit__(*how)),
+            # Each node would remember only the lines of methods named `forward`.
+            (torch.fx.proxy.TracerBase, "_filter_traceback_frames", keep_model_code),
+            (torch.distributions.Distribution, "_validate_args", False),
+            # The exporter's own watch on buffers would see the rehearsals.
+            (torch.nn.modules.module, "_global_buffer_registration_hooks", {}),
+        ):
+            undo.enter_context(patch.object(owner, name, value))
+        yield
+
+
+class Step(torch.nn.Module):
+    """Takes tensors by position, as the exporter needs.
+
+    Gives the model's outputs, and then the results of the ops that act on gradients and buffers.
+    """
+
+    def __init__(self, model: torch.nn.Module, inputs: Collection[str]):
+        super().__init__()
+        self.wrapped = model
+        self.tracer = Tracer(model, list(inputs))
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        try:
+            with _plain_settings():
+                return self.tracer.trace(tensors)
+        except ExportError as error:
+            raise Abort from error
+        except Exception as error:
+            explained = self.tracer.refuser.explain(error)
+            explained.__cause__ = error
+            raise Abort from explained
+
+
+class Tracer:
+    def __init__(self, model: torch.nn.Module, inputs: list[str]):
+        self.model, self.inputs, self.refuser = model, inputs, Refuser(model)
+        self.outputs: list[str] = []
+        self.loose_padding: Frames | None = None
+        # The exporter puts tensors without values in the place of these.
+        self._real = dict(model.named_parameters())
+        self._flow = Dataflow()
+        self._batch: dict[str, Tensor] = {}
+        self._slots: list[tuple[dict[str, Any], str, Tensor]] = []
+        self._parameters: dict[str, Tensor] = {}
+
+    def trace(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        self._batch = dict(zip(self.inputs, tensors, strict=True))
+        self._slots = state.list_slots(self.model)
+        self._parameters = dict(self.model.named_parameters())
+        rehearsed = self._rehearse_training()
+        evaluated = self._rehearse_evaluation(rehearsed)
+        with state.restoring(self.model):
+            trained = self._run(rehearsed.updates)
+        outputs = trained.outputs
+        if evaluated and evaluated.dataflow != rehearsed.dataflow:
+            with state.restoring(self.model):
+                self.model.eval()
+                others = self._run(evaluated.updates).outputs
+            outputs = {name: ops.emit("ByMode", x, others[name]) for name, x in outputs.items()}
+        self.outputs = list(outputs)
+        updates = [ops.emit("Assign", *pair) for pair in trained.updates.items()]
+        return *outputs.values(), *trained.rules, *updates
+
+    def _rehearse(self) -> _Run:
+        shapes = self._batch[self.inputs[0]].fake_mode.shape_env
+        parameters = set(self._parameters.values())
+        with disable_proxy_modes_tracing(), shapes.ignore_fresh_unbacked_symbols():
+            return self._run({tensor for _, _, tensor in self._slots} - parameters)
+
+    def _rehearse_training(self) -> _Run:
+        """Refuses a model whose next step would differ by anything but its tensors."""
+        generators = state.Generators(self.model)
+        with state.restoring(self.model) as before:
+            first = self._rehearse()
+            if generators.have_moved():
+                before.restore()
+                raise RefusalError(
+                    "it draws from Python's or NumPy's random numbers, or sets a seed, so one "
+                    "draw would serve every step",
+                    "draw with torch.rand, torch.randn or torch.distributions, or turn that off "
+                    "in the model's config",
+                    state.find_line(self._rehearse, state.Generators(self.model).have_moved),
+                )
+            kinds = {type(module).__module__ for module in self.model.modules()}
+            if all(x.startswith(_LIBRARIES) for x in kinds) and not before.list_changed_numbers():
+                return first
+            between = state.Attributes(self.model)
+            second = self._rehearse()
+            if counters := between.list_changed_numbers():
+                now = state.Attributes(self.model)
+                raise RefusalError(
+                    f"it changes the Python number '{counters[0]}' at each step, and memopt runs "
+                    "no Python while it trains",
+                    _USE_A_BUFFER,
+                    state.find_line(self._rehearse, lambda: bool(now.list_changed_numbers())),
+                )
+            if second.dataflow != first.dataflow:
+                raise self.refuser.refuse(
+                    self.model,
+                    place_of(self.model),
+                    "its second step computes something else than its first, so it keeps state in "
+                    "Python, or draws random numbers from outside PyTorch",
+                    f"{_USE_A_BUFFER}; draw with torch.rand or torch.randn",
+                )
+        return first
+
+    def _rehearse_evaluation(self, trained: _Run) -> _Run | None:
+        def describe(run: _Run) -> dict[str, Any]:
+            return {name: (str(x.shape), x.dtype) for name, x in run.outputs.items()}
+
+        try:
+            with state.restoring(self.model):
+                self.model.eval()
+                evaluated = self._rehearse()
+        except Exception as error:
+            problem = str(self.refuser.explain(error))
+        else:
+            if describe(trained).items() <= describe(evaluated).items():
+                return evaluated
+            problem = "it gives other outputs there"
+        warnings.warn(
+            f"evaluation runs the model as in training, less dropout; in eval(), {problem}",
+            stacklevel=1,
+        )
+        return None
+
+    def _run(self, changing: Collection[Tensor]) -> _Run:
+        """The model gets copies of its inputs, and of the tensors that it may be `changing`."""
+        changing = set(changing)
+        with torch.no_grad():
+            copies = {x: x.clone() for _, _, x in self._slots if x in changing}
+            batch = {name: tensor.clone() for name, tensor in self._batch.items()}
+        given = {tensor: copies.get(tensor, tensor) for _, _, tensor in self._slots}
+        for table, name, tensor in self._slots:
+            table[name] = given[tensor]
+        for copy, tensor in (
+            *zip(given.values(), given, strict=True),
+            *zip(batch.values(), self._batch.values(), strict=True),
+        ):
+            self._flow.alias(copy, tensor)
+
+        gradients = Gradients(given[each] for each in self._parameters.values())
+        backward = Backward(gradients, list(given.values()))
+        branches, recurrences = Branches(), Recurrences()
+        detours = Detours({id(self._real[name]): given[x] for name, x in self._parameters.items()})
+        with ExitStack() as modes:
+            for parameter in gradients.trained:
+                modes.callback(parameter.requires_grad_)
+            modes.enter_context(torch.enable_grad())
+            self._watch_parameters(gradients)
+            for mode in (gradients, self._flow, detours, recurrences, branches):
+                modes.enter_context(mode)
+            modes.enter_context(backward.intercept())
+            modes.enter_context(branches.intercept(self.model))
+            outputs = _name_outputs(self.model(**batch), "labels" in batch)
+            dataflow = self._flow.describe(list(outputs.values()))
+            outputs = {name: gradients.seal(each) for name, each in outputs.items()}
+            backward.finish()
+        self.loose_padding = self.loose_padding or recurrences.loose_padding
+        return _Run(outputs, self._find_updates(given, gradients), gradients.rules, dataflow)
+
+    def _watch_parameters(self, gradients: Gradients) -> None:
+        for name, real in self._real.items():
+            if real._post_accumulate_grad_hooks:
+                raise RefusalError(
+                    f"'{name}' has a hook from register_post_accumulate_grad_hook",
+                    "change its gradient with register_hook",
+                )
+            for hook in (real._backward_hooks or {}).values():
+                gradients.watch(self._parameters[name], hook)
+
+    def _find_updates(
+        self, given: dict[Tensor, Tensor], gradients: Gradients
+    ) -> dict[Tensor, Tensor]:
+        updates = {}
+        for table, name, tensor in self._slots:
+            value = table.get(name)
+            is_same = value is given[tensor] and value not in self._flow.writes
+            # One of another shape is a cache, or shows as a difference between two steps.
+            if is_same or value is None or str(value.shape) != str(tensor.shape):
+                continue
+            if given[tensor] in gradients.differentiated:
+                raise RefusalError(
+                    f"its forward pass changes the parameter '{name}', which also trains",
+                    "compute with a changed copy, such as weight.clamp(...); or, if it should get "
+                    "no gradient, call requires_grad_(False) on it",
+                    gradients.writers.get(given[tensor]),
+                )
+            updates[tensor] = value
+        return updates

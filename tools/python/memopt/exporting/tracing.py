@@ -1,0 +1,139 @@
+"""Has PyTorch's exporter trace a model's step, and mends the graph that it gives."""
+
+import logging
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from memopt.exporting import ops, recurrences, state, weightless
+from memopt.exporting.refusals import WRAPPED, RefusalError
+from memopt.exporting.step import Abort, Step
+
+
+def _choose_settings(config: Any, batch: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    if getattr(config, "use_cache", False):
+        settings["use_cache"] = False
+    labels = batch.get("labels")
+    # Without this, some classifiers pick out the labelled rows, whose number depends on the data.
+    if (
+        getattr(config, "problem_type", "") is None
+        and config.num_labels > 1
+        and labels is not None
+        and labels.dim() == 1
+        and not labels.is_floating_point()
+    ):
+        settings["problem_type"] = "single_label_classification"
+    return settings
+
+
+@contextmanager
+def _training(model: torch.nn.Module, batch: Mapping[str, torch.Tensor]) -> Iterator[None]:
+    """Each module keeps its mode, unless all are in eval(), as from_pretrained leaves them."""
+    config = getattr(model, "config", None)
+    with ExitStack() as undo:
+        undo.enter_context(state.restoring(model))
+        if not any(module.training for module in model.modules()):
+            model.train()
+        for name, value in _choose_settings(config, batch).items():
+            undo.callback(setattr, config, name, getattr(config, name))
+            setattr(config, name, value)
+        yield
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns of absent optional packages, and logs each failure that it raises."""
+    with ExitStack() as undo, warnings.catch_warnings():
+        undo.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)
+        for kind in (FutureWarning, DeprecationWarning):
+            warnings.simplefilter("ignore", kind)
+        warnings.filterwarnings("ignore", "(Exporting a model while|# The axis name)")
+        yield
+
+
+def _find_nodes(graph: ir.Graph, op: str) -> list[ir.Node]:
+    return [node for node in graph if (node.domain, node.op_type) == (ops.DOMAIN, op)]
+
+
+def _apply_hooks_to_all_uses(graph: ir.Graph) -> None:
+    """A hook sees a tensor's whole gradient, also from the uses before it was registered."""
+    hooks = _find_nodes(graph, "Hook")
+    for place, hook in enumerate(hooks):
+        hook.domain, hook.op_type = "", "Identity"
+        tensor = hook.inputs[0]
+        assert tensor is not None
+        # A hook that was removed has no tap.
+        for tap in {x for x in hook.outputs[0].consumers() if x.op_type == "Tap"}:
+            for user, index in list(tensor.uses()):
+                if user not in hooks[place:]:
+                    user.replace_input_with(index, tap.outputs[0])
+    if hooks:
+        graph.sort()
+
+
+def _drop_unread_updates(graph: ir.Graph, model: torch.nn.Module) -> None:
+    """Such as a module's note of its last result, which is neither read nor saved."""
+    saved = {WRAPPED + name for name in model.state_dict()}
+    for update in _find_nodes(graph, "Assign"):
+        buffer = update.inputs[0]
+        assert buffer is not None
+        if buffer.name not in saved and list(buffer.consumers()) == [update]:
+            graph.remove(update, safe=True)
+
+
+def _drop_dead_nodes(graph: ir.Graph) -> None:
+    effects = {*_find_nodes(graph, "Assign"), *_find_nodes(graph, "CustomGradient")}
+    for node in reversed(graph):
+        is_read = any(value.uses() or value.is_graph_output() for value in node.outputs)
+        if not is_read and node not in effects:
+            graph.remove(node, safe=True)
+
+
+def trace(
+    model: torch.nn.Module, batch: Mapping[str, torch.Tensor], varying: Collection[str]
+) -> torch.onnx.ONNXProgram:
+    """Leaves the model and its config as they were."""
+    axes = tuple({1: "length"} if name in varying else None for name in batch)
+    with _training(model, batch), _quiet():
+        with weightless.stand_ins(model), state.tensors_as_buffers(model):
+            step = Step(model, batch)
+            tracer = step.tracer
+            try:
+                program = torch.onnx.export(
+                    step,
+                    # The exporter would make one input of a tensor that is given twice.
+                    tuple(tensor.clone() for tensor in batch.values()),
+                    input_names=list(batch),
+                    dynamic_shapes=(axes,) if varying else None,
+                    dynamo=True,
+                    optimize=False,
+                    verbose=False,
+                )
+            except Abort as abort:
+                assert abort.__cause__ is not None
+                raise abort.__cause__ from abort.__cause__.__cause__
+            except torch.onnx.OnnxExporterError as error:
+                raise tracer.refuser.explain(error) from error
+        if tracer.loose_padding and weightless.has_weights(model):
+            try:
+                recurrences.check_padding(model, batch, tracer.loose_padding)
+            except RefusalError as error:
+                raise tracer.refuser.explain(error) from None
+    assert program is not None
+    graph = program.model.graph
+    while len(graph.outputs) > len(tracer.outputs):
+        graph.outputs.pop()
+    for output, name in zip(graph.outputs, tracer.outputs, strict=True):
+        output.name = name
+    ir.passes.common.NameFixPass()(program.model)
+    _drop_dead_nodes(graph)
+    _apply_hooks_to_all_uses(graph)
+    _drop_unread_updates(graph, model)
+    _drop_dead_nodes(graph)
+    return program
