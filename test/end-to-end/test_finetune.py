@@ -4,8 +4,8 @@ import memopt
 import pytest
 import torch
 import transformers
-from memopt import batching, preparing
 from memopt.cli import main
+from memopt.data import batching, preparing
 
 from bases import INTENTS, QUICK, WORDS, make_texts, save_base, write_intents, write_jsonl
 from tools import call
@@ -183,10 +183,11 @@ def test_plan_and_export_need_only_a_config(capfd, tmp_path):
     [
         ({"a": ["x"], "b": ["y"]}, {}, "give --text-column: it is not clear among a, b"),
         ({"text": ["x"], "b": ["y"], "c": ["z"]}, {}, "give --label-column"),
-        ({"text": ["x", "y"], "reply": ["p", "q"]}, {}, "give --task"),
+        ({"text": ["x", "y"], "reply": ["p", "q"]}, {}, "give --label-column"),
+        ({"text": ["x", "y"], "response": ["p", "q"]}, {}, "give --task"),
         ({"text": ["x"]}, {"text_column": "Body"}, "has no column 'body'; it has text"),
         ({"text": ["x", None], "label": [0, 1]}, {}, "line 2: 'text' is missing"),
-        ({"text": ["x", "y"], "label": [0, float("nan")]}, {}, "line 2: 'label' is missing"),
+        ({"text": ["x", "y"], "label": [None, float("nan")]}, {}, "has no class"),
         ({"text": ["x", "y"], "label": ["a", "a "]}, {}, "has only one class"),
         (
             {"text": ["x", "y"], "label": ["a", "b"]},

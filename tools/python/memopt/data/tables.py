@@ -1,0 +1,162 @@
+"""Reads a file of examples into named columns. docs/tables.md lists the forms."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import pyarrow.parquet
+
+from memopt.data import conll
+from memopt.data.delimited import (
+    check_names,
+    is_header_of_several_columns,
+    normalize_name,
+    read_delimited,
+)
+from memopt.data.files import PACKINGS, File, TableError, open_file
+from memopt.data.json_tables import number_rows, read_json
+from memopt.data.sheets import read_sheet
+from memopt.errors import MemoptError
+
+__all__ = ["Table", "normalize_name", "read_table"]
+
+_Contents = tuple[dict[str, list[Any]], list[str]]
+
+
+@dataclass(frozen=True)
+class Table:
+    """At least one row, in columns of equal length whose names are normalised."""
+
+    path: Path
+    columns: dict[str, list[Any]]
+    places: list[str]
+    # What a column's class numbers stand for, where the file says.
+    class_names: dict[str, list[str]] = field(default_factory=dict)
+
+    def describe(self, row: int) -> str:
+        """Where a row is, for a message: "train.csv, line 12"."""
+        return f"{self.path}, {self.places[row]}"
+
+    def select(self, rows: Sequence[int]) -> "Table":
+        columns = {name: [cells[row] for row in rows] for name, cells in self.columns.items()}
+        return replace(self, columns=columns, places=[self.places[row] for row in rows])
+
+
+def read_table(
+    path: str | os.PathLike[str], expected: Collection[str] = (), encoding: str | None = None
+) -> Table:
+    """Reads a table, or raises a MemoptError that names the file, the cause and the place.
+
+    `expected` holds normalised names that mark a line as the header. None is required.
+    """
+    path = Path(path)
+    try:
+        table = _read(open_file(path, encoding), frozenset(expected))
+        if not table.places or not table.columns:
+            raise TableError("has no rows")
+    except TableError as error:
+        where = f"{path}, {error.place}" if error.place else path
+        raise MemoptError(f"{where}: {error}") from None
+    except OSError as error:
+        raise MemoptError(f"{path}: cannot be read: {error.strerror or error}") from None
+    return table
+
+
+def _read(file: File, expected: frozenset[str]) -> Table:
+    if file.suffix == ".parquet":
+        return _read_parquet(file)
+    if file.suffix not in _READERS:
+        raise TableError(
+            f"has an unknown format; the name must end in {', '.join(_READERS)} or .parquet, "
+            f"which {', '.join(PACKINGS)} may follow"
+        )
+    return Table(file.path, *_READERS[file.suffix](file, expected))
+
+
+def _read_plain_text(file: File, expected: frozenset[str]) -> _Contents:
+    text = file.read_text()
+    # splitlines() would also break at form feeds and U+2028, which editors do not count.
+    lines = {f"line {n}": line for n, line in enumerate(text.split("\n"), 1) if line.strip()}
+    places, texts = list(lines), list(lines.values())
+    # Excel gives its tab-separated files this suffix.
+    if texts and is_header_of_several_columns(texts[0], expected):
+        raise TableError(
+            "is a table's header, but a .txt file is read as plain lines; "
+            "rename it to .csv or .tsv",
+            places[0],
+        )
+    return conll.read_conll(text) if conll.looks_tagged(text) else ({"text": texts}, places)
+
+
+def _read_csv(file: File, expected: frozenset[str]) -> _Contents:
+    text = file.read_text()
+    has_header = is_header_of_several_columns(text.lstrip().partition("\n")[0], expected)
+    if (
+        file.suffix == ".tsv"
+        and "\n\n" in text.strip()
+        and not has_header
+        and conll.looks_tagged(text)
+    ):
+        return conll.read_conll(text)
+    return read_delimited(text, expected)
+
+
+def _drop_nulls(cell: Any) -> Any:
+    """Arrow gives each object in a column the keys of all the others."""
+    if isinstance(cell, dict):
+        return {key: _drop_nulls(value) for key, value in cell.items() if value is not None}
+    return list(map(_drop_nulls, cell)) if isinstance(cell, list) else cell
+
+
+def _find_class_names(feature: Any) -> list[str] | None:
+    """In a column's description by `datasets`: a ClassLabel, or a list of them."""
+    if isinstance(feature, list) and feature:
+        return _find_class_names(feature[0])
+    if not isinstance(feature, dict):
+        return None
+    if feature.get("_type") == "ClassLabel":
+        return list(map(str, feature["names"]))
+    return _find_class_names(feature.get("feature"))
+
+
+def _read_parquet(file: File) -> Table:
+    try:
+        table = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(file.data)).read()
+        kept = [
+            (
+                name,
+                _drop_nulls(cells.to_pylist())
+                if "struct" in str(cells.type)
+                else cells.to_pylist(),
+            )
+            for name, cells in zip(table.column_names, table.columns, strict=True)
+            if not re.fullmatch(r"__index_level_\d+__", name)  # pandas' unnamed index
+        ]
+        described = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
+        class_names = {
+            normalize_name(name): names
+            for name, feature in described.get("info", {}).get("features", {}).items()
+            if (names := _find_class_names(feature))
+        }
+    except (pyarrow.ArrowException, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise TableError(f"is not valid Parquet: {error}") from None
+    check_names([name for name, _ in kept])
+    columns = {normalize_name(name): cells for name, cells in kept}
+    return Table(file.path, columns, number_rows(table.num_rows), class_names)
+
+
+_READERS: dict[str, Callable[[File, frozenset[str]], _Contents]] = {
+    **dict.fromkeys((".csv", ".tsv"), _read_csv),
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), read_json),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), read_sheet),
+    **dict.fromkeys(
+        (".conll", ".conllu", ".iob", ".iob2", ".bio"),
+        lambda file, _: conll.read_conll(file.read_text()),
+    ),
+    ".txt": _read_plain_text,
+}
