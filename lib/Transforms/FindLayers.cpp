@@ -136,6 +136,11 @@ void noteExportedAdapters(EntryOp entry) {
   const std::vector<Linear> linears = findLinears(entry);
   for (const Linear &linear : linears)
     byPath.try_emplace(linear.path, linear);
+  // DoRA first applies the factors to an identity matrix, with no dropout.
+  for (Linear linear : linears)
+    if (isFactor(linear) &&
+        sourceOf(linear.product.getLhs()).getDefiningOp<DropoutOp>())
+      byPath.insert_or_assign(linear.path, linear);
   graph::Builder b(entry);
   for (Linear base : linears) {
     const auto down = byPath.find(base.path + ".lora_A");

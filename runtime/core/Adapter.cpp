@@ -84,14 +84,14 @@ public:
         saved.push_back(variable.get());
       if (!isParameter(*variable) || isSpareCopy(*variable))
         continue;
-      const bool isFactor = findLowRank(program, *variable) != nullptr;
+      const bool isOwn = isPartOfAdapter(program, *variable);
       const bool isSaved =
-          isFactor || variable->role == Role::Trained ||
+          isOwn || variable->role == Role::Trained ||
           std::ranges::count(model.heads, variable->name) > 0 ||
           source.isBeyondCheckpoint(*variable);
       if (isSaved)
         saved.push_back(variable.get());
-      if (!isFactor)
+      if (!isOwn)
         noteOwners(*variable, isSaved && variable->aliases.empty());
     }
   }
@@ -129,6 +129,7 @@ public:
             {"r", rankOf(program, first)},
             {"lora_alpha", alphaOf(program, first)},
             {"lora_dropout", first.dropout},
+            {"use_dora", findMagnitudes(program, first) != nullptr},
             {"bias", "none"},
             {"fan_in_fan_out", isTransposed},
             {"target_modules", findTargets()},
@@ -192,6 +193,25 @@ private:
 
 } // namespace
 
+bool isPartOfAdapter(const Program &program, const Variable &variable) {
+  const std::string name = plainName(variable.name);
+  return findLowRank(program, variable) ||
+         (variable.role == Role::Trained &&
+          variable.name.find(kPeftPrefix) != std::string::npos &&
+          (name.find(".lora_") != std::string::npos ||
+           name.ends_with(".trainable_tokens_delta")));
+}
+
+const Variable *findMagnitudes(const Program &program, const LowRank &layer) {
+  constexpr std::string_view kFactor = ".lora_A.";
+  std::string name = layer.down;
+  const size_t start = name.rfind(kFactor);
+  if (start == std::string::npos)
+    return nullptr;
+  return findVariable(
+      program, name.replace(start, kFactor.size(), ".lora_magnitude_vector."));
+}
+
 bool holdsOnlyAnAdapter(const std::filesystem::path &folder) {
   std::error_code ignored;
   const auto has = [&](const char *name) {
@@ -210,7 +230,7 @@ void openAdapter(const std::filesystem::path &folder, const Program &program,
   std::set<const StoredTensor *> used;
   for (const auto &variable : program.variables) {
     const StoredTensor *tensor = weights.find(*variable);
-    if (!tensor && findLowRank(program, *variable))
+    if (!tensor && isPartOfAdapter(program, *variable))
       fail(folder, " has no '", plainName(variable->name),
            "'; compile with the adapter's --lora-targets");
     if (tensor)

@@ -7,6 +7,13 @@
 
 namespace memopt {
 
+/// A factor, or another weight that PEFT has added to the model and that
+/// trains.
+bool isPartOfAdapter(const Program &program, const Variable &variable);
+
+/// The lengths that DoRA gives a layer's rows, or null for plain LoRA.
+const Variable *findMagnitudes(const Program &program, const LowRank &layer);
+
 bool holdsOnlyAnAdapter(const std::filesystem::path &folder);
 
 /// Opens an adapter into `tensors`. Fails unless it has exactly the program's

@@ -5,6 +5,10 @@
 #include "core/Quantize.h"
 #include "cpu/Tensor.h"
 #include "format/Error.h"
+#include "format/Names.h"
+
+#include <cmath>
+#include <set>
 
 namespace memopt {
 namespace {
@@ -12,15 +16,22 @@ namespace {
 class Merger {
 public:
   Merger(const Program &program, WeightSource &source)
-      : program(program), source(source) {}
+      : program(program), source(source) {
+    for (const auto &layer : program.model->adapters)
+      magnitudes.insert(findMagnitudes(program, *layer));
+  }
 
   std::vector<PendingTensor> listTensors() {
     std::vector<PendingTensor> tensors;
     for (const auto &owned : program.variables) {
       const Variable &variable = *owned;
       if (!isModelState(program, variable) || isSpareCopy(variable) ||
-          findLowRank(program, variable))
+          isMerged(variable))
         continue;
+      if (isPartOfAdapter(program, variable))
+        fail("cannot merge '", plainName(variable.name),
+             "', since only the LoRA and DoRA of linear layers are known; load "
+             "the adapter with PEFT, and call merge_and_unload");
       std::map<std::string, const LowRank *> uses = {
           {nameInModel(program, variable.name), nullptr}};
       bool isAdapted = false;
@@ -47,6 +58,10 @@ public:
   bool breaksTie = false;
 
 private:
+  bool isMerged(const Variable &variable) const {
+    return findLowRank(program, variable) || magnitudes.contains(&variable);
+  }
+
   void addAliases(std::vector<PendingTensor> &tensors) {
     for (const auto &variable : program.variables) {
       for (const std::string &alias : variable->aliases) {
@@ -89,14 +104,36 @@ private:
     std::vector<float> down;
     std::vector<float> up;
     std::vector<float> weight;
-    cpu::multiply(readFactor(layer.up, up), readFactor(layer.down, down),
-                  readMatrix(variable, readBase(variable), weight),
+    const cpu::Matrix sum = readMatrix(variable, readBase(variable), weight);
+    cpu::multiply(readFactor(layer.up, up), readFactor(layer.down, down), sum,
                   static_cast<float>(layer.scale), 1);
+    if (const Variable *lengths = findMagnitudes(program, layer))
+      rescaleRows(sum, *lengths);
     return holdValues(std::move(weight));
+  }
+
+  /// DoRA (Liu et al., 2024) learns the length of each output's weights.
+  void rescaleRows(const cpu::Matrix &matrix, const Variable &variable) {
+    if (countElements(modelShapeOf(variable)) != matrix.rows)
+      fail("'", variable.name, "' must have ", matrix.rows, " values");
+    const std::vector<float> lengths =
+        readFloats(source.read(variable), matrix.rows);
+    for (int64_t row = 0; row < matrix.rows; ++row) {
+      const auto at = [&](int64_t column) -> float & {
+        return matrix.row(row)[column * matrix.columnStride];
+      };
+      double squares = 0;
+      for (int64_t column = 0; column < matrix.columns; ++column)
+        squares += static_cast<double>(at(column)) * at(column);
+      const auto factor = static_cast<float>(lengths[row] / std::sqrt(squares));
+      for (int64_t column = 0; column < matrix.columns; ++column)
+        at(column) *= factor;
+    }
   }
 
   const Program &program;
   WeightSource &source;
+  std::set<const Variable *> magnitudes;
   cpu::ThreadPool threads;
 };
 

@@ -5,6 +5,12 @@
 
 namespace memopt {
 
+/// PEFT saves these tensors without the adapter's name that follows them.
+static bool endsName(std::string_view part) {
+  return part == "lora_magnitude_vector" || part == "lora_embedding_A" ||
+         part == "lora_embedding_B" || part == "trainable_tokens_delta";
+}
+
 std::string plainName(std::string_view name) {
   if (const size_t start = name.find(kPeftPrefix);
       start != std::string_view::npos)
@@ -29,6 +35,8 @@ std::string plainName(std::string_view name) {
       part = part == "gamma" ? "weight" : part == "beta" ? "bias" : part;
     plain += plain.empty() ? "" : ".";
     plain += part;
+    if (endsName(part))
+      break;
   }
   return plain;
 }

@@ -1,13 +1,14 @@
 """Trains a module here and in PyTorch, and compares the losses and every tensor of its state."""
 
 import copy
+import math
 
 import memopt
 import pytest
 import torch
 from torch import nn
 
-from tools import Run, compile_model, write_rows
+from tools import GRADIENT_PLAN, Run, compile_model, write_rows
 
 RATE = 0.1
 STEPS = 3
@@ -75,16 +76,28 @@ class Agreement:
             self.eval_loss = loss_of(module.eval()(**batches[0])).item()
 
     def compile(self, device, *options):
-        target = "--target=cpu" if device == "--device=cpu" else "--precision=fp32"
+        target = ["--target=cpu"] * (device == "--device=cpu")
+        precision = ["--precision=fp32"] * (not any("--precision" in each for each in options))
         program = self.folder / "model.mopt"
-        compile_model(self.onnx, program, target, "--optimizer=sgd", "--no-clip", *options)
+        compile_model(self.onnx, program, *target, *precision, *GRADIENT_PLAN, *options)
         return program
 
     def check(self, device, *options):
         self.check_program(self.compile(device, *options), device, "--check")
 
-    def check_program(self, program, *options):
-        out = self.folder / f"run{len(list(self.folder.glob('run*')))}"
+    def check_finite(self, device, precision):
+        program = self.compile(device, f"--precision={precision}")
+        run = Run(program, self.data, self.folder / f"{precision}{device}", *RECIPE, device)
+        print(run.metrics)
+        assert all(math.isfinite(step["loss"]) for step in run.metrics)
+        assert all(tensor.isfinite().all() for tensor in run.weights.values())
+
+    def check_resumed(self, program):
+        Run(program, self.data, self.folder / "stopped", *RECIPE[1:], "--steps=2", "--save-every=1")
+        self.check_program(program, "--resume", out=self.folder / "stopped")
+
+    def check_program(self, program, *options, out=None):
+        out = out or self.folder / f"run{len(list(self.folder.glob('run*')))}"
         run = Run(program, self.data, out, *RECIPE, f"--eval-data={self.eval_data}", *options)
         ours = self.start | run.weights
         wrong = [

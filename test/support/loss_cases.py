@@ -34,8 +34,9 @@ def cross_entropies():
     for reduction, weight in itertools.product(("mean", "sum", "none"), (None, WEIGHTS)):
         options = {"reduction": reduction, "weight": weight, "label_smoothing": 0.2}
         name = f"{reduction}_{'plain' if weight is None else 'weighted'}"
-        yield f"smoothed_{name}", lambda p, q, y, o=options: f.cross_entropy(
-            p, y, ignore_index=2, **o
+        yield (
+            f"smoothed_{name}",
+            lambda p, q, y, o=options: f.cross_entropy(p, y, ignore_index=2, **o),
         )
         yield f"soft_{name}", lambda p, q, y, o=options: f.cross_entropy(p, q.softmax(1), **o)
 

@@ -153,6 +153,8 @@ def check_bf16_error(module, batches, model, folder, device):
                 for name in ours
                 if exact.get(name) is not None and exact[name].any()
             ]
+    print("median errors:", {side: float(statistics.median(x)) for side, x in errors.items()})
+    assert all(error.isfinite() for error in errors["ours"])
     assert statistics.median(errors["ours"]) <= 1.5 * statistics.median(errors["theirs"])
 
 

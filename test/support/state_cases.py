@@ -17,6 +17,10 @@ def normed(m, x, y):
     return ce(m.b(m.norm(m.a(x))), y)
 
 
+def two_views(m, x, y):
+    return normed(m, x, y) + normed(m, x.flip(1) + 1, y)
+
+
 def centred(m, x, y):
     h = m.a(x)
     loss = ce(m.b(h - m.centre), y)
@@ -107,6 +111,8 @@ def make_cases():
         "parametrized": Case(chain, a=nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6))),
         "weight_norm": Case(chain, a=nn.utils.weight_norm(nn.Linear(6, 6))),
         "batch_norm": Case(normed, norm=nn.BatchNorm1d(6)),
+        "norm_twice": Case(two_views, norm=nn.BatchNorm1d(6)),
+        "cumulative_norm": Case(normed, norm=nn.BatchNorm1d(6, momentum=None)),
         "instance_norm": Case(normed, norm=instance),
         "norm_in_eval": frozen_norm(),
         "dropout_in_eval": Case(normed, norm=nn.Dropout(0.5).eval()),

@@ -70,7 +70,9 @@ class Branches(Mode):
                 undo.enter_context(patch.object(module, "forward", both_ways))
             hooks = torch.nn.modules.module
             undo.enter_context(hooks.register_module_forward_pre_hook(self._start_layer))
-            undo.enter_context(hooks.register_module_forward_hook(self._end_layer, with_kwargs=True))
+            undo.enter_context(
+                hooks.register_module_forward_hook(self._end_layer, with_kwargs=True)
+            )
             yield
 
     def handle(self, call: Call) -> Any:
@@ -80,9 +82,10 @@ class Branches(Mode):
         result = call.run()
         if name == "rand":
             self._draws[result] = True
-        elif name.strip("_") in _BELOW and len(call.args) == 2 and call.args[0] in self._draws:
-            if isinstance(call.args[1], int | float):
-                self._chances[result] = (call.args[1], _BELOW[name.strip("_")])
+        elif name.strip("_") in _BELOW and len(call.args) == 2:
+            draw, rate = call.args
+            if draw in self._draws and isinstance(rate, int | float):
+                self._chances[result] = (rate, _BELOW[name.strip("_")])
         for tensor in call.list_written():
             self._draws.pop(tensor, None)
         return result

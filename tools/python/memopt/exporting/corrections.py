@@ -138,7 +138,9 @@ def _embedding(input: Tensor, weight: Tensor, *args: Any, **options: Any) -> Any
     if not options.pop("scale_grad_by_freq", False):
         return NotImplemented
     rows = functional.embedding(input, weight, *args, **options)
-    counts = rows.new_zeros(weight.shape[0]).index_add(0, input.flatten(), rows.new_ones(input.numel()))
+    counts = rows.new_zeros(weight.shape[0]).index_add(
+        0, input.flatten(), rows.new_ones(input.numel())
+    )
     return rows.detach() + (rows - rows.detach()) / counts[input][..., None]
 
 

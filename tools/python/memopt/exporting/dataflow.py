@@ -57,7 +57,7 @@ class Dataflow(Mode):
         name = call.name
         written = call.args[:1] if name == "data.set" else call.list_written()
         results = list(find_tensors(result))
-        if not results and not written or name == "_base.get":
+        if (not results and not written) or name == "_base.get":
             return result
         if name == "dropout":
             if result is not call.args[0]:

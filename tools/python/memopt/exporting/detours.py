@@ -12,7 +12,6 @@ from memopt.exporting import corrections, draws, losses
 from memopt.exporting.calls import Call, Mode
 from memopt.exporting.refusals import FIXED_SHAPES, RefusalError
 
-
 _BY_NAME = draws.REPLACEMENTS | corrections.REPLACEMENTS
 
 
@@ -36,7 +35,9 @@ class Detours(Mode):
         if call.function is functional.ctc_loss and call.args[1] in self._selections:
             call = self._pad_labels(call)
         if self._selections and any(each in self._selections for each in call.list_tensors()):
-            raise RefusalError("the shape of masked_select's result depends on the data", FIXED_SHAPES)
+            raise RefusalError(
+                "the shape of masked_select's result depends on the data", FIXED_SHAPES
+            )
         if name == "masked_select":
             stand_in = call.argument(0, "input").flatten().clone()
             self._selections[stand_in] = (call.argument(0, "input"), call.argument(1, "mask"))

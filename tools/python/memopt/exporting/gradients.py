@@ -25,7 +25,7 @@ class Gradients(Mode):
     """A tensor is stopped if no gradient passes through it, whichever weights train.
 
     What is computed from stopped tensors alone is stopped too, so the op StopGradient comes only
-    where one meets another float. A teacher's layers thus keep the patterns that the compiler knows.
+    where one meets another float. So a teacher's layers keep the patterns that the compiler knows.
     """
 
     def __init__(self, parameters: Iterable[Tensor]):
@@ -57,7 +57,7 @@ class Gradients(Mode):
         self.rules.append(ops.emit("CustomGradient", source, gradient, *taps))
 
     def watch(self, tensor: Tensor, hook: Hook) -> RemovableHandle:
-        """Hook stands for the tensor as it is now, in all its uses; see `writing`."""
+        """Hook stands for the tensor as it is now, in all its uses; see `tracing`."""
         handle = RemovableHandle(self.hooks)
         self.hooks[handle.id] = (ops.emit("Hook", tensor), hook)
         return handle

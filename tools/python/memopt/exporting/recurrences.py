@@ -127,11 +127,18 @@ class Recurrences(Mode):
             return self._pad(*call.args)
         if name in _CELLS:
             return self._recur(call)
-        packed = [each for each in call.list_tensors() if each in self._lengths] if self._lengths else []
+        packed = (
+            [each for each in call.list_tensors() if each in self._lengths] if self._lengths else []
+        )
         if not packed:
             return call.run()
         lengths = self._lengths[packed[0]]
-        if name == "__getitem__" and packed[0].dim() == 1 and type(call.args[1]) is int and not call.args[1]:
+        if (
+            name == "__getitem__"
+            and packed[0].dim() == 1
+            and type(call.args[1]) is int
+            and not call.args[1]
+        ):
             return lengths.shape[0]
         result = call.run()
         if name in _BY_ROW:

@@ -92,7 +92,9 @@ class Generators:
         holders = [vars(module) for module in model.modules()]
         kinds = {type(module).__module__ for module in model.modules()}
         holders += [vars(sys.modules[name]) for name in kinds if name in sys.modules]
-        found = [x for holder in holders for x in holder.values() if issubclass(type(x), _GENERATORS)]
+        found = [
+            x for holder in holders for x in holder.values() if issubclass(type(x), _GENERATORS)
+        ]
         self._all: list[Any] = [random, np.random, *found]
         self._start = self._read()
 

@@ -24,7 +24,14 @@ from memopt.exporting.dataflow import Dataflow
 from memopt.exporting.detours import Detours
 from memopt.exporting.gradients import Gradients
 from memopt.exporting.recurrences import Recurrences
-from memopt.exporting.refusals import ExportError, Frames, RefusalError, Refuser, is_model_code, place_of
+from memopt.exporting.refusals import (
+    ExportError,
+    Frames,
+    RefusalError,
+    Refuser,
+    is_model_code,
+    place_of,
+)
 
 _USE_A_BUFFER = "keep it in a buffer (register_buffer), and update that with tensor operations"
 _LIBRARIES = ("torch.", "transformers.", "peft.")

@@ -1,6 +1,7 @@
 """Has PyTorch's exporter trace a model's step, and mends the graph that it gives."""
 
 import logging
+import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,8 @@ import torch
 from memopt.exporting import ops, recurrences, state, weightless
 from memopt.exporting.refusals import WRAPPED, RefusalError
 from memopt.exporting.step import Abort, Step
+
+_ADDED_BY_PEFT = re.compile(r"\.(lora_\w+|modules_to_save)\b")
 
 
 def _choose_settings(config: Any, batch: Mapping[str, torch.Tensor]) -> dict[str, Any]:
@@ -31,14 +34,36 @@ def _choose_settings(config: Any, batch: Mapping[str, torch.Tensor]) -> dict[str
     return settings
 
 
+def _is_as_loaded(model: torch.nn.Module) -> bool:
+    """from_pretrained leaves every module in eval(), and PEFT then adds some that are not."""
+    return not any(
+        module.training
+        for name, module in model.named_modules()
+        if not type(module).__module__.startswith("peft.") and not _ADDED_BY_PEFT.search(name)
+    )
+
+
+def _warn_of_loaded_parts(model: torch.nn.Module) -> None:
+    for name, part in model.named_children():
+        if not hasattr(part, "from_pretrained") or not _is_as_loaded(part):
+            _warn_of_loaded_parts(part)
+        elif any(parameter.requires_grad for parameter in part.parameters()):
+            warnings.warn(
+                f"'{name}' is in eval(), as from_pretrained leaves it, so it trains without"
+                " dropout; to change that, call train() on it",
+                stacklevel=1,
+            )
+
+
 @contextmanager
 def _training(model: torch.nn.Module, batch: Mapping[str, torch.Tensor]) -> Iterator[None]:
-    """Each module keeps its mode, unless all are in eval(), as from_pretrained leaves them."""
+    """Each module keeps its mode, unless the whole model is in eval()."""
     config = getattr(model, "config", None)
     with ExitStack() as undo:
         undo.enter_context(state.restoring(model))
-        if not any(module.training for module in model.modules()):
+        if _is_as_loaded(model):
             model.train()
+        _warn_of_loaded_parts(model)
         for name, value in _choose_settings(config, batch).items():
             undo.callback(setattr, config, name, getattr(config, name))
             setattr(config, name, value)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,8 @@ from memopt.options import Options
 from memopt.training import folders, records
 
 _PREFIX, _FACTOR = "base_model.model.", ".lora_A.weight"
-# What a program cannot tell from its graph.
-_DESCRIBING = ("task_type", "revision", "use_rslora", "lora_alpha", "alpha_pattern")
+# What the runtime knows better than PEFT's config, since `--train` may add modules.
+_OF_THE_RUN = ("modules_to_save", "inference_mode")
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -84,8 +85,24 @@ def describe_base(out: Path, record: records.Record, model: Any, start: str | No
     _amend(out, {**fields, "auto_mapping": None if task else kind, **scaling})
 
 
+def _list_active(model: Any) -> list[str]:
+    """A property of PEFT's models, and a method of those that transformers has given adapters."""
+    active = getattr(model, "active_adapters", model.peft_config)
+    return list(active() if callable(active) else active)
+
+
+def check_wrapped(model: Any) -> None:
+    if len(names := _list_active(model)) > 1:
+        raise MemoptError(
+            f"the adapters {', '.join(names)} are all active, and a run saves one; choose it with"
+            " set_adapter"
+        )
+
+
 def describe_as_wrapped(out: Path, model: Any) -> None:
-    """For a model that PEFT has wrapped."""
-    (own, *others) = model.peft_config.values()
-    if not others:
-        _amend(out, {name: getattr(own, name) for name in _DESCRIBING if hasattr(own, name)})
+    """A graph does not show all of PEFT's options: rsLoRA, or that PiSSA changed the base."""
+    own = model.peft_config[_list_active(model)[0]]
+    with tempfile.TemporaryDirectory() as folder:
+        own.save_pretrained(folder)
+        fields = _read_config(Path(folder))
+    _amend(out, {key: x for key, x in fields.items() if key not in _OF_THE_RUN and x is not None})

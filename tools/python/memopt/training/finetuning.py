@@ -156,6 +156,8 @@ def _tune_module(
     tensors = [each for each in command.list_sets() if isinstance(each, Mapping)]
     if len(tensors) < len(command.list_sets()):
         raise TypeError("a module takes tensors, and a model's name takes files")
+    if hasattr(model, "peft_config"):
+        adapters.check_wrapped(model)
     picked = torch.arange(options["batch_size"])
     batch = {name: column[picked % len(column)] for name, column in tensors[0].items()}
     if "loss" in options:

@@ -95,6 +95,11 @@ def merge(
     if not record or not record.model or not (folder / folders.ADAPTER).exists():
         if (folder / folders.ADAPTER_FOLDER).exists():
             raise MemoptError(f"{folder} is merged already")
+        if record and (folder / folders.ADAPTER).exists():
+            raise MemoptError(
+                f"{folder} was trained from a module, which it does not hold; load the adapter"
+                " with PEFT, and call merge_and_unload"
+            )
         raise MemoptError(f"{folder} holds no adapter from memopt finetune")
     folders.check_new(target)
     name, revision = (record.model, record.revision) if base is None else (os.fspath(base), None)

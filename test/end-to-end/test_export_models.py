@@ -1,0 +1,150 @@
+"""Models of transformers that need more than their forward arithmetic, or more than 16 bits."""
+
+import memopt
+import pytest
+import torch
+import transformers
+
+from models import (
+    check_bf16_error,
+    check_gradients,
+    padded_rows,
+    tiny_llama,
+    torch_gradients,
+    train_in_pytorch,
+    unsettle,
+)
+from tools import HAS_GPU, Run, compile_model, write_rows
+
+TEXT = {"vocab_size": 97, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+TEXT |= {"intermediate_size": 48, "pad_token_id": 0}
+# What the config of microsoft/deberta-v3-base has beyond its sizes.
+DEBERTA_V3 = {
+    "relative_attention": True,
+    "pos_att_type": ["p2c", "c2p"],
+    "norm_rel_ebd": "layer_norm",
+    "share_att_key": True,
+    "position_biased_input": False,
+    "position_buckets": 256,
+    "type_vocab_size": 0,
+    "num_labels": 5,
+}
+
+
+def build(head, config):
+    torch.manual_seed(0)
+    for name, value in config.to_dict().items():
+        if "drop" in name and isinstance(value, float):
+            setattr(config, name, 0.0)
+    return unsettle(head.from_config(config)).train()
+
+
+def export(model, batch, folder, **options):
+    memopt.export(model, batch, folder / "model.onnx", **options)
+    return folder / "model.onnx"
+
+
+def choose_target(device):
+    return ["--target=cpu"] * (device == "--device=cpu")
+
+
+def check_deberta(sizes, length, folder, device):
+    config = transformers.DebertaV2Config(**DEBERTA_V3 | sizes)
+    model = build(transformers.AutoModelForSequenceClassification, config)
+    batches = [padded_rows(4, length, classes=5, seed=seed) for seed in range(3)]
+    onnx = export(model, batches[0], folder)
+    check_bf16_error(model, batches, onnx, folder, device)
+    expected = torch_gradients(model, batches[0])[0]
+    for precision in ("bf16", "fp16"):
+        program = folder / f"{precision}.mopt"
+        compile_model(onnx, program, f"--precision={precision}", *choose_target(device))
+        data = write_rows(batches[0], folder / "rows")
+        run = Run(program, data, folder / precision, "--steps=8", device)
+        print(precision, expected, run.losses, [step.get("skipped") for step in run.metrics])
+        assert run.losses[0] == pytest.approx(expected, rel=1e-2)
+        assert run.losses[-1] < run.losses[0]
+
+
+def test_deberta_trains_on_padded_rows_in_16_bits(device, tmp_path):
+    check_deberta(TEXT | {"pooler_hidden_size": 32, "position_buckets": 8}, 24, tmp_path, device)
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
+def test_deberta_at_its_real_size(tmp_path):
+    sizes = {"vocab_size": 128100, "num_hidden_layers": 12, "num_attention_heads": 12}
+    sizes |= {"hidden_size": 768, "pooler_hidden_size": 768, "intermediate_size": 3072}
+    check_deberta(sizes, 256, tmp_path, "--device=cuda")
+
+
+def test_flan_t5_follows_fp32_in_fp16(tmp_path):
+    name, steps = "google/flan-t5-small", 6
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dropout_rate=0.0).train()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    batch = dict(
+        tokenizer(
+            ["Translate to German: My card has not arrived yet.", "Name a colour."],
+            text_target=["Meine Karte ist noch nicht da.", "It is green."],
+            padding=True,
+            return_tensors="pt",
+        )
+    )
+    batch["labels"][batch["labels"] == tokenizer.pad_token_id] = -100
+    program, data = tmp_path / "model.mopt", write_rows(batch, tmp_path / "rows")
+    options = ("--target=cpu", "--precision=fp16", "--optimizer=sgd")
+    compile_model(export(model, batch, tmp_path), program, *options)
+    recipe = (f"--steps={steps}", "--lr=0.02", "--schedule=constant")
+    run = Run(program, data, tmp_path / "run", *recipe)
+    # While the loss scale falls to what the gradients allow, steps are skipped, as by GradScaler.
+    taken = [step["loss"] for step in run.metrics if not step.get("skipped")]
+    optimizer = torch.optim.SGD(model.parameters(), 0.02)
+    expected = train_in_pytorch(model, [batch] * len(taken), optimizer)
+    print(run.losses, expected)
+    assert len(taken) >= steps // 2
+    assert taken == pytest.approx(expected, rel=1e-2)
+
+
+ROPES = {
+    "longrope": {
+        "short_factor": [1.0 + index / 8 for index in range(8)],
+        "long_factor": [2.0 + index for index in range(8)],
+        "original_max_position_embeddings": 16,
+        "factor": 4.0,
+    },
+    "dynamic": {"factor": 4.0},
+}
+
+
+@pytest.mark.parametrize("kind", ROPES)
+def test_rope_that_depends_on_length(kind, tmp_path):
+    def make():
+        rope = {"rope_type": kind, "rope_theta": 100.0, **ROPES[kind]}
+        most = 16 if kind == "dynamic" else 64
+        return tiny_llama(num_hidden_layers=1, max_position_embeddings=most, rope_parameters=rope)
+
+    rows = padded_rows(4, 24)
+    onnx = export(make(), rows, tmp_path, varying=list(rows))
+    for length in (12, 16, 17, 24):
+        batch = {name: column[:, :length].contiguous() for name, column in rows.items()}
+        (folder := tmp_path / str(length)).mkdir()
+        check_gradients(make(), batch, onnx, folder, "--device=cpu", f"--dim=length={length}")
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        # Its mask is a trained bias.
+        ("doge", {"num_key_value_heads": 2}),
+        # Its first cycles run under no_grad.
+        ("hrm_text", {"head_dim": 16}),
+        # Its attention has a backward of its own, which is not the derivative.
+        ("yoso", {"initializer_range": 0.2}),
+    ],
+)
+def test_gradients_are_the_models_own(kind, fields, device, tmp_path):
+    config = transformers.AutoConfig.for_model(kind, **TEXT | fields)
+    if kind == "yoso":
+        head, batch = transformers.AutoModelForSequenceClassification, padded_rows(4, 24, classes=2)
+    else:
+        head, batch = transformers.AutoModelForCausalLM, padded_rows(4, 24)
+    model = build(head, config)
+    check_gradients(model, batch, export(model, batch, tmp_path), tmp_path, device)

@@ -1,0 +1,53 @@
+"""Functions that PyTorch's exporter lacks, or whose gradient at a tie or a bound it changes."""
+
+import torch
+from torch import nn
+from torch.nn import functional as f
+
+from agreeing import Case
+from loss_cases import case, marks
+
+
+def rounded(p):
+    """Whole numbers, so with ties, zeros and values at bounds. The gradient passes through."""
+    return (p * 4).round().detach() + (p - p.detach())
+
+
+def masked_write(p, q, y):
+    p = p.clone()
+    p[marks(y) > 0] = 0.5
+    return p * q
+
+
+def attended(m, x, y):
+    rows = torch.stack([m.a(x), x, -x], 1)
+    return m.attention(rows, rows, rows, attn_mask=m.b.weight[:3, :3], need_weights=False)[0].std()
+
+
+FUNCTIONS = {
+    "max": lambda p, q, y: rounded(p).max(1).values + rounded(q).min(1, keepdim=True)[0],
+    "amax": lambda p, q, y: rounded(p).amax(1) + rounded(q).min(),
+    "maximum": lambda p, q, y: torch.maximum(rounded(p), rounded(q)),
+    "median": lambda p, q, y: p.median(1).values + q.median() + p.kthvalue(2, 1).values,
+    "clamp": lambda p, q, y: rounded(p).clamp(-1, 2) + rounded(q).clip_(min=0),
+    "clamp_min": lambda p, q, y: rounded(p).clamp_min(0) + rounded(q).clamp_max(1),
+    "relus": lambda p, q, y: f.relu(rounded(p)) + f.leaky_relu(rounded(q)) + rounded(q).abs(),
+    "hard": lambda p, q, y: f.hardtanh(rounded(p)) + f.relu6(rounded(q)) + f.hardswish(rounded(p)),
+    "std": lambda p, q, y: (p * 0).std(1) + q.std(1),
+    "norm": lambda p, q, y: (p * 0).norm(dim=1) + f.normalize(q, dim=1)[:, 0],
+    "cosine": lambda p, q, y: f.cosine_similarity(p[:, None], q[None], dim=2),
+    "cdist": lambda p, q, y: torch.cdist(p, p) + torch.cdist(p, q, 1),
+    "pdist": lambda p, q, y: torch.pdist(p),
+    "cumprod": lambda p, q, y: p.cumprod(1),
+    "diagonal": lambda p, q, y: (p @ q.T).fill_diagonal_(-3.0).logsumexp(1),
+    "masked_write": masked_write,
+    "scatter_mean": lambda p, q, y: p.scatter_reduce(0, (y % 3)[:, None].expand(4, 6), q, "mean"),
+    "frequency": lambda p, q, y: f.embedding(y % 3, p, scale_grad_by_freq=True),
+    "divisor": lambda p, q, y: f.avg_pool2d(p[None], 2, divisor_override=3),
+    "adaptive": lambda p, q, y: f.adaptive_max_pool2d(p[None], (3, 4)),
+}
+
+
+def make_cases():
+    attention = Case(attended, attention=nn.MultiheadAttention(6, 2, batch_first=True))
+    return {name: case(each) for name, each in FUNCTIONS.items()} | {"attention": attention}
