@@ -117,7 +117,7 @@ def _build(original: Any, config: Any) -> Any:
 
 def take_step(models: list[Any], batch: Mapping[str, Tensor]) -> None:
     for model in models:
-        if not (loss := model(**batch).loss).isfinite():
+        if not (loss := model(**batch)["loss"]).isfinite():
             raise NoTwinError(f"shrunk, its loss is {loss.item()}")
 
 
