@@ -100,7 +100,6 @@ def test_ragged_blocks(device, tmp_path):
     weight = make_weight(5, 13)
     ours, _ = decode(weight, "nf4-wide", tmp_path, device)
     codes, state = bnb.quantize_4bit(weight, blocksize=64, quant_type="nf4")
-    assert (codes.numel(), state.absmax.numel()) == (33, 2)
     assert torch.equal(ours, bnb.dequantize_4bit(codes, state))
     assert ours[-1, -1] == weight[-1, -1]
 

@@ -1,7 +1,9 @@
 """Several ranks train what one does, however they shard."""
 
 import json
+import os
 import re
+import subprocess
 
 import memopt
 import pytest
@@ -12,8 +14,18 @@ from torch.nn import functional
 from levers import PLENTY, find_levers, plan_with
 from models import export_plainly, padded_rows, take, tiny_distilbert, tiny_llama, unsettle
 from networks import ConvLstm, frame_rows
-from ranks import Job
-from tools import GRADIENT_PLAN, Run, call, compile_model, first_gradients, write_rows
+from ranks import Job, name_launcher
+from tools import (
+    GRADIENT_PLAN,
+    HAS_CUDA,
+    ROOT,
+    Run,
+    call,
+    command,
+    compile_model,
+    first_gradients,
+    write_rows,
+)
 
 LEVELS = ["replicated", "optimizer", "gradients", "parameters"]
 RECIPE = ("--steps=10", "--weight-decay=0.1")
@@ -300,3 +312,23 @@ def test_a_batch_that_the_gpus_do_not_divide(classifier, tmp_path):
     message = call("compile", classifier.onnx, "--gpus=3", "-o", tmp_path / "x", status=1)
     assert "a batch of 4 cannot be split over 3 GPUs" in message
     assert "with 6 rows, or use --gpus=2" in message
+
+
+@pytest.mark.skipif(not HAS_CUDA, reason="this build has no CUDA back end")
+@pytest.mark.parametrize("launcher", ["memopt-run", "mpirun"])
+def test_each_rank_holds_one_gpu_alone(launcher, perceptron, tmp_path):
+    source, driver = ROOT / "test/support/fake_driver.c", tmp_path / "libcuda.so.1"
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", driver], check=True)
+    compile_model(perceptron.onnx, tmp_path / "model.mopt", "--target=h100", "--gpus=4")
+    run = command("run", tmp_path / "model.mopt", "--data", perceptron.data, "--out", tmp_path)
+    log = subprocess.run(
+        [*name_launcher(launcher, 4), *run],
+        env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=False,
+    ).stderr
+    held = re.findall(r"process (\d+) takes card (\d)", log)
+    assert sorted(card for _, card in held) == ["0", "1", "2", "3"], log
+    assert len({process for process, _ in held}) == 4

@@ -11,8 +11,9 @@ import memopt
 import pytest
 import torch
 
-from models import VOCABULARY, take, tiny_llama
-from tools import Run, call, command, compile_model, write_rows
+from models import VOCABULARY, export_plainly, take, tiny_llama
+from networks import Perceptron, point_rows
+from tools import HAS_GPU, IS_SANITIZED, Run, call, command, compile_model, measure_peak, write_rows
 
 
 @pytest.fixture(scope="module")
@@ -103,15 +104,28 @@ def test_a_signal_saves_and_a_resume_goes_on_exactly(gpus, number, noisy_classif
     assert all(torch.equal(resumed[name], unbroken[name]) for name in unbroken)
 
 
-def test_evaluating_and_saving_take_no_more_memory(classifier, device, tmp_path):
+@pytest.mark.skipif(IS_SANITIZED, reason="the sanitizer holds on to freed memory")
+def test_evaluating_and_saving_take_no_more_host_memory(tmp_path):
+    """The largest tensor has 32 MiB, and the rows' hidden values together 1 GiB."""
+    rows, program = point_rows(256), tmp_path / "model.mopt"
+    graph = export_plainly(Perceptron(2**20), take(rows, 0, 2), tmp_path / "m.onnx", dynamo=False)
+    report = compile_model(graph, program, "--target=cpu", "--budget=min")
+    data = write_rows(rows, tmp_path / "rows")
+    options = ("--steps=2", "--weights=random", "--eval-data", data, "--save-every=1")
+    peak = measure_peak(command("run", program, "--data", data, "--out", tmp_path, *options))
+    assert (tmp_path / "checkpoint.safetensors").stat().st_size > 2**27
+    assert report["arena_bytes"] * 0.9 < peak < report["arena_bytes"] + 2**25
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
+def test_evaluating_and_saving_take_no_more_device_memory(classifier, tmp_path):
     program = tmp_path / "model.mopt"
-    target = ["--target=cpu"] * (device == "--device=cpu")
-    report = compile_model(classifier.onnx, program, "--budget=min", *target)
+    report = compile_model(classifier.onnx, program, "--budget=min")
     figures = []
     for count in (10, 10_000):
         rows = {name: column[torch.arange(count) % 10] for name, column in classifier.rows.items()}
         options = ("--eval-data", write_rows(rows, tmp_path / "rows"), "--save-every=1")
-        run = Run(program, classifier.data, tmp_path / str(count), device, "--steps=2", *options)
+        run = Run(program, classifier.data, tmp_path / str(count), "--steps=2", *options)
         figures.append([run.metrics[-1][key] for key in ("eval_loss", "eval_accuracy")])
         figures[-1] += [step["device_bytes"] for step in run.metrics]
     assert figures[0] == pytest.approx(figures[1], rel=1e-3)

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -38,6 +39,16 @@ def call(tool, *arguments, status=0, **options):
     )
     assert done.returncode == status, f"exit {done.returncode}\n{done.stderr}"
     return done.stderr
+
+
+def measure_peak(line):
+    """The most resident bytes of a command. A child of this process would inherit its own peak."""
+    script = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    found = subprocess.check_output([sys.executable, "-S", "-c", script, *line], text=True)
+    return 1024 * int(found.split()[-1])
 
 
 def compile_model(model, program, *options):

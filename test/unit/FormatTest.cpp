@@ -1,6 +1,7 @@
 #include "Programs.h"
 
 #include "format/Error.h"
+#include "format/Quantization.h"
 #include "format/Random.h"
 
 #include <cmath>
@@ -84,6 +85,15 @@ TEST(Convert, RoundsToNearestEven) {
   EXPECT_EQ(roundThrough(DType::F16, 2051), 2052);
   EXPECT_EQ(roundThrough(DType::F16, 1e6), INFINITY);
   EXPECT_TRUE(std::isnan(roundThrough(DType::BF16, NAN)));
+}
+
+// What bitsandbytes stores for a weight that ends inside a byte and a block.
+TEST(QuantizedLayout, HasNoPaddingInARaggedNf4Weight) {
+  for (const Encoding encoding : {Encoding::Nf4, Encoding::Nf4WideScales}) {
+    const QuantizedLayout layout(encoding, 5, 13);
+    EXPECT_EQ(layout.codeBytes, 33);
+    EXPECT_EQ(layout.blocks, 2);
+  }
 }
 
 // The known answer of the Random123 library for a zero key and counter.

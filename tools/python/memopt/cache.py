@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -90,7 +91,7 @@ def fill(kind: str, key: object, make: Callable[[Path], None]) -> Path:
         with suppress(OSError):
             for holder in _holders:
                 _lock(folder, fcntl.LOCK_SH, holder)
-            os.utime(folder)
+            os.utime(folder, ns=(time.time_ns(),) * 2)
         if folder.exists():
             return folder
         _make(folder, make)

@@ -1,6 +1,7 @@
 """The command `memopt`."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -126,6 +127,8 @@ def _make_parser() -> argparse.ArgumentParser:
 
 def main(words: Sequence[str] | None = None) -> int:
     transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
     try:
         given: Any = vars(_make_parser().parse_args(words))
         command = given.pop("command")
