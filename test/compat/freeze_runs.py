@@ -41,6 +41,7 @@ def stop_a_run(base, data, out):
     log = out / "metrics.jsonl"
     with subprocess.Popen([sys.executable, "-m", "memopt", *words, "--steps=999999"]) as process:
         while not log.exists() or not log.stat().st_size:
+            assert process.poll() is None
             time.sleep(0.001)
         process.send_signal(signal.SIGINT)
 

@@ -39,7 +39,9 @@ def read_weights(folder):
 def describe_gemma():
     text = SIZES | {"head_dim": 16, "num_key_value_heads": 1}
     vision = SMALL | {"intermediate_size": 48, "image_size": 16, "patch_size": 8}
-    return transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    return transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4, image_token_index=9
+    )
 
 
 BASES = {

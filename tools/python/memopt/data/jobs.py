@@ -172,8 +172,9 @@ def _order_pair(texts: list[str]) -> list[str]:
     return sorted(texts, key=lambda name: name not in [*columns.SYSTEMS, *columns.QUESTIONS])
 
 
-def choose_job(table: Table, config: Any, options: InputOptions) -> Job:
-    task = parse_task(options["task"]) if "task" in options else None
+def choose_job(table: Table, config: Any, options: InputOptions, settled: str | None = None) -> Job:
+    """`settled` is the task of the run that is resumed."""
+    task = parse_task(name) if (name := settled or options.get("task")) else None
     named, label = name_columns(options)
     require_columns(table, [*named, label])
     free = [name for name in table.columns if name not in {*named, label}]
@@ -189,7 +190,7 @@ def choose_job(table: Table, config: Any, options: InputOptions) -> Job:
         if task not in {None, Task.CAUSAL_LM}:
             _stop(table, "--label-column", free)
         texts = named or _find_body(table, free)
-        if not task:
+        if "task" not in options:
             _refuse_unnamed_target(table, texts, free, config)
     else:
         texts = named or _find_inputs(table, free, label, task)

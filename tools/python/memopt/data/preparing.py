@@ -30,6 +30,7 @@ class Start:
     revision: str | None = None
     classes: list[str] | None = None
     vocabulary: int | None = None
+    task: str | None = None
     # For templates that print it.
     today: datetime.datetime = field(default_factory=datetime.datetime.now)
 
@@ -128,7 +129,7 @@ def prepare(
     expected = [*columns.KNOWN, *texts, *([label] if label else [])]
     tables = [read_table(path, expected, options.get("encoding")) for path in paths]
     config = pretrained.load_config(name, start.revision)
-    job = jobs.choose_job(tables[0], config, options)
+    job = jobs.choose_job(tables[0], config, options, start.task)
     task = job.task
     for option, suits in {"chat_template": task == Task.CHAT, "classes": task.has_classes}.items():
         if option in options and not suits:

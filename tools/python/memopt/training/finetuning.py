@@ -71,7 +71,7 @@ def _find_start(name: str, options: Options, resumed: records.Record | None) -> 
     if resumed:
         revision = resumed.revision if resumed.model == name else None
         today = datetime.datetime.fromisoformat(resumed.started)
-        return preparing.Start(revision, resumed.classes, resumed.vocabulary, today)
+        return preparing.Start(revision, resumed.classes, resumed.vocabulary, resumed.task, today)
     if "adapter" in options and (maker := adapters.find_run(options["adapter"])):
         revision = maker.revision if maker.model == name else None
         return preparing.Start(revision, maker.classes, maker.vocabulary)

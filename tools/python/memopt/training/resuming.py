@@ -78,7 +78,7 @@ def recall(out: Path, record: Record, command: Command) -> Command:
         model=record.model if command.model is None else command.model,
         data=data if command.data is None else command.data,
         eval_data=eval_data if command.eval_data is None else command.eval_data,
-        options=cast(Options, kept | given | ({"task": record.task} if record.task else {})),
+        options=cast(Options, kept | given),
     )
 
 
