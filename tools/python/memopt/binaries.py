@@ -16,7 +16,7 @@ from typing import IO
 from memopt.errors import DoesNotFitError, MemoptError
 
 _DOES_NOT_FIT = 3
-_SET_PARENT_DEATH_SIGNAL = 1
+_PRCTL, _SET_PARENT_DEATH_SIGNAL = ctypes.CDLL(None).prctl, 1
 
 
 def find_tool(name: str) -> Path:
@@ -37,17 +37,16 @@ def _add_cuda_libraries() -> dict[str, str]:
     return {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [given, *folders]))}
 
 
+def end_with_parent() -> None:
+    _PRCTL(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
 def _start(
     name: str, arguments: Sequence[object], stdout: int | None = None
 ) -> "subprocess.Popen[bytes]":
     """The tool writes its own messages, and ends with this process, even if that is killed."""
-    line, prctl = [str(find_tool(name)), *map(str, arguments)], ctypes.CDLL(None).prctl
-    return subprocess.Popen(
-        line,
-        env=_add_cuda_libraries(),
-        stdout=stdout,
-        preexec_fn=lambda: prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL),
-    )
+    line, variables = [str(find_tool(name)), *map(str, arguments)], _add_cuda_libraries()
+    return subprocess.Popen(line, env=variables, stdout=stdout, preexec_fn=end_with_parent)
 
 
 def _check_status(name: str, status: int) -> None:

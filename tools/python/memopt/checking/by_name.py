@@ -1,48 +1,74 @@
 """Checks a model by name on its twin, which is exported as the model is: without its weights."""
 
 import copy
-import tempfile
-from dataclasses import replace
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from memopt import compiling
 from memopt.checking import verdicts
 from memopt.checking.borrowing import borrow
-from memopt.checking.steps import Tensors
-from memopt.checking.trial import Trial, export_quietly
-from memopt.data.tasks import Task
+from memopt.checking.steps import Tensors, UncheckedError
+from memopt.checking.trial import Trial
+from memopt.exporting import ExportError
 from memopt.models import heads, twins
 from memopt.models.pretrained import Pretrained
 
-
-def _compare(model: Any, task: Task, rows: Tensors, shapes: compiling.Shapes) -> None:
-    def add_loss(twin: Any) -> Any:
-        if task.has_scores:
-            heads.attach_score_loss(twin, task)
-        return twin
-
-    def try_out(models: list[Any], batch: Tensors) -> None:
-        twins.take_step(list(map(add_loss, models)), batch)
-
-    (twin,), batch = twins.make_twins([model], rows, try_out)
-    shapes = replace(shapes, inputs={name: column.shape for name, column in batch.items()})
-    with borrow(twin) as loan, tempfile.TemporaryDirectory() as work:
-        trial, graph = Trial(loan, batch), Path(work, "model.onnx")
-        empty = add_loss(twins.build_like(model, copy.deepcopy(twin.config), "meta"))
-        export_quietly(empty, shapes.make_batch(), graph, shapes.varying)
-        length = next((batch[name].shape[1] for name in shapes.varying), None)
-        trial.compare(f"a small twin of {type(model).__name__}", graph, length)
+# Up to these, a step of the whole model is quicker than an export of a shrunk one.
+_FEW_WEIGHTS, _FEW_TOKENS = 5_000_000, 1024
 
 
-def check_twin(source: Pretrained, model: Any, rows: Tensors, shapes: compiling.Shapes) -> str:
-    """Returns what was checked."""
-    # The twin's length is symbolic only if the model's is, whose export is in the cache by now.
-    if "--dim" not in compiling.export_cached(source, model, shapes):
-        shapes = replace(shapes, varying=())
-    config = model.config.to_dict() | {"_name_or_path": "", "id2label": None, "label2id": None}
-    kinds = (type(model), model.config._attn_implementation, model.config.num_labels)
-    columns = [(name, column.shape[1:], column.dtype) for name, column in rows.items()]
-    key = (config, kinds, columns, sorted(shapes.varying), twins.is_padded_on_left(rows))
-    verdicts.remember(key, lambda: _compare(model, source.task, rows, shapes))
-    return "a small twin"
+@dataclass
+class TwinCheck:
+    """`model` is on the meta device, and is to train on `rows` in batches of `shapes`."""
+
+    source: Pretrained
+    model: Any
+    rows: Tensors
+    shapes: compiling.Shapes
+
+    def _is_small(self) -> bool:
+        tokens = max(map(math.prod, self.shapes.inputs.values()))
+        return tokens <= _FEW_TOKENS and twins.count_elements(self.model) <= _FEW_WEIGHTS
+
+    def _complete(self, models: list[Any], batch: Tensors) -> None:
+        if self.source.task.has_scores:
+            heads.attach_score_loss(models[0], self.source.task)
+        twins.take_step(models, batch)
+
+    def _make_twin(self) -> tuple[Any, Tensors]:
+        size = self.shapes.inputs["input_ids"][0] if self._is_small() else None
+        (twin,), batch = twins.make_twins([self.model], self.rows, self._complete, size)
+        return twin, batch
+
+    def _export(self, twin: Any, batch: Tensors) -> tuple[Path, int | None]:
+        """The graph, and the size of its symbolic axis if it has one."""
+        source = replace(self.source, config=copy.deepcopy(twin.config))
+        shapes = replace(self.shapes, inputs={name: tuple(x.shape) for name, x in batch.items()})
+        try:
+            graph, *dims = compiling.export_cached(source, source.build_empty(()), shapes)
+        except ExportError as error:
+            reason = str(error).partition("\n")[0]
+            raise UncheckedError(f"its small twin does not export: {reason}") from error
+        return Path(graph), batch["input_ids"].shape[1] if dims else None
+
+    def prepare(self) -> None:
+        """Puts the twin's export in the cache, unless it is the run's own."""
+        if not self._is_small():
+            self._export(*self._make_twin())
+
+    def _compare(self) -> None:
+        twin, batch = self._make_twin()
+        graph, length = self._export(twin, batch)
+        with borrow(twin) as loan:
+            Trial(loan, batch).compare(f"a small twin of {type(twin).__name__}", graph, length)
+
+    def run(self) -> str:
+        """Returns what was checked."""
+        config, shapes = self.model.config, self.shapes
+        fields = config.to_dict() | {"_name_or_path": "", "id2label": None, "label2id": None}
+        kinds = (type(self.model), config._attn_implementation, config.num_labels)
+        layout = (shapes.inputs, len(shapes.lengths) > 1, twins.is_padded_on_left(self.rows))
+        verdicts.remember((fields, kinds, layout), self._compare)
+        return "a small twin"

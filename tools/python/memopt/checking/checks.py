@@ -1,13 +1,14 @@
 """The checks that `finetune` makes. Each says its result, or raises a MemoptError."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from memopt.checking.by_name import check_twin
+from memopt.checking.aside import meanwhile
+from memopt.checking.by_name import TwinCheck
 from memopt.checking.on_modules import ModuleCheck
 from memopt.checking.steps import UncheckedError
 from memopt.compiling import Shapes
@@ -23,12 +24,16 @@ def _report(model: torch.nn.Module, check: Callable[[], str]) -> None:
         say(f"warning: {type(model).__name__} is unchecked against PyTorch: {error}")
 
 
+@contextmanager
 def check_pretrained(
-    source: Pretrained, model: Any, rows: Mapping[str, Tensor], shapes: Shapes
-) -> None:
-    """`model` is on the meta device, and is to train on `rows` in batches of `shapes`."""
+    source: Pretrained, rows: Mapping[str, Tensor], shapes: Shapes
+) -> Iterator[None]:
+    """Checks at the end of the body, which exports the model while its twin is exported."""
     columns = {name: rows[name] for name in shapes.inputs}
-    _report(model, lambda: check_twin(source, model, columns, shapes))
+    check = TwinCheck(source, source.build_empty(()), columns, shapes)
+    with meanwhile(check.prepare):
+        yield
+    _report(check.model, check.run)
 
 
 def check_module(

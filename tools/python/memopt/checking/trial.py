@@ -3,7 +3,7 @@
 import math
 import tempfile
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +20,7 @@ from memopt.checking.pinning import pin_draws
 from memopt.checking.reference import Observed, Reference
 from memopt.checking.steps import Outcome, Tensors, UncheckedError
 from memopt.checking.watching import Shaker, shake
-from memopt.exporting import export
+from memopt.exporting import ExportError, export
 
 _SHAKEN_RUNS = 4
 # Far enough to leave a tie or a kink behind.
@@ -42,17 +42,14 @@ def _unsettle(values: Tensors, names: Sequence[str]) -> Tensors:
     return changed
 
 
-def export_quietly(
-    model: torch.nn.Module, batch: Tensors, graph: Path, varying: Collection[str] = ()
-) -> None:
+def export_quietly(model: torch.nn.Module, batch: Tensors, graph: Path) -> None:
     """The run's own export has given the warnings."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            export(model, batch, graph, varying=varying)
-    # It is the user's code, and PyTorch's exporter.
-    except Exception as error:
-        reason = str(error.__cause__ or error).partition("\n")[0]
+            export(model, batch, graph)
+    except ExportError as error:
+        reason = str(error).partition("\n")[0]
         raise UncheckedError(f"cut down, it does not export: {reason}") from error
 
 

@@ -32,41 +32,47 @@ def _make_tokens(config: Any, is_real: Tensor) -> Tensor:
     return tokens.masked_fill(~is_real, max(getattr(text, "pad_token_id", None) or 0, 0))
 
 
-def _make_column(config: Any, name: str, real: Tensor, length: int, on_left: bool) -> Tensor:
-    """`length` is that of the real rows of tokens, or 0 without any."""
+def _make_column(config: Any, name: str, real: Tensor, length: int, is_real: Tensor) -> Tensor:
+    """`length` is that of the real rows of tokens, and `is_real` is false at the new padding."""
+    picked = real[torch.arange(len(is_real)) % len(real)].cpu()
     if name == "labels" and real.is_floating_point():
-        return torch.rand(ROWS, *real.shape[1:])
+        return torch.rand(picked.shape)
     holds_tokens = name.endswith(("input_ids", "labels")) and real.dim() == 2
     if not holds_tokens and (real.dim() < 2 or real.shape[1] != length):
-        return real[torch.arange(ROWS) % len(real)].cpu()
-    width = min(real.shape[1], shrinking.LENGTH)
-    places = torch.arange(width).expand(ROWS, width)
-    # The first row is full, and the others have more and more padding.
-    is_real = places < torch.linspace(width, width / 2, ROWS)[:, None]
-    is_real = is_real.flip(1) if on_left else is_real
+        return picked
     if name.endswith("input_ids"):
         return _make_tokens(config, is_real)
     if name.endswith("labels"):
         count = min(max(int(real.max()) + 1, 1), shrinking.VOCABULARY)
-        return torch.randint(count, places.shape).masked_fill(~is_real, _IGNORED)
+        return torch.randint(count, is_real.shape).masked_fill(~is_real, _IGNORED)
     if name.endswith("attention_mask") and not name.startswith("global"):
         return is_real.to(real.dtype)
-    return real[torch.arange(ROWS) % len(real), :width].cpu()
+    return picked[:, : is_real.shape[1]]
 
 
 def is_padded_on_left(rows: Mapping[str, Tensor]) -> bool:
     return "attention_mask" in rows and not rows["attention_mask"][:, 0].all()
 
 
-def make_batch(config: Any, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Short padded rows for a shrunk config, with the columns of the real `rows`."""
+def make_batch(
+    config: Any, rows: Mapping[str, Tensor], batch_size: int | None = None
+) -> dict[str, Tensor]:
+    """Padded rows with the columns of the real `rows`. Without a `batch_size`, few and short."""
     length = rows["input_ids"].shape[1] if "input_ids" in rows else 0
-    on_left = is_padded_on_left(rows)
-    batch = {name: _make_column(config, name, real, length, on_left) for name, real in rows.items()}
-    return {
-        name: column.long() if column.dtype == torch.int32 else column
-        for name, column in batch.items()
-    }
+    batch = {}
+    for name, real in rows.items():
+        width = real.shape[1] if real.dim() > 1 else 1
+        width = width if batch_size else min(width, shrinking.LENGTH)
+        # The first row is full, and the others have more and more padding.
+        is_real = torch.arange(width) < torch.linspace(width, width / 2, batch_size or ROWS)[:, None]
+        is_real = is_real.flip(1) if is_padded_on_left(rows) else is_real
+        column = _make_column(config, name, real, length, is_real)
+        batch[name] = column.long() if column.dtype == torch.int32 else column
+    return batch
+
+
+def count_elements(model: torch.nn.Module) -> int:
+    return sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers()))
 
 
 def _name_parts(model: torch.nn.Module) -> set[str]:
@@ -75,7 +81,7 @@ def _name_parts(model: torch.nn.Module) -> set[str]:
     return {type(part).__name__ for part in parts}
 
 
-def build_like(original: Any, config: Any, device: str) -> Any:
+def _build_like(original: Any, config: Any, device: str) -> Any:
     with torch.device(device):
         model = type(original)._from_config(config, dtype=torch.float32)
         for name, adapter in getattr(original, "peft_config", {}).items():
@@ -99,13 +105,12 @@ def _copy_modes(original: torch.nn.Module, twin: torch.nn.Module) -> None:
 
 
 def _build(original: Any, config: Any) -> Any:
-    empty = build_like(original, config, "meta")
-    size = sum(tensor.numel() for tensor in (*empty.parameters(), *empty.buffers()))
-    if size > _MOST_ELEMENTS:
+    empty = _build_like(original, config, "meta")
+    if (size := count_elements(empty)) > _MOST_ELEMENTS:
         raise NoTwinError(f"shrunk, it still has {size:,} weights")
     if missing := _name_parts(original) - _name_parts(empty):
         raise NoTwinError(f"shrunk, it has no {min(missing)}")
-    model = build_like(original, config, "cpu")
+    model = _build_like(original, config, "cpu")
     with torch.no_grad():
         for weight in model.parameters():
             # The usual 0.02 suits wide layers, and would keep narrow ones in their linear range.
@@ -125,19 +130,25 @@ def make_twins(
     originals: Sequence[Any],
     rows: Mapping[str, Tensor],
     try_out: Callable[[list[Any], dict[str, Tensor]], None] = take_step,
+    batch_size: int | None = None,
 ) -> tuple[list[Any], dict[str, Tensor]]:
     """The smallest twins on which `try_out` raises nothing, and their batch; the same each time.
 
     The originals may be on the meta device. `rows` show which columns they take, and how long.
+    Given a `batch_size`, nothing shrinks: neither the configs nor the rows.
     """
     length = rows["input_ids"].shape[1] if "input_ids" in rows else math.inf
+    proposals = [
+        [copy.deepcopy(each.config)] if batch_size else shrinking.propose(each.config, length)
+        for each in originals
+    ]
     errors = []
-    for configs in zip(*(shrinking.propose(m.config, length) for m in originals), strict=True):
+    for configs in zip(*proposals, strict=True):
         try:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
                 models = list(map(_build, originals, configs))
-                try_out(models, batch := make_batch(configs[0], rows))
+                try_out(models, batch := make_batch(configs[0], rows, batch_size))
         # A model answers sizes that do not suit it with any kind of exception.
         except Exception as error:
             errors.append(error)

@@ -71,7 +71,7 @@ def _find_start(name: str, options: Options, resumed: records.Record | None) -> 
     if resumed:
         revision = resumed.revision if resumed.model == name else None
         today = datetime.datetime.fromisoformat(resumed.started)
-        return preparing.Start(revision, resumed.classes, resumed.vocabulary, today)
+        return preparing.Start(revision, resumed.classes, resumed.vocabulary, resumed.task, today)
     if "adapter" in options and (maker := adapters.find_run(options["adapter"])):
         revision = maker.revision if maker.model == name else None
         return preparing.Start(revision, maker.classes, maker.vocabulary)
@@ -97,10 +97,10 @@ def _tune_pretrained(
     resumed = earlier if options.get("resume") else None
     start = _find_start(name, options, resumed)
     prepared = preparing.prepare(name, paths, options, start)
-    source, weights = prepared.source, _compile_and_find_weights(prepared, program, options)
+    with checking.check_pretrained(prepared.source, prepared.sets[0], prepared.shapes):
+        source, weights = prepared.source, _compile_and_find_weights(prepared, program, options)
     if resumed:
         merging.refuse_other_weights(out, resumed, weights)
-    checking.check_pretrained(source, weights.model, prepared.sets[0], prepared.shapes)
 
     flags, digest = write_sets(prepared.sets, work)
     flags.append(f"--weights={weights.find_map()}")
