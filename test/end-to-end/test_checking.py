@@ -1,23 +1,26 @@
 """Before a model trains, one step of its export is compared with PyTorch's.
 
-Faults are planted by code that takes another branch while it is exported.
+Most faults are planted by code that takes another branch while it is exported.
 """
 
 import copy
+import multiprocessing
 import random
 import subprocess
 
 import memopt
 import numpy as np
+import onnx
 import pytest
 import torch
 import transformers
-from memopt.checking import cutting
+from memopt.checking import by_name, cutting
+from memopt.training import finetuning
 from torch import nn
 from torch.compiler import is_exporting
 from torch.nn import functional
 
-from bases import QUICK, make_texts, write_intents
+from bases import QUICK, WORDS, write_intents, write_jsonl
 from models import LossOf, padded_rows, tiny_llama
 from research import CLASSES, WIDTH, mlp, research_rows
 
@@ -130,6 +133,21 @@ def test_a_planted_fault_stops_the_run(middle, message, tmp_path):
         train(model, tmp_path)
     assert not (tmp_path / "run").exists()
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_gradient_planted_in_the_graph_stops_the_run(monkeypatch, tmp_path):
+    def export_wrongly(model, batch, path):
+        memopt.export(model, batch, path)
+        exported = onnx.load(path, load_external_data=False)
+        for node in exported.graph.node:
+            if node.op_type == "StopGradient":
+                node.domain, node.op_type = "", "Identity"
+        path.write_bytes(exported.SerializeToString())
+
+    monkeypatch.setattr(finetuning, "export", export_wrongly)
+    model = Classifier(lambda _, hidden: hidden + hidden.detach())
+    with pytest.raises(memopt.MemoptError, match=r"'first\.weight' is 2 times PyTorch's"):
+        train(model, tmp_path)
 
 
 def test_a_layer_of_zeros_hides_no_fault(tmp_path):
@@ -257,7 +275,7 @@ def test_the_answer_is_cached_until_pytorchs_step_changes(checking_runs, capfd, 
 class Tower(nn.Module):
     def __init__(self, factor):
         super().__init__()
-        self.blocks, self.factor = nn.ModuleList(mlp() for _ in range(24)), factor
+        self.blocks, self.factor = nn.ModuleList(mlp() for _ in range(8)), factor
 
     def forward(self, x, y):
         x = x[:, None] * torch.linspace(0, 1, 64)[:, None]
@@ -269,8 +287,8 @@ class Tower(nn.Module):
 def test_a_large_module_is_checked_on_fewer_rows_and_layers(monkeypatch, capfd, tmp_path):
     monkeypatch.setattr(cutting, "_PER_OPERATION", 4e-6)
     train(model := Tower(1), tmp_path / "right")
-    assert f"on 4 rows, without 22 repeated layers: {AGREES}" in capfd.readouterr().err
-    assert len(model.blocks) == 24
+    assert f"on 4 rows, without 6 repeated layers: {AGREES}" in capfd.readouterr().err
+    assert len(model.blocks) == 8
     with pytest.raises(memopt.MemoptError, match=r"the gradient of 'blocks\.0\.0\.weight'"):
         train(Tower(2), tmp_path)
 
@@ -299,15 +317,16 @@ def test_without_a_twin_the_run_says_that_it_is_unchecked(no_time, capfd, tmp_pa
     assert AGREES not in log
 
 
-def test_a_model_by_name_is_checked_once(bert, checking_runs, capfd, tmp_path):
+def test_a_small_model_by_name_is_exported_and_checked_once(bert, checking_runs, capfd, tmp_path):
     for count in (6, 9):
-        data = write_intents(tmp_path / "rows.csv", make_texts(count)[:1] * count)
-        memopt.finetune(bert, data, tmp_path / str(count), **QUICK)
-        assert f"on a small twin: {AGREES}" in capfd.readouterr().err
+        data = write_jsonl(tmp_path / "rows.jsonl", text=WORDS[:3] * count, label=[0.5, 2, 3] * count)
+        memopt.finetune(bert, data, tmp_path / str(count), task="regression", **QUICK)
+        log = capfd.readouterr().err
+        assert f"on a small twin: {AGREES}" in log and log.count("exporting") == (count == 6)
         assert len(checking_runs) == 1
 
 
-def test_a_fault_in_a_model_by_name(bert, monkeypatch, tmp_path):
+def test_a_fault_in_a_model_by_name(bert, monkeypatch, capfd, tmp_path):
     pooler = transformers.models.bert.modeling_bert.BertPooler
     forward = pooler.forward
 
@@ -315,7 +334,11 @@ def test_a_fault_in_a_model_by_name(bert, monkeypatch, tmp_path):
         return forward(self, scale_in_pytorch(hidden, 0.5))
 
     monkeypatch.setattr(pooler, "forward", planted)
-    data = write_intents(tmp_path / "rows.csv", make_texts()[:1] * 6)
+    monkeypatch.setattr(by_name, "_FEW_WEIGHTS", 0)
+    data = write_intents(tmp_path / "rows.csv", WORDS)
     with pytest.raises(memopt.MemoptError, match=r"twin of Bert.*word_embeddings.weight' is 2 t"):
         memopt.finetune(bert, data, tmp_path / "run", **QUICK)
     assert not (tmp_path / "run").exists()
+    # The twin was exported meanwhile, by a process that has ended.
+    assert capfd.readouterr().err.count("exporting") == 1
+    assert not multiprocessing.active_children()

@@ -42,6 +42,9 @@ def _digest_export(graph: Path, model: torch.nn.Module) -> str:
     for tensor in exported.graph.initializer:
         if tensor.name in names:
             tensor.ClearField("raw_data")
+    # Their stack traces number the code that PyTorch has generated so far.
+    for node in exported.graph.node:
+        node.ClearField("metadata_props")
     return hashlib.sha256(exported.SerializeToString()).hexdigest()
 
 
