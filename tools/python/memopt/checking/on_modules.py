@@ -82,7 +82,7 @@ class ModuleCheck:
 
     def __init__(self, model: torch.nn.Module, batch: Tensors, graph: Path, options: Options):
         self._model, self._batch, self._graph, self._options = model, batch, graph, options
-        self._digest = _digest_export(graph, model)
+        self._digest, self._has_exported = _digest_export(graph, model), False
 
     def _compare(self, model: torch.nn.Module, batch: Tensors, graph: Path | None = None) -> None:
         """Without a `graph`, the module is exported for this batch."""
@@ -93,6 +93,7 @@ class ModuleCheck:
             def compare() -> None:
                 with tempfile.TemporaryDirectory() as work:
                     if graph is None:
+                        self._has_exported = True
                         loan.load(loan.values)
                         given = {n: c for n, c in batch.items() if n != "labels" or not added_loss}
                         export_quietly(model, given, Path(work, "model.onnx"))
@@ -145,7 +146,9 @@ class ModuleCheck:
         for check in (*checks, self._check_twins):
             try:
                 return check()
-            # It may count on its number of rows or layers.
             except UncheckedError as error:
+                # It may count on its number of rows or layers, but there is time for one export.
+                if self._has_exported:
+                    raise
                 errors.append(error)
         raise errors[0]
