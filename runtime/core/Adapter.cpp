@@ -102,7 +102,8 @@ public:
                     layer->down == variable.name ? ".lora_A.weight"
                                                  : ".lora_B.weight");
     std::string name = nameInModel(program, variable.name);
-    if (const std::string owner = ownerOf(name); adapted.contains(owner))
+    if (const std::string owner = ownerOf(name);
+        adapted.contains(owner) && !isPartOfAdapter(program, variable))
       name.insert(owner.size(), ".base_layer");
     return concat(kPeftPrefix, name);
   }

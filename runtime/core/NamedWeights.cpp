@@ -132,8 +132,10 @@ Values NamedWeights::read(const StoredTensor &tensor,
   std::optional<Values> values;
   try {
     values = readBitsandbytes(tensor, variable, [&](const std::string &name) {
+      // Some of PEFT's names lose whatever follows them.
       const auto found = tensors.find(plainName(name));
-      return found == tensors.end() ? nullptr : found->second;
+      return found == tensors.end() || found->second == &tensor ? nullptr
+                                                                : found->second;
     });
   } catch (const std::exception &error) {
     fail(path, ": ", error.what());

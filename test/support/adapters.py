@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import subprocess
 import sys
 
@@ -31,7 +32,7 @@ def peft_gradients(wrapped, batch):
     """Under the names that a saved adapter has."""
     loss, gradients = torch_gradients(wrapped, batch)
     return loss, {
-        name.replace(".modules_to_save", "").replace(".default", ""): gradient
+        re.sub(r"\.modules_to_save|(?<=magnitude_vector).*|\.default", "", name): gradient
         for name, gradient in gradients.items()
         if gradient is not None
     }

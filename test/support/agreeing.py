@@ -87,8 +87,10 @@ class Agreement:
 
     def check_finite(self, device, precision):
         program = self.compile(device, f"--precision={precision}")
-        run = Run(program, self.data, self.folder / f"{precision}{device}", *RECIPE, device)
-        print(run.metrics)
+        # Enough steps for the loss scale to come down.
+        recipe = ("--steps=24", "--lr=1e-3", device)
+        run = Run(program, self.data, self.folder / f"{precision}{device}", *recipe)
+        assert sum("skipped" in step for step in run.metrics) < 12
         assert all(math.isfinite(step["loss"]) for step in run.metrics)
         assert all(tensor.isfinite().all() for tensor in run.weights.values())
 

@@ -38,6 +38,16 @@ FUNCTIONS = {
     "cosine": lambda p, q, y: f.cosine_similarity(p[:, None], q[None], dim=2),
     "cdist": lambda p, q, y: torch.cdist(p, p) + torch.cdist(p, q, 1),
     "pdist": lambda p, q, y: torch.pdist(p),
+    "logaddexp": lambda p, q, y: torch.logaddexp(p * 300, q[0] * 300) / 300 + p.logcumsumexp(0),
+    "entropy": lambda p, q, y: torch.special.entr(p.softmax(1)) + torch.xlogy(marks(y), q.exp()),
+    "quantize": lambda p, q, y: torch.fake_quantize_per_tensor_affine(p, 0.1, 2, -8, 7) * q,
+    "quantize_channels": lambda p, q, y: torch.fake_quantize_per_channel_affine(
+        p, torch.arange(1, 5) / 400, torch.zeros(4, dtype=torch.int32), 0, -128, 127
+    ),
+    "bags": lambda p, q, y: sum(
+        f.embedding_bag(torch.stack([y % 4, y % 3], 1), p, mode=mode, padding_idx=1)
+        for mode in ("sum", "mean", "max")
+    ),
     "cumprod": lambda p, q, y: p.cumprod(1),
     "diagonal": lambda p, q, y: (p @ q.T).fill_diagonal_(-3.0).logsumexp(1),
     "masked_write": masked_write,

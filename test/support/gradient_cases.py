@@ -167,6 +167,8 @@ def make_cases():
         "detached_weight": Case(lambda m, x, y: ce(m.a(x) @ m.a.weight.detach(), y)),
         "item": Case(lambda m, x, y: ce(m.a(x) / m.b(x).abs().mean().item(), y)),
         "copied": Case(lambda m, x, y: mse(m.a(x), torch.tensor(m.b(x)))),
+        "variable": Case(lambda m, x, y: mse(m.a(x), torch.autograd.Variable(m.b(x)))),
+        "scalars": Case(lambda m, x, y: (m.a(x)[0, :2] * torch.tensor([*m.b(x)[0, :2]])).sum()),
         "shared_teacher": Case(shared_teacher),
         "straight_through": Case(straight_through),
         "unseen_writes": Case(unseen_writes),

@@ -21,6 +21,21 @@ def two_views(m, x, y):
     return normed(m, x, y) + normed(m, x.flip(1) + 1, y)
 
 
+def trained_then_frozen(m, x, y):
+    h, was_training = m.norm(m.a(x)), m.norm.training
+    target = m.norm.eval()(m.b(x))
+    m.norm.train(was_training)
+    return mse(h, target)
+
+
+def averaged_norm(m, x, y):
+    if m.training:
+        with torch.no_grad():
+            teacher, student = ([*n.parameters(), n.running_mean, n.running_var] for n in m.norms)
+            torch._foreach_lerp_(teacher, student, 0.3)
+    return mse(m.norms[1](m.a(x)), m.norms[0](x))
+
+
 def centred(m, x, y):
     h = m.a(x)
     loss = ce(m.b(h - m.centre), y)
@@ -105,6 +120,7 @@ def make_cases():
     instance = nn.Sequential(
         nn.Unflatten(1, (2, 3)), nn.InstanceNorm1d(2, track_running_stats=True), nn.Flatten()
     )
+    teacher = nn.BatchNorm1d(6).eval().requires_grad_(False)
     squares = {name: torch.randn(6, 6) for name in ("first", "second", "third")}
     return {
         "spectral_norm": Case(chain, a=nn.utils.spectral_norm(nn.Linear(6, 6))),
@@ -113,6 +129,8 @@ def make_cases():
         "batch_norm": Case(normed, norm=nn.BatchNorm1d(6)),
         "norm_twice": Case(two_views, norm=nn.BatchNorm1d(6)),
         "cumulative_norm": Case(normed, norm=nn.BatchNorm1d(6, momentum=None)),
+        "norm_in_both_modes": Case(trained_then_frozen, norm=nn.BatchNorm1d(6)),
+        "averaged_norm": Case(averaged_norm, norms=nn.ModuleList([teacher, nn.BatchNorm1d(6)])),
         "instance_norm": Case(normed, norm=instance),
         "norm_in_eval": frozen_norm(),
         "dropout_in_eval": Case(normed, norm=nn.Dropout(0.5).eval()),

@@ -199,6 +199,57 @@ def _attend_with_heads(*args: Any, **named: Any) -> Any:
     return functional.multi_head_attention_forward(*args, **named | {"need_weights": True})[0], None
 
 
+def _logaddexp(input: Tensor, other: Tensor) -> Tensor:
+    """The exporter's would overflow."""
+    return _logsumexp(torch.stack(torch.broadcast_tensors(input, other), -1))
+
+
+def _logsumexp(terms: Tensor) -> Tensor:
+    peak = terms.detach().amax(-1)
+    peak = torch.where(peak.isinf(), 0.0, peak)
+    return (terms - peak[..., None]).exp().sum(-1).log() + peak
+
+
+def _logcumsumexp(input: Tensor, dim: int) -> Tensor:
+    places = torch.arange(input.shape[dim])
+    terms = torch.where(places <= places[:, None], input.movedim(dim, -1)[..., None, :], -math.inf)
+    return _logsumexp(terms).movedim(-1, dim)
+
+
+def _entr(input: Tensor) -> Tensor:
+    return torch.where(input < 0, -math.inf, torch.where(input == 0, 0.0, -input * input.log()))
+
+
+def _fake_quantize(
+    input: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int
+) -> Tensor:
+    """The gradient passes the rounding, but not the bounds."""
+    scale = scale.detach() if isinstance(scale, Tensor) else scale
+    levels = (input.detach() * (1 / scale)).round() + zero_point
+    bounded = _clamp(levels, quant_min, quant_max)
+    return (bounded - zero_point) * scale + (input - input.detach()) * (levels == bounded)
+
+
+def _fake_quantize_channels(
+    input: Tensor, scale: Tensor, zero_point: Tensor, axis: int, quant_min: int, quant_max: int
+) -> Tensor:
+    channels = _fake_quantize(input.movedim(axis, -1), scale, zero_point, quant_min, quant_max)
+    return channels.movedim(-1, axis)
+
+
+def _embedding_bag(input: Tensor, weight: Tensor, *args: Any, **options: Any) -> Any:
+    if args or input.dim() != 2 or options["max_norm"] or options["scale_grad_by_freq"]:
+        return NotImplemented
+    rows, padding = functional.embedding(input, weight), options["padding_idx"]
+    counts = (input != (-1 if padding is None else padding % weight.shape[0]))[..., None]
+    if options["mode"] == "max":
+        return torch.where(counts.any(1), _extreme("max")(rows.where(counts, -math.inf), 1)[0], 0)
+    if options["per_sample_weights"] is not None:
+        rows = rows * options["per_sample_weights"][..., None]
+    total = rows.where(counts, 0.0).sum(1)
+    return total if options["mode"] == "sum" else total / counts.sum(1).clamp(min=1)
+
+
 def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(tensor: Tensor, *args: Any, **named: Any) -> Any:
         result = function(tensor, *args, **named)
@@ -221,6 +272,12 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "hardsigmoid": _activation(_hardsigmoid),
     "hardswish": _activation(lambda x: x * _hardsigmoid(x)),
     "std": _std,
+    "logaddexp": _logaddexp,
+    "logcumsumexp": _logcumsumexp,
+    "special_entr": _entr,
+    "fake_quantize_per_tensor_affine": _fake_quantize,
+    "fake_quantize_per_channel_affine": _fake_quantize_channels,
+    "embedding_bag": _embedding_bag,
     "cosine_similarity": _cosine_similarity,
     "cdist": _cdist,
     "pdist": _pdist,

@@ -12,7 +12,37 @@ from memopt.exporting import corrections, draws, losses
 from memopt.exporting.calls import Call, Mode
 from memopt.exporting.refusals import FIXED_SHAPES, RefusalError
 
-_BY_NAME = draws.REPLACEMENTS | corrections.REPLACEMENTS
+
+
+class _Listed(list[Any]):
+    """The result of `tolist`, which may become its tensor again, as the lengths of rows do."""
+
+    tensor: Tensor
+    items: list[Any]
+
+
+def _rebuild(data: Any, dtype: torch.dtype | None = None, **_: Any) -> Any:
+    """For torch.tensor and torch.as_tensor, which would need the values of tensors in a list."""
+    if isinstance(data, _Listed) and list(map(id, data)) == list(map(id, data.items)):
+        return data.tensor.to(dtype or data.tensor.dtype)
+    if isinstance(data, list | tuple) and data and all(isinstance(x, Tensor) for x in data):
+        stacked = torch.stack([each.detach().reshape(()) for each in data])
+        return stacked.to(dtype or stacked.dtype)
+    return NotImplemented
+
+
+def _run_for_each(call: Call) -> list[Any]:
+    def pick(argument: Any, index: int) -> Any:
+        return argument[index] if isinstance(argument, list | tuple) else argument
+
+    name = call.name.removeprefix("_foreach_")
+    return [
+        getattr(tensor, name)(*(pick(each, index) for each in call.args[1:]), **call.kwargs)
+        for index, tensor in enumerate(call.args[0])
+    ]
+
+
+_BY_NAME = draws.REPLACEMENTS | corrections.REPLACEMENTS | {"tensor": _rebuild, "as_tensor": _rebuild}
 
 
 class Detours(Mode):
@@ -38,6 +68,12 @@ class Detours(Mode):
             raise RefusalError(
                 "the shape of masked_select's result depends on the data", FIXED_SHAPES
             )
+        if name.startswith("_foreach_"):
+            return _run_for_each(call)
+        if name == "tolist" and call.args[0].dim() == 1:
+            listed = _Listed(call.run())
+            listed.tensor, listed.items = call.args[0].detach().clone(), list(listed)
+            return listed
         if name == "masked_select":
             stand_in = call.argument(0, "input").flatten().clone()
             self._selections[stand_in] = (call.argument(0, "input"), call.argument(1, "mask"))

@@ -50,8 +50,7 @@ class Gradients(Mode):
         """The tensor as an operand of an op that is differentiated."""
         if not self.is_stopped(tensor):
             return tensor
-        with torch.no_grad():
-            return ops.emit("StopGradient", tensor)
+        return ops.emit("StopGradient", tensor.detach() if tensor.requires_grad else tensor)
 
     def add_rule(self, source: Tensor, gradient: Tensor, taps: Sequence[Tensor]) -> None:
         self.rules.append(ops.emit("CustomGradient", source, gradient, *taps))

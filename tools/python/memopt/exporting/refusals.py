@@ -1,8 +1,10 @@
 """Says which module and line cannot be exported, and what to do."""
 
 import ast
+import functools
 import linecache
 import re
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator, Mapping
@@ -22,7 +24,7 @@ FIXED_SHAPES = (
 )
 _NO_BRANCHES = (
     "compute both cases and choose with torch.where, and index with tensors where it now takes "
-    "int() or .item() of one"
+    "int() or .item() of one; in arithmetic, use .detach() in place of float()"
 )
 _PLUMBING = tuple(str(Path(file).parent) + "/" for file in (torch.__file__, np.__file__, __file__))
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
@@ -42,6 +44,7 @@ class RefusalError(Exception):
         self.way_out, self.place = way_out, place
 
 
+@functools.cache
 def is_model_code(file: str) -> bool:
     is_standard = file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
     return not (is_standard or file.startswith((*_PLUMBING, "<frozen", "<eval_with_key")))
@@ -50,7 +53,7 @@ def is_model_code(file: str) -> bool:
 def list_callers() -> Frames:
     """Outermost first, from the call of the model on."""
     frames: Frames = []
-    for frame, line in traceback.walk_stack(None):
+    for frame, line in traceback.walk_stack(sys._getframe(1)):
         if frame.f_code.co_filename.endswith("exporting/step.py"):
             break
         frames.append((frame, line))

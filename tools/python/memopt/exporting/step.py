@@ -23,6 +23,7 @@ from memopt.exporting.branches import Branches
 from memopt.exporting.dataflow import Dataflow
 from memopt.exporting.detours import Detours
 from memopt.exporting.gradients import Gradients
+from memopt.exporting.norms import Norms
 from memopt.exporting.recurrences import Recurrences
 from memopt.exporting.refusals import (
     ExportError,
@@ -87,6 +88,8 @@ def _plain_settings() -> Iterator[None]:
             # Its tensors would have no record of their views.
             (torch.inference_mode, "__enter__", enter),
             (torch.inference_mode, "__exit__", lambda mode, *how: mode.stand_in.__exit__(*how)),
+            # No mode would see that it detaches.
+            (type(torch.autograd.Variable), "__call__", lambda _, tensor, **__: tensor.detach()),
             # Each node would remember only the lines of methods named `forward`.
             (torch.fx.proxy.TracerBase, "_filter_traceback_frames", keep_model_code),
             (torch.distributions.Distribution, "_validate_args", False),
@@ -131,12 +134,15 @@ class Tracer:
         self._batch: dict[str, Tensor] = {}
         self._slots: list[tuple[dict[str, Any], str, Tensor]] = []
         self._parameters: dict[str, Tensor] = {}
+        self._shared_statistics: set[Tensor] = set()
 
     def trace(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         self._batch = dict(zip(self.inputs, tensors, strict=True))
         self._slots = state.list_slots(self.model)
         self._parameters = dict(self.model.named_parameters())
         rehearsed = self._rehearse_training()
+        if self._shared_statistics:
+            rehearsed = self._rehearse_training()
         evaluated = self._rehearse_evaluation(rehearsed)
         with state.restoring(self.model):
             trained = self._run(rehearsed.updates)
@@ -158,7 +164,7 @@ class Tracer:
 
     def _rehearse_training(self) -> _Run:
         """Refuses a model whose next step would differ by anything but its tensors."""
-        generators = state.Generators(self.model)
+        generators, shared = state.Generators(self.model), set(self._shared_statistics)
         with state.restoring(self.model) as before:
             first = self._rehearse()
             if generators.have_moved():
@@ -172,6 +178,8 @@ class Tracer:
                 )
             kinds = {type(module).__module__ for module in self.model.modules()}
             if all(x.startswith(_LIBRARIES) for x in kinds) and not before.list_changed_numbers():
+                return first
+            if self._shared_statistics != shared:
                 return first
             between = state.Attributes(self.model)
             second = self._rehearse()
@@ -232,15 +240,17 @@ class Tracer:
         backward = Backward(gradients, list(given.values()))
         branches, recurrences = Branches(), Recurrences()
         detours = Detours({id(self._real[name]): given[x] for name, x in self._parameters.items()})
+        norms = Norms({copy: tensor for tensor, copy in given.items()}, self._shared_statistics)
         with ExitStack() as modes:
             for parameter in gradients.trained:
                 modes.callback(parameter.requires_grad_)
             modes.enter_context(torch.enable_grad())
             self._watch_parameters(gradients)
-            for mode in (gradients, self._flow, detours, recurrences, branches):
+            for mode in (gradients, self._flow, detours, norms, recurrences, branches):
                 modes.enter_context(mode)
             modes.enter_context(backward.intercept())
             modes.enter_context(branches.intercept(self.model))
+            modes.enter_context(norms.intercept(self.model))
             outputs = _name_outputs(self.model(**batch), "labels" in batch)
             dataflow = self._flow.describe(list(outputs.values()))
             outputs = {name: gradients.seal(each) for name, each in outputs.items()}

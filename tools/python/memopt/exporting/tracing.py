@@ -6,9 +6,12 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import onnx_ir as ir
+import onnxscript
 import torch
+from torch._export.passes import replace_set_grad_with_hop_pass as grad_mode_pass
 
 from memopt.exporting import ops, recurrences, state, weightless
 from memopt.exporting.refusals import WRAPPED, RefusalError
@@ -82,6 +85,24 @@ def _quiet() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _mended_exporter() -> Iterator[None]:
+    usual = grad_mode_pass.node_inline_
+
+    def inline(node: torch.fx.Node) -> Any:
+        """It would write all the graph's code again for each no_grad, and also does so after."""
+        with patch.object(torch.fx.GraphModule, "recompile", lambda _: None):
+            return usual(node)
+
+    # Some translations do arithmetic on their operands, which the results of our ops would refuse.
+    earlier = ir.set_value_magic_handler(onnxscript.opset18)
+    try:
+        with patch.object(grad_mode_pass, "node_inline_", inline):
+            yield
+    finally:
+        ir.set_value_magic_handler(earlier)
+
+
 def _find_nodes(graph: ir.Graph, op: str) -> list[ir.Node]:
     return [node for node in graph if (node.domain, node.op_type) == (ops.DOMAIN, op)]
 
@@ -125,7 +146,7 @@ def trace(
 ) -> torch.onnx.ONNXProgram:
     """Leaves the model and its config as they were."""
     axes = tuple({1: "length"} if name in varying else None for name in batch)
-    with _training(model, batch), _quiet():
+    with _training(model, batch), _quiet(), _mended_exporter():
         with weightless.stand_ins(model), state.tensors_as_buffers(model):
             step = Step(model, batch)
             tracer = step.tracer
