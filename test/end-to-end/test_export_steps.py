@@ -48,8 +48,7 @@ def test_steps_are_finite_in_16_bits(agreement, precision, device):
 def test_parts_of_a_batch_make_the_same_step(cases, names, tmp_path):
     agreement = agree(cases, tmp_path, names)
     program = tmp_path / "split.mopt"
-    _, text = plan_with(agreement.onnx, program, target="cpu", batches=2)
-    print(find_levers(text))
+    plan_with(agreement.onnx, program, target="cpu", batches=2)
     agreement.check_program(program, "--device=cpu", "--check")
     agreement.check_program(agreement.compile("--device=cpu", "--gpus=2"), "--device=cpu")
 
@@ -68,7 +67,7 @@ def test_recomputation_updates_buffers_once(tmp_path):
     module = Case(deep, layers=torch.nn.ModuleList(layers), steps=torch.tensor(0))
     agreement, program = Agreement(module, tmp_path), tmp_path / "tight.mopt"
     roomy, _ = plan_with(agreement.onnx, program, target="cpu")
-    _, text = plan_with(agreement.onnx, program, target="cpu", budget=roomy["arena"] * 3 // 4)
+    _, text = plan_with(agreement.onnx, program, target="cpu", budget=roomy["arena_bytes"] * 3 // 4)
     assert "recomputation" in find_levers(text)
     agreement.check_program(program, "--device=cpu", "--check")
 

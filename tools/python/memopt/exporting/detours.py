@@ -1,10 +1,11 @@
 """Replaces the calls that PyTorch's exporter cannot write, or writes wrongly, by equal ones."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -19,6 +20,15 @@ class _Listed(list[Any]):
 
     tensor: Tensor
     items: list[Any]
+
+
+def list_elements(tensor: Tensor, usual: Callable[[Tensor], Any] = FakeTensor.tolist) -> Any:
+    """Takes the place of `tolist`, which no mode sees on the exporter's tensors."""
+    if tensor.dim() != 1:
+        return usual(tensor)
+    listed = _Listed(usual(tensor))
+    listed.tensor, listed.items = tensor.detach().clone(), list(listed)
+    return listed
 
 
 def _rebuild(data: Any, dtype: torch.dtype | None = None, **_: Any) -> Any:
@@ -70,10 +80,6 @@ class Detours(Mode):
             )
         if name.startswith("_foreach_"):
             return _run_for_each(call)
-        if name == "tolist" and call.args[0].dim() == 1:
-            listed = _Listed(call.run())
-            listed.tensor, listed.items = call.args[0].detach().clone(), list(listed)
-            return listed
         if name == "masked_select":
             stand_in = call.argument(0, "input").flatten().clone()
             self._selections[stand_in] = (call.argument(0, "input"), call.argument(1, "mask"))

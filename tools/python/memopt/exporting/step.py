@@ -21,7 +21,7 @@ from memopt.exporting import ops, state
 from memopt.exporting.backward import Backward
 from memopt.exporting.branches import Branches
 from memopt.exporting.dataflow import Dataflow
-from memopt.exporting.detours import Detours
+from memopt.exporting.detours import Detours, list_elements
 from memopt.exporting.gradients import Gradients
 from memopt.exporting.norms import Norms
 from memopt.exporting.recurrences import Recurrences
@@ -90,6 +90,7 @@ def _plain_settings() -> Iterator[None]:
             (torch.inference_mode, "__exit__", lambda mode, *how: mode.stand_in.__exit__(*how)),
             # No mode would see that it detaches.
             (type(torch.autograd.Variable), "__call__", lambda _, tensor, **__: tensor.detach()),
+            (torch._subclasses.FakeTensor, "tolist", list_elements),
             # Each node would remember only the lines of methods named `forward`.
             (torch.fx.proxy.TracerBase, "_filter_traceback_frames", keep_model_code),
             (torch.distributions.Distribution, "_validate_args", False),
