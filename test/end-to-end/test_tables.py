@@ -215,6 +215,10 @@ REFUSALS = {
     "table.txt": ("text\tlabel\na\tb\n", ", line 1: is a table's header"),
     "blank.txt": ("\n \n", ": has no rows"),
     "invalid.json": ('[\n{"text": "a"},\n{text}\n]', ", line 3: invalid JSON"),
+    "comment.jsonl": (
+        "// a\n{}",
+        ", line 1: invalid JSON: Expecting value at column 1, near: // a",
+    ),
     "cut-short.jsonl": ('{"a": 1}\n{"a": 2\n{"a": 3}\n', ", line 2: invalid JSON"),
     "not-object.jsonl": ('{"a": 1}\n\n[2]\n', ", line 3: is not an object"),
     "not-object.json": ('["a"]', ", row 1: is not an object"),

@@ -257,9 +257,9 @@ def _gather_columns(names: tuple[str, ...], records: _Records, line: int) -> dic
     usual = [length for length, _ in Counter(map(len, records.values())).most_common(1)]
     lengths = {length for length in (width, len(names), *usual) if length >= width}
     # The first column may be nameless and filled: it is pandas' index.
-    nameless = [index for index in range(1, width) if index not in named]
+    nameless = [index for index in range(1, len(names)) if index not in named]
     for number, cells in records.items():
-        if len(cells) not in lengths or "".join(cells[width:]).strip():
+        if len(cells) not in lengths or "".join(cells[len(names) :]).strip():
             advice = (
                 "put quotes around text that holds the delimiter"
                 if len(cells) > width
@@ -271,7 +271,7 @@ def _gather_columns(names: tuple[str, ...], records: _Records, line: int) -> dic
                 f"line {number}",
             )
         for index in nameless:
-            if cells[index].strip():
+            if index < len(cells) and cells[index].strip():
                 raise TableError(
                     f"has a value in column {index + 1}, which has no name on line {line}",
                     f"line {number}",

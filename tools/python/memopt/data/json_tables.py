@@ -8,6 +8,7 @@ from typing import Any
 
 from memopt.data.delimited import check_names, normalize_name
 from memopt.data.files import File, TableError
+from memopt.log import quote
 
 _Contents = tuple[dict[str, list[Any]], list[str]]
 
@@ -51,7 +52,9 @@ def _parse_json_values(text: str, one_per_line: bool) -> Iterator[tuple[Any, str
             # The parser notices that a line was cut short only on a later one.
             if error.lineno > line and (one_per_line or end > 0):
                 raise TableError(f"{cause} on line {error.lineno}", f"line {line}") from None
-            raise TableError(f"{cause} at column {error.colno}", f"line {error.lineno}") from None
+            near = text[error.pos - min(error.colno - 1, 20) : error.pos + 20].partition("\n")[0]
+            cause += f" at column {error.colno}, near: {quote(near)}"
+            raise TableError(cause, f"line {error.lineno}") from None
         except (RecursionError, ValueError) as error:
             raise TableError(f"invalid JSON: {error}", f"line {line}") from None
         yield value, f"line {line}"
