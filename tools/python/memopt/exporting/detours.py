@@ -1,10 +1,11 @@
 """Replaces the calls that PyTorch's exporter cannot write, or writes wrongly, by equal ones."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -12,7 +13,46 @@ from memopt.exporting import corrections, draws, losses
 from memopt.exporting.calls import Call, Mode
 from memopt.exporting.refusals import FIXED_SHAPES, RefusalError
 
-_BY_NAME = draws.REPLACEMENTS | corrections.REPLACEMENTS
+
+
+class _Listed(list[Any]):
+    """The result of `tolist`, which may become its tensor again, as the lengths of rows do."""
+
+    tensor: Tensor
+    items: list[Any]
+
+
+def list_elements(tensor: Tensor, usual: Callable[[Tensor], Any] = FakeTensor.tolist) -> Any:
+    """Takes the place of `tolist`, which no mode sees on the exporter's tensors."""
+    if tensor.dim() != 1:
+        return usual(tensor)
+    listed = _Listed(usual(tensor))
+    listed.tensor, listed.items = tensor.detach().clone(), list(listed)
+    return listed
+
+
+def _rebuild(data: Any, dtype: torch.dtype | None = None, **_: Any) -> Any:
+    """For torch.tensor and torch.as_tensor, which would need the values of tensors in a list."""
+    if isinstance(data, _Listed) and list(map(id, data)) == list(map(id, data.items)):
+        return data.tensor.to(dtype or data.tensor.dtype)
+    if isinstance(data, list | tuple) and data and all(isinstance(x, Tensor) for x in data):
+        stacked = torch.stack([each.detach().reshape(()) for each in data])
+        return stacked.to(dtype or stacked.dtype)
+    return NotImplemented
+
+
+def _run_for_each(call: Call) -> list[Any]:
+    def pick(argument: Any, index: int) -> Any:
+        return argument[index] if isinstance(argument, list | tuple) else argument
+
+    name = call.name.removeprefix("_foreach_")
+    return [
+        getattr(tensor, name)(*(pick(each, index) for each in call.args[1:]), **call.kwargs)
+        for index, tensor in enumerate(call.args[0])
+    ]
+
+
+_BY_NAME = draws.REPLACEMENTS | corrections.REPLACEMENTS | {"tensor": _rebuild, "as_tensor": _rebuild}
 
 
 class Detours(Mode):
@@ -38,6 +78,8 @@ class Detours(Mode):
             raise RefusalError(
                 "the shape of masked_select's result depends on the data", FIXED_SHAPES
             )
+        if name.startswith("_foreach_"):
+            return _run_for_each(call)
         if name == "masked_select":
             stand_in = call.argument(0, "input").flatten().clone()
             self._selections[stand_in] = (call.argument(0, "input"), call.argument(1, "mask"))
