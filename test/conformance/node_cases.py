@@ -84,13 +84,16 @@ def read_inputs(case):
     return dict(zip(names, map(as_array, case.data_sets[0][0]), strict=True))
 
 
-def draws_a_mask(case):
+def is_random(case):
     """Dropout is random where it trains with a ratio above 0."""
     inputs = read_inputs(case)
     return any(
-        node.op_type == "Dropout"
-        and len(node.input) == 3
-        and all(inputs[x] for x in node.input[1:])
+        node.op_type in LEFT_OUT["random"].split()
+        or (
+            node.op_type == "Dropout"
+            and len(node.input) == 3
+            and all(inputs[x] for x in node.input[1:])
+        )
         for node in case.model.graph.node
     )
 
@@ -106,7 +109,7 @@ def find_exclusion(case):
     types = {info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)}
     if not types <= set(TYPES.values()):
         return "other types, sequences and optionals"
-    return "random" if draws_a_mask(case) else None
+    return "random" if is_random(case) else None
 
 
 def find_static_names(graph):

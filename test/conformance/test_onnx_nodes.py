@@ -19,7 +19,7 @@ from node_cases import (
     REWRITE,
     TYPES,
     as_array,
-    draws_a_mask,
+    is_random,
     find_exclusion,
     load_cases,
     read_refused,
@@ -67,7 +67,7 @@ def target(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "case", [case for case in load_cases() if not draws_a_mask(case)], ids=lambda case: case.name
+    "case", [case for case in load_cases() if not is_random(case)], ids=lambda case: case.name
 )
 def test_node(case, target):
     # Numbering so many of pytest's own folders would take longer than the cases.

@@ -38,7 +38,9 @@ def test_the_saved_adapter_gives_pefts_loss(fields, tmp_path):
 
     saved = load_file(tmp_path / "run/adapter_model.safetensors")
     expected = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
-    torch.testing.assert_close({name: saved[name] for name in expected}, expected, rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(
+        {name: saved[name] for name in expected}, expected, rtol=1e-4, atol=1e-6
+    )
     config = json.loads((tmp_path / "run/adapter_config.json").read_text())
     assert all(config[key] == (LORA | fields)[key] for key in {*LORA, *fields} - {"target_modules"})
     loaded = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "run")

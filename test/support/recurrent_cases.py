@@ -18,7 +18,12 @@ def sum_squares(states):
 
 def packed(m, x, y, **padding):
     lengths = y % 4 + 1
-    rows = pack_padded_sequence(embed(m, x), lengths.tolist() if padding else lengths.cpu(), batch_first=True, enforce_sorted=False)
+    rows = pack_padded_sequence(
+        embed(m, x),
+        lengths.tolist() if padding else lengths.cpu(),
+        batch_first=True,
+        enforce_sorted=False,
+    )
     output, last = m.rnn(rows)
     steps, found = pad_packed_sequence(output, batch_first=True, **padding)
     pooled = steps.mean(1) if padding else steps.sum(1) / found[:, None]

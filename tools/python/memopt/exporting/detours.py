@@ -14,7 +14,6 @@ from memopt.exporting.calls import Call, Mode
 from memopt.exporting.refusals import FIXED_SHAPES, RefusalError
 
 
-
 class _Listed(list[Any]):
     """The result of `tolist`, which may become its tensor again, as the lengths of rows do."""
 
@@ -52,7 +51,9 @@ def _run_for_each(call: Call) -> list[Any]:
     ]
 
 
-_BY_NAME = draws.REPLACEMENTS | corrections.REPLACEMENTS | {"tensor": _rebuild, "as_tensor": _rebuild}
+_BY_NAME = (
+    draws.REPLACEMENTS | corrections.REPLACEMENTS | {"tensor": _rebuild, "as_tensor": _rebuild}
+)
 
 
 class Detours(Mode):

@@ -79,6 +79,10 @@ class Norms(Mode):
             (self._moved if call.kwargs["training"] else self._used).update(statistics)
             return call.run()
         result = call.run()
-        if call.name == "data.set" or call.list_written() or any(True for _ in find_tensors(result)):
+        if (
+            call.name == "data.set"
+            or call.list_written()
+            or any(True for _ in find_tensors(result))
+        ):
             self._used |= self._find_originals(call.list_tensors())
         return result
