@@ -24,8 +24,11 @@ bool matches(const llvm::GlobPattern &glob, StringRef name) {
 /// No glob trains these, though one for a whole layer would match them.
 DenseSet<StringRef> findStatistics(ModuleOp module) {
   DenseSet<StringRef> names;
-  module.walk(
-      [&](graph::AssignOp update) { names.insert(update.getVariable()); });
+  const SymbolTable symbols(module);
+  module.walk([&](graph::AssignOp update) {
+    if (!symbols.lookup<VariableOp>(update.getVariable()).isParameter())
+      names.insert(update.getVariable());
+  });
   module.walk([&](graph::BatchNormOp norm) {
     for (const Value statistic : norm.getOperands().drop_front(3))
       if (auto read = statistic.getDefiningOp<graph::ReadOp>())

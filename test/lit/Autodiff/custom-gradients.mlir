@@ -28,7 +28,7 @@ graph.entry @main {
   %scale = graph.read @scale : !x
   %next = graph.map add %scale, %x : (!x, !x) -> !x
   %h = graph.map mul %student, %scale : (!x, !x) -> !x
-  graph.assign @scale %next : !x
+  graph.assign @scale, %next : !x
   %tap = graph.tap %h, %h {id = 0} : (!x, !x) -> !x
   %given = graph.cotangent %tap : (!x) -> !x
   %reversed = graph.map neg %given : (!x) -> !x

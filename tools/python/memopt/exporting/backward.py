@@ -68,7 +68,7 @@ class Backward:
         def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
             if self.gradients in torch.overrides._get_current_function_mode_stack():
                 return self._apply(function, *args, **kwargs)
-            return super(below, function).apply(*args, **kwargs)
+            return super(below, function).apply(*args, **kwargs)  # type: ignore[misc]
 
         with ExitStack() as undo:
             for owner, name, replacement in (

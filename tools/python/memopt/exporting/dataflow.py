@@ -32,7 +32,7 @@ class Dataflow(Mode):
 
     def describe(self, value: Any) -> Hashable:
         if isinstance(value, Tensor):
-            return self._hashes.get(value, id(value)), self.writes.get(self._find_owner(value))
+            return self._describe_tensor(value)
         if isinstance(value, list | tuple):
             return tuple(map(self.describe, value))
         if isinstance(value, slice):
@@ -43,6 +43,9 @@ class Dataflow(Mode):
             # Each run numbers the results of `item` anew.
             return re.sub(r"(z?uf?)\d+", r"\1", repr(value))
         return None if callable(value) else repr(value)
+
+    def _describe_tensor(self, tensor: Tensor) -> tuple[int, int | None]:
+        return self._hashes.get(tensor, id(tensor)), self.writes.get(self._find_owner(tensor))
 
     def alias(self, copy: Tensor, original: Tensor) -> None:
         """From here on, `copy` counts as `original` was before any write."""
@@ -61,8 +64,7 @@ class Dataflow(Mode):
             return result
         if name == "dropout":
             if result is not call.args[0]:
-                self._hashes[result] = self.describe(call.args[0])[0]
-                self.writes[result] = self.describe(call.args[0])[1]
+                self._hashes[result], self.writes[result] = self._describe_tensor(call.args[0])
             return result
         ignored = _SET_BY_COMPILER.get(name, ())
         arguments = [
