@@ -103,6 +103,23 @@ def test_flan_t5_follows_fp32_in_fp16(tmp_path):
     assert taken == pytest.approx(expected, rel=1e-2)
 
 
+def test_wide_layers_stay_wide_with_adapters_and_quantization(device, tmp_path):
+    sizes = {"vocab_size": 97, "d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 1}
+    config = transformers.T5Config(num_heads=2, decoder_start_token_id=0, **sizes)
+    model, batch = build(transformers.AutoModelForSeq2SeqLM, config), padded_rows(4, 12)
+    with torch.no_grad():
+        model.encoder.block[0].layer[1].DenseReluDense.wo.weight *= 1e5
+    onnx, data = export(model, batch, tmp_path), write_rows(batch, tmp_path / "rows")
+    expected = model(**batch).loss.item()
+    for name, options in {"lora": [], "int8": ["--quantize=int8"]}.items():
+        program = tmp_path / f"{name}.mopt"
+        options += ["--precision=fp16", "--lora-rank=4", *choose_target(device)]
+        compile_model(onnx, program, *options)
+        run = Run(program, data, tmp_path / name, "--steps=12", device)
+        assert run.losses[0] == pytest.approx(expected, rel=1e-2)
+        assert run.losses[-1] < run.losses[0]
+
+
 ROPES = {
     "longrope": {
         "short_factor": [1.0 + index / 8 for index in range(8)],
@@ -129,22 +146,40 @@ def test_rope_that_depends_on_length(kind, tmp_path):
         check_gradients(make(), batch, onnx, folder, "--device=cpu", f"--dim=length={length}")
 
 
+def take_first_of_equals(scores, count, dim, **_):
+    """PyTorch leaves open which of equal values topk takes, and ONNX takes the first."""
+    order = scores.sort(dim=dim, descending=True, stable=True)
+    return torch.return_types.topk([each.narrow(dim, 0, count) for each in order])
+
+
 @pytest.mark.parametrize(
     ("kind", "fields"),
     [
-        # Its mask is a trained bias.
-        ("doge", {"num_key_value_heads": 2}),
+        # Its mask is a trained bias, of which each query keeps the largest. Equal tokens tie.
+        ("doge", {"num_key_value_heads": 2, "keep_window_size": 8}),
         # Its first cycles run under no_grad.
         ("hrm_text", {"head_dim": 16}),
         # Its attention has a backward of its own, which is not the derivative.
         ("yoso", {"initializer_range": 0.2}),
     ],
 )
-def test_gradients_are_the_models_own(kind, fields, device, tmp_path):
+def test_gradients_are_the_models_own(kind, fields, device, tmp_path, monkeypatch):
     config = transformers.AutoConfig.for_model(kind, **TEXT | fields)
     if kind == "yoso":
         head, batch = transformers.AutoModelForSequenceClassification, padded_rows(4, 24, classes=2)
     else:
         head, batch = transformers.AutoModelForCausalLM, padded_rows(4, 24)
     model = build(head, config)
-    check_gradients(model, batch, export(model, batch, tmp_path), tmp_path, device)
+    onnx = export(model, batch, tmp_path)
+    monkeypatch.setattr(torch, "topk", take_first_of_equals)
+    check_gradients(model, batch, onnx, tmp_path, device)
+
+
+def test_doge_is_causal_without_padding(tmp_path):
+    """transformers then omits the mask for SDPA, and so lets this model see later tokens."""
+    config = transformers.DogeConfig(num_key_value_heads=2, **TEXT)
+    model = build(transformers.AutoModelForCausalLM, config)
+    batch = padded_rows(4, 24) | {"attention_mask": torch.ones(4, 24, dtype=torch.long)}
+    onnx = export(model, batch, tmp_path)
+    model.set_attn_implementation("eager")
+    check_gradients(model, batch, onnx, tmp_path, "--device=cpu")

@@ -1,5 +1,7 @@
 """Small modules whose forward pass updates a tensor, or depends on their mode."""
 
+import functools
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -106,6 +108,16 @@ def stashing(m, x, y):
     return ce(m.last * m.cache, y)
 
 
+@functools.lru_cache
+def make_ramp(length):
+    return torch.arange(length) / length
+
+
+def shaped_by_a_tensor(m, x, y):
+    shape = torch.cat([torch.tensor([2]), torch.tensor(12)[None]])
+    return m.a(x).view([int(size) for size in shape.tolist()]).std(1).sum()
+
+
 def by_mode(m, x, y):
     return ce(m.a(x) * (2 if m.training else 0.5), y)
 
@@ -144,5 +156,7 @@ def make_cases():
         "swapped": Case(swapped, **squares),
         "counter": Case(warmed_up, steps=torch.tensor(0)),
         "stashing": Case(stashing),
+        "cached": Case(lambda m, x, y: ce(m.a(x) * make_ramp(6), y)),
+        "shaped_by_a_tensor": Case(shaped_by_a_tensor),
         "by_mode": Case(by_mode),
     }

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import inspect
 import linecache
 import re
 import sys
@@ -62,7 +63,7 @@ def list_callers() -> Frames:
 
 def place_of(module: torch.nn.Module) -> str:
     """For a fault that no one line has: where the module's `forward` starts."""
-    code = getattr(type(module).forward, "__code__", None)
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     return _quote(code.co_filename, code.co_firstlineno) if code else ""
 
 
@@ -92,6 +93,11 @@ def _summarize(error: BaseException) -> tuple[str, str]:
         return "Python's control flow, or a shape, depends on the values of a tensor", _NO_BRANCHES
     if "DynamicOutputShape" in kind:
         return "the shape of its result depends on the data", FIXED_SHAPES
+    if "fake tensor in the exported program" in text:
+        return (
+            "it uses a tensor that tracing cannot follow, from a global cache or from vmap",
+            "keep that tensor in a buffer, or compute it in each step; broadcast in place of vmap",
+        )
     if "numpy()" in text:
         return "it hands a tensor to NumPy", "do that step with torch's functions"
     if op := re.search(r"No ONNX function found for <OpOverload\(op='(.+?)'", text):

@@ -1,6 +1,8 @@
 """What a model keeps from one step to the next: tensors, Python's values, and generators."""
 
 import copy
+import functools
+import gc
 import random
 import sys
 from collections import deque
@@ -12,7 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
+from memopt.exporting.calls import find_tensors
 from memopt.exporting.refusals import Frames, is_model_code, list_callers
 
 _TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set")
@@ -83,6 +87,21 @@ def tensors_as_buffers(model: torch.nn.Module) -> Iterator[None]:
                     del vars(module)[name]
                     module.register_buffer(name, own, persistent=False)
         yield
+
+
+class Caches:
+    """Those of functools, which would carry a tensor without values from one run to the next."""
+
+    def __init__(self) -> None:
+        self._all = [x for x in gc.get_objects() if type(x) is functools._lru_cache_wrapper]
+        self._misses = [each.cache_info().misses for each in self._all]
+
+    def drop_stand_ins(self) -> None:
+        for cache, misses in zip(self._all, self._misses, strict=True):
+            if cache.cache_info().misses != misses:
+                held = find_tensors(gc.get_referents(cache))
+                if any(isinstance(each, FakeTensor) for each in held):
+                    cache.cache_clear()
 
 
 class Generators:

@@ -91,6 +91,8 @@ def _plain_settings() -> Iterator[None]:
             # No mode would see that it detaches.
             (type(torch.autograd.Variable), "__call__", lambda _, tensor, **__: tensor.detach()),
             (torch._subclasses.FakeTensor, "tolist", list_elements),
+            # Some models keep a shape in a tensor, and read it back.
+            (torch._subclasses.fake_tensor, "CONSTANT_NUMEL_LIMIT", 8),
             # Each node would remember only the lines of methods named `forward`.
             (torch.fx.proxy.TracerBase, "_filter_traceback_frames", keep_model_code),
             (torch.distributions.Distribution, "_validate_args", False),
@@ -107,10 +109,10 @@ class Step(torch.nn.Module):
     Gives the model's outputs, and then the results of the ops that act on gradients and buffers.
     """
 
-    def __init__(self, model: torch.nn.Module, inputs: Collection[str]):
+    def __init__(self, model: torch.nn.Module, batch: Mapping[str, Tensor]):
         super().__init__()
         self.wrapped = model
-        self.tracer = Tracer(model, list(inputs))
+        self.tracer = Tracer(model, {name: x.shape for name, x in batch.items()})
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         try:
@@ -125,20 +127,27 @@ class Step(torch.nn.Module):
 
 
 class Tracer:
-    def __init__(self, model: torch.nn.Module, inputs: list[str]):
-        self.model, self.inputs, self.refuser = model, inputs, Refuser(model)
+    def __init__(self, model: torch.nn.Module, shapes: dict[str, torch.Size]):
+        self.model, self._shapes, self.refuser = model, shapes, Refuser(model)
         self.outputs: list[str] = []
         self.loose_padding: Frames | None = None
         # The exporter puts tensors without values in the place of these.
         self._real = dict(model.named_parameters())
-        self._flow = Dataflow()
+        self._flow, self._caches = Dataflow(), state.Caches()
         self._batch: dict[str, Tensor] = {}
+        # The same with fixed shapes, on which a model runs several times faster.
+        self._sample: dict[str, Tensor] = {}
         self._slots: list[tuple[dict[str, Any], str, Tensor]] = []
         self._parameters: dict[str, Tensor] = {}
         self._shared_statistics: set[Tensor] = set()
 
     def trace(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        self._batch = dict(zip(self.inputs, tensors, strict=True))
+        self._batch = dict(zip(self._shapes, tensors, strict=True))
+        with disable_proxy_modes_tracing():
+            self._sample = {
+                name: torch.empty(self._shapes[name], dtype=x.dtype, device=x.device)
+                for name, x in self._batch.items()
+            }
         self._slots = state.list_slots(self.model)
         self._parameters = dict(self.model.named_parameters())
         rehearsed = self._rehearse_training()
@@ -146,22 +155,22 @@ class Tracer:
             rehearsed = self._rehearse_training()
         evaluated = self._rehearse_evaluation(rehearsed)
         with state.restoring(self.model):
-            trained = self._run(rehearsed.updates)
+            trained = self._run(self._batch, rehearsed.updates)
         outputs = trained.outputs
         if evaluated and evaluated.dataflow != rehearsed.dataflow:
             with state.restoring(self.model):
                 self.model.eval()
-                others = self._run(evaluated.updates).outputs
+                others = self._run(self._batch, evaluated.updates).outputs
             outputs = {name: ops.emit("ByMode", x, others[name]) for name, x in outputs.items()}
         self.outputs = list(outputs)
         updates = [ops.emit("Assign", *pair) for pair in trained.updates.items()]
         return *outputs.values(), *trained.rules, *updates
 
     def _rehearse(self) -> _Run:
-        shapes = self._batch[self.inputs[0]].fake_mode.shape_env
+        shapes = next(iter(self._batch.values())).fake_mode.shape_env
         parameters = set(self._parameters.values())
         with disable_proxy_modes_tracing(), shapes.ignore_fresh_unbacked_symbols():
-            return self._run({tensor for _, _, tensor in self._slots} - parameters)
+            return self._run(self._sample, {tensor for _, _, tensor in self._slots} - parameters)
 
     def _rehearse_training(self) -> _Run:
         """Refuses a model whose next step would differ by anything but its tensors."""
@@ -222,18 +231,18 @@ class Tracer:
         )
         return None
 
-    def _run(self, changing: Collection[Tensor]) -> _Run:
+    def _run(self, inputs: dict[str, Tensor], changing: Collection[Tensor]) -> _Run:
         """The model gets copies of its inputs, and of the tensors that it may be `changing`."""
         changing = set(changing)
         with torch.no_grad():
             copies = {x: x.clone() for _, _, x in self._slots if x in changing}
-            batch = {name: tensor.clone() for name, tensor in self._batch.items()}
+            batch = {name: tensor.clone() for name, tensor in inputs.items()}
         given = {tensor: copies.get(tensor, tensor) for _, _, tensor in self._slots}
         for table, name, tensor in self._slots:
             table[name] = given[tensor]
         for copy, tensor in (
             *zip(given.values(), given, strict=True),
-            *zip(batch.values(), self._batch.values(), strict=True),
+            *zip(batch.values(), inputs.values(), strict=True),
         ):
             self._flow.alias(copy, tensor)
 
@@ -243,6 +252,7 @@ class Tracer:
         detours = Detours({id(self._real[name]): given[x] for name, x in self._parameters.items()})
         norms = Norms({copy: tensor for tensor, copy in given.items()}, self._shared_statistics)
         with ExitStack() as modes:
+            modes.callback(self._caches.drop_stand_ins)
             for parameter in gradients.trained:
                 modes.callback(parameter.requires_grad_)
             modes.enter_context(torch.enable_grad())
