@@ -205,6 +205,18 @@ def test_a_template_that_drops_tools_is_named(chat_model, tmp_path, capfd):
     assert "warning: the chat template leaves out the tools of 1 chat" in capfd.readouterr().err
 
 
+@pytest.mark.parametrize("key", ["reasoning_content", "thinking"])
+def test_reasoning_trains_or_is_named(key, chat_model, tmp_path, capfd):
+    record = {"messages": [PLAIN[1], PLAIN[2] | {key: "Small, brown."}]}
+    data = write_records(tmp_path / "rows.jsonl", [record])
+    for template in ("qwen3", "gptoss"):
+        prepared = prepare(chat_model, data, chat_template=TEMPLATES[template])
+        assert "Small, brown." in decode_losses(prepared)[0][1]
+    assert "leaves out" not in capfd.readouterr().err
+    prepare(chat_model, data)
+    assert "leaves out the reasoning of 1 chat" in capfd.readouterr().err
+
+
 def test_a_rejection_has_the_line_and_the_templates_reason(chat_model, tmp_path):
     data = write_records(tmp_path / "rows.jsonl", [{"messages": PLAIN[1:]}, {"messages": PLAIN}])
     with pytest.raises(memopt.MemoptError, match=r"jsonl, line 2: .*System role not supported"):

@@ -37,15 +37,41 @@ def predict(folder, texts):
     [
         (["1", "0", "1.0", "0,0", "+1", "NA"], ["0", "1"], [1, 0, 1, 0, 1], "left out 1 row"),
         (["1", "-1", "0", "", "-1"], ["0", "1"], [1, 0], "left out 3 rows with no label"),
-        (["1", "-1", "1"], ["-1", "1"], [1, 0, 1], "2 classes: -1 1, 1 2"),
+        (["1", "-1", "1"], ["-1", "1"], [1, 0, 1], "2 classes: -1 (1), 1 (2)"),
         (["10", "9", "2"], ["2", "9", "10"], [2, 1, 0], "3 classes"),
-        (["spam", "Spam ", "spam", "none"], ["none", "spam"], [1, 1, 1, 0], "none 1, spam 3"),
+        (
+            ["spam", "Spam ", "spam", "none"],
+            ["none", "spam"],
+            [1, 1, 1, 0],
+            "one class each: Spam = spam",
+        ),
     ],
 )
 def test_spellings_and_missing_labels(names, classes, indices, said, bert, tmp_path, capfd):
     prepared = prepare(bert, write_labels(tmp_path / "rows.csv", names))
     assert (list_classes(prepared), prepared.sets[0]["labels"].tolist()) == (classes, indices)
     assert said in capfd.readouterr().err
+
+
+def test_a_number_with_a_comma_is_no_class(bert, tmp_path):
+    with pytest.raises(memopt.MemoptError, match="line 2: '1,200' in 'label' is not a plain"):
+        prepare(bert, write_labels(tmp_path / "rows.csv", ["1,200", "950", "12,500"]))
+
+
+@pytest.mark.parametrize(
+    ("columns", "options"),
+    [
+        ({"tags": ["a b", "b"]}, {"task": "multi-label"}),
+        ({"labels": ["a|b", "b"]}, {"task": "multi-label"}),
+        ({"a": [1, 0], "b": [True, True]}, {"label_column": "a,b"}),
+    ],
+)
+def test_several_classes_however_they_are_written(columns, options, bert, tmp_path):
+    prepared = prepare(
+        bert, write_jsonl(tmp_path / "rows.jsonl", text=WORDS[:2], **columns), **options
+    )
+    assert list_classes(prepared) == ["a", "b"]
+    assert prepared.sets[0]["labels"].tolist() == [[1, 1], [0, 1]]
 
 
 def test_given_classes_may_include_minus_one(bert, tmp_path):
@@ -121,7 +147,9 @@ def test_a_head_keeps_the_order_of_its_labels(are_numbers, tagger, tmp_path, cap
         tags = [[[*tag.model.config.id2label.values()].index(n) for n in row] for row in tags]
     data = write_jsonl(tmp_path / "rows.jsonl", tokens=words, ner_tags=tags)
     result = memopt.finetune(tagger, data, tmp_path / "run", data, **FROZEN)
-    assert result.eval_accuracy == 1 and "is kept, in its order" in capfd.readouterr().err
+    log = capfd.readouterr().err
+    assert result.eval_accuracy == 1 and "is kept, in its order" in log
+    assert ("so 0 is O, 1 is B-PER" in log) == are_numbers
     assert transformers.AutoConfig.from_pretrained(result.out).id2label == tag.model.config.id2label
 
 

@@ -28,6 +28,14 @@ PROMPTED = {
         [SYSTEM, QUESTION],
     ),
     "context": ({"question": QUESTION, "context": PASSAGE, "answer": ANSWER}, [PASSAGE, QUESTION]),
+    "query": ({"query": QUESTION, "context": PASSAGE, "answer": ANSWER}, [PASSAGE, QUESTION]),
+    "squad": (
+        {"context": PASSAGE, "question": QUESTION, "answers": {"text": [ANSWER], "start": [12]}},
+        [PASSAGE, QUESTION],
+    ),
+    "mmlu": ({"question": QUESTION, "choices": ["1", "2"], "answer": ANSWER}, [QUESTION, "1", "2"]),
+    "medqa": ({"question": QUESTION, "options": {"A": "x"}, "answer": ANSWER}, [QUESTION, "A: x"]),
+    "dailymail": ({"article": PASSAGE, "highlights": ANSWER, "id": "4c"}, [PASSAGE]),
     "trl": ({"prompt": QUESTION, "completion": ANSWER}, [QUESTION]),
 }
 
@@ -81,6 +89,40 @@ def test_a_doubt_names_the_option_that_settles_it(names, message, chat_model, tm
     records = [{name: f"some {name} of row {row}" for name in names} for row in range(3)]
     with pytest.raises(memopt.MemoptError, match=message):
         prepare(chat_model, write_records(tmp_path / "rows.jsonl", records))
+
+
+@pytest.mark.parametrize(
+    ("make_record", "message"),
+    [
+        (lambda n: {"question": "Q?", "A": n, "B": "x", "answer": "A"}, "=question,a,b"),
+        (lambda n: {"question": "Q?", "word": f"w{n}", "answer": "A"}, "=question,word"),
+        (lambda n: {"prompt": "Q?", "completion": "A", "label": n > 3}, "holds preferences"),
+        (lambda n: {"messages": [{"role": "user"}, {}], "label": n % 2}, "holds preferences"),
+        (lambda n: {"text": f"Row {n}", "tags": ["c linux", "java"][n % 2]}, "give --task"),
+    ],
+)
+def test_short_cells_can_be_doubtful_too(make_record, message, chat_model, tmp_path):
+    with pytest.raises(memopt.MemoptError, match=message):
+        prepare(chat_model, write_records(tmp_path / "rows.jsonl", map(make_record, range(12))))
+
+
+def test_the_fields_of_an_object_can_be_named(chat_model, tmp_path):
+    data = write_records(tmp_path / "rows.jsonl", [{"translation": {"de": "Blau.", "en": ANSWER}}])
+    prepared = prepare(
+        chat_model, data, text_column="translation.de", label_column="translation.en"
+    )
+    assert decode_losses(prepared) == [(f"Blau.\n{ANSWER}{END}", ANSWER + END)]
+
+
+def test_an_optional_input_may_be_absent_from_a_file(chat_model, tmp_path):
+    records = [PROMPTED[name][0] for name in ("alpaca without input", "alpaca")]
+    held_out = write_records(
+        tmp_path / "other.jsonl", [{"instruction": QUESTION, "output": ANSWER}]
+    )
+    trained, found = prepare(
+        chat_model, write_records(tmp_path / "rows.jsonl", records), held_out
+    ).sets
+    assert found["labels"][0].tolist() == trained["labels"][0].tolist()
 
 
 def test_the_log_shows_a_row_with_its_loss(chat_model, tmp_path, capfd):

@@ -135,6 +135,33 @@ def test_all_linear_means_what_it_does_in_peft(chat_model, texts, tmp_path):
     assert found.keys() == peft.get_peft_model_state_dict(wrapped).keys()
 
 
+@pytest.mark.parametrize("trained", ["*norm*", "*embed_tokens*"])
+def test_both_loaders_take_what_trained_beside_an_adapter(trained, chat_model, texts, tmp_path):
+    result = memopt.finetune(chat_model, texts, tmp_path / "run", texts, train=trained, **ADAPTED)
+    for loader in (DECODER, peft.AutoPeftModelForCausalLM):
+        loss = measure_loss(loader.from_pretrained(result.out))
+        assert loss == pytest.approx(result.eval_loss, abs=1e-4)
+
+
+def test_peft_loads_a_head_of_several_layers(tmp_path):
+    config = transformers.RobertaConfig(**SIZES | {"vocab_size": 50265})
+    base = save_base(tmp_path / "base", transformers.AutoModel, config, "FacebookAI/roberta-base")
+    data = write_intents(tmp_path / "rows.csv", WORDS)
+    run = memopt.finetune(base, data, tmp_path / "run", **ADAPTED).out
+    merged = transformers.AutoModelForSequenceClassification.from_pretrained(run)
+    loader = peft.AutoPeftModelForSequenceClassification
+    adapted, ids = loader.from_pretrained(run / "adapter", num_labels=3), torch.tensor([[0, 9, 2]])
+    torch.testing.assert_close(adapted(input_ids=ids).logits, merged(input_ids=ids).logits)
+
+
+def test_generation_stops_where_the_template_ends_an_answer(chat_model, tmp_path):
+    base = shutil.copytree(chat_model, tmp_path / "base")
+    transformers.GenerationConfig(eos_token_id=0).save_pretrained(base)
+    data = write_jsonl(tmp_path / "rows.jsonl", prompt=WORDS[:2], completion=WORDS[2:4])
+    run = memopt.finetune(base, data, tmp_path / "run", task="chat", **QUICK).out
+    assert transformers.GenerationConfig.from_pretrained(run).eos_token_id == [0, 2]
+
+
 def test_a_users_file_is_not_overwritten(bert, tmp_path):
     data = write_intents(tmp_path / "rows.csv", WORDS)
     for name in ("config.json", "tokenizer.json", "metrics.jsonl"):

@@ -75,6 +75,9 @@ def test_after_a_kill_nothing_goes_on_running(bert, data, tmp_path):
         # The pipe stays open for as long as any of them lives.
         process.communicate(timeout=60)
     assert "memopt-run" in children
+    (config := tmp_path / "run/config.json").write_text("mine")
+    assert main(["finetune", "--resume", f"--out={config.parent}"]) == 1
+    config.unlink()
     assert_goes_on_exactly(bert, data, tmp_path / "run")
 
 

@@ -94,6 +94,18 @@ def test_relative_positions_have_no_limit(t5, tmp_path):
     assert unpad(prepare(t5, data, max_length=1024), "input_ids") == [(expected["input_ids"],)]
 
 
+def test_a_question_outlasts_its_context(t5, tmp_path):
+    columns = {"context": ["card " * 99], "question": ["Which bank?"], "answer": ["help"]}
+    prepared = prepare(t5, write_jsonl(tmp_path / "rows.jsonl", **columns), max_length=16)
+    expected = prepared.tokenizer("card " * 11 + "card\nWhich bank?")["input_ids"]
+    assert len(expected) == 16 and unpad(prepared, "input_ids") == [(expected,)]
+
+
+def test_a_model_that_writes_texts_needs_a_target(t5, tmp_path):
+    with pytest.raises(memopt.MemoptError, match="give --label-column"):
+        prepare(t5, write_jsonl(tmp_path / "rows.jsonl", text=WORDS, url=WORDS))
+
+
 def test_unknown_tokens_are_counted(t5, tmp_path, capfd):
     targets = ["age < 3", "age > 3", "a <= b"]
     prepare(t5, write_jsonl(tmp_path / "rows.jsonl", source=WORDS[:3], target=targets))

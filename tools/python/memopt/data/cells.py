@@ -6,14 +6,19 @@ import math
 import re
 import warnings
 from contextlib import suppress
+from dataclasses import replace
+from itertools import compress
 from typing import Any, NoReturn
 
-from memopt.data.tables import Table
+from memopt.data.tables import Table, normalize_name
 from memopt.errors import MemoptError
+from memopt.log import quote
 
 _PRINTED_PIECE = re.compile(
     r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|,\s*dtype=[^)]*+|[\w.+-]++\(?|\S""", re.DOTALL
 )
+# In other columns, a text that looks like a list is meant as text.
+_LISTS = {"answers", "choices", "options", "contexts"}
 _UNPARSABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
@@ -73,18 +78,59 @@ def read_lists(table: Table, column: str) -> list[list[Any]]:
     return lists
 
 
-def read_texts(table: Table, column: str) -> list[str]:
+def _spell_nested(cell: Any, is_answer: bool) -> Any:
+    """Choices and passages, one on each line; or the first of SQuAD's answers."""
+    if is_answer:
+        texts = cell.get("text") if isinstance(cell, dict) else cell
+        are_texts = isinstance(texts, list) and all(isinstance(each, str) for each in texts)
+        is_plain = are_texts and (isinstance(cell, dict) or len(texts) < 2)
+        return next(iter(texts), "") if is_plain else cell
+    items = list(cell.values() if isinstance(cell, dict) else cell)
+    if any(isinstance(each, list | dict) for each in items):
+        return cell
+    lines = (f"{key}: {each}" for key, each in cell.items()) if isinstance(cell, dict) else items
+    return "\n".join(map(str, lines))
+
+
+def read_texts(table: Table, column: str, are_targets: bool = False) -> list[str]:
     """A missing text is empty."""
     texts = []
     for row, cell in enumerate(table.columns[column]):
         if column == "tokens" and isinstance(cell, list):
             cell = " ".join(map(str, cell))
-        if isinstance(cell, list | dict | bytes):
-            refuse(table, row, f"'{column}' is not text")
+        if isinstance(nested := parse_nested(cell) if column in _LISTS else cell, list | dict):
+            cell = _spell_nested(nested, are_targets)
+        if isinstance(cell, dict):
+            keys = quote(", ".join(f"{column}.{key}" for key in cell))
+            refuse(table, row, f"'{column}' is not text, but an object; name one of {keys}")
+        if isinstance(cell, list | bytes):
+            refuse(table, row, f"'{column}' is not text, but {quote(repr(cell), 60)}")
         texts.append("" if is_missing(cell) else str(cell))
         if not texts[-1].isascii() and re.search("[\ud800-\udfff]", texts[-1]):
             refuse(table, row, f"'{column}' has half of a character, such as a cut emoji")
     return texts
+
+
+def _holds(cell: Any) -> bool:
+    return str(cell).strip().lower() in {"1", "1.0", "true"}
+
+
+def derive_columns(table: Table, names: list[str]) -> Table:
+    """Adds what names such as `translation.de` and `toxic,obscene` stand for."""
+    made: dict[str, list[Any]] = {}
+    for name in set(names) - table.columns.keys():
+        (outer, _, key), parts = name.partition("."), [n.strip("_") for n in name.split(",")]
+        if outer in table.columns:
+            objects = (parse_nested(cell) for cell in table.columns[outer])
+            fields = (each if isinstance(each, dict) else {} for each in objects)
+            found = [{normalize_name(k): v for k, v in each.items()}.get(key) for each in fields]
+            made |= {name: found} if any(cell is not None for cell in found) else {}
+        elif table.columns.keys() >= set(parts):
+            rows = zip(*(table.columns[part] for part in parts), strict=True)
+            made[name] = [list(compress(parts, map(_holds, row))) for row in rows]
+    sources = {part.strip("_") for name in made for part in name.partition(".")[0].split(",")}
+    kept = {n: column for n, column in table.columns.items() if n in names or n not in sources}
+    return replace(table, columns=kept | made)
 
 
 def join_texts(table: Table, columns: list[str]) -> list[str]:

@@ -16,6 +16,8 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"), ASSISTANT),
     **dict.fromkeys(("function", "observation", "function_response", "tool_response"), "tool"),
 }
+# Templates read a thought under one of these.
+REASONING = ("reasoning_content", "thinking", "reasoning")
 _CALLING_ROLES = {"function_call", "tool_call"}
 _NOT_FOR_THE_TEMPLATE = {"from", "value", "weight", "function_call", "refusal"}
 
@@ -36,6 +38,7 @@ class Chat:
             "tools": "tools" in self.variables,
             "tool calls": any("tool_calls" in message for message in self.messages),
             "tool results": "tool" in roles,
+            "reasoning": any(REASONING[0] in self.messages[place] for place in self.answers),
         }
         return [part for part, is_held in holds.items() if is_held]
 
@@ -100,6 +103,8 @@ def _read_message(given: Any) -> Message:
     kept = given.keys() - _NOT_FOR_THE_TEMPLATE - {"tool_calls"}
     message = {key: value for key, value in given.items() if key in kept and value is not None}
     message |= {"role": role, "content": _read_content(content, role)}
+    if thought := next(filter(None, map(given.get, REASONING)), None):
+        message |= dict.fromkeys(REASONING, thought)
     if calls := _as_list(calls, "tool_calls"):
         message["tool_calls"] = list(map(_read_call, calls))
     return message
@@ -153,7 +158,9 @@ def _read_turns(table: Table, names: list[str], role: str) -> list[Any]:
     """For each row, a cell of messages."""
     if len(names) == 1 and columns.holds_messages(table, names[0]):
         return table.columns[names[0]]
-    return [[{"role": role, "content": text}] for text in cells.join_texts(table, names)]
+    is_answer = role == ASSISTANT
+    texts = cells.read_texts(table, names[0], True) if is_answer else cells.join_texts(table, names)
+    return [[{"role": role, "content": text}] for text in texts]
 
 
 def read_chats(table: Table, texts: list[str], label: str | None) -> list[Chat]:

@@ -13,10 +13,11 @@ WORDS = ["tokens", "words"]
 # These may be the whole of a row.
 BODIES = ["text", "content", "document", "article", "body", "sentence", "dialogue"]
 QUESTIONS = ["question"]
+CONTEXTS = ["context", "contexts", "passage", "schema", "table"]
 # In the order in which the model reads them.
 INPUTS = [
     *SYSTEMS,
-    *("instruction", "title", "context", "passage", "schema", "prompt", "input", "inputs"),
+    *("instruction", "title", *CONTEXTS, "prompt", "input", "inputs"),
     *BODIES,
     *("premise", "hypothesis", "text_a", "text_b"),
     *(
@@ -26,24 +27,33 @@ INPUTS = [
         for gap in ("", "_")
     ),
     *QUESTIONS,
+    *("choices", "options"),
 ]
 # Beside another input, these more often say where a row is from, or are a target.
 LAST_RESORTS = ["source", "query", "input_text", "source_text", *WORDS]
-CLASSES = ["label", "labels", "category", "class", "intent", "sentiment", "ner_tags", "tags"]
+CLASSES = [
+    *("label", "labels", "category", "class", "class_index", "intent", "sentiment"),
+    *("ner_tags", "tags"),
+]
 SCORES = ["score"]
 ANSWERS = [
     *("completion", "target", "targets", "target_text", "output", "output_text"),
-    *("response", "answer", "summary"),
+    *("response", "answer", "answers", "summary", "highlights"),
 ]
 # What a chat has beside its messages.
 CHAT_PARTS = [*SYSTEMS, "history", "tools", "functions", "chat_template_kwargs"]
 KNOWN = [*CHATS, *INPUTS, *LAST_RESORTS, *CLASSES, *SCORES, *ANSWERS]
 
+_FEWEST_TO_TELL = 8
 _ABOUT_THE_ROW = re.compile(
     r"(.*_)?(id|idx|uuid|index|url|link|date|time|timestamp|at|path|file|filename|hash|count)|"
     r"|unnamed:_\d+|label_(text|names?)|source|dataset|split|subset|lang|language|license"
     r"|author|user|meta|metadata|model|domain|parallel_tool_calls"
 )
+
+
+# However short their cells, these may be something that the model must read.
+_ABOUT_THE_QUESTION = re.compile(r"((option|choice)_?)?[a-e]|(option|choice)_?\d|aspect|entity")
 
 
 def describes_the_row(name: str) -> bool:
@@ -68,6 +78,14 @@ def _is_prose(cell: Any) -> bool:
 def holds_prose(table: Table, name: str) -> bool:
     sample = _sample(table, name)
     return bool(sample) and median(map(_is_prose, sample)) >= 0.5
+
+
+def may_be_input(table: Table, name: str) -> bool:
+    """Unlike numbers, and words that recur as a topic's name does."""
+    texts = [str(cell) for cell in _sample(table, name) if isinstance(cell, str | list | dict)]
+    words = {text for text in texts if any(map(str.isalpha, text))}
+    is_varied = len(words) > max(len(texts) / 2, _FEWEST_TO_TELL)
+    return is_varied or holds_prose(table, name) or bool(_ABOUT_THE_QUESTION.fullmatch(name))
 
 
 def holds_few_values(table: Table, name: str) -> bool:

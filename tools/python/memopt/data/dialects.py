@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from memopt.data.chats import ASSISTANT, Message
+from memopt.data.chats import ASSISTANT, REASONING, Message
 
 # Takes messages, whether to open the assistant's turn, and the template's variables.
 Render = Callable[[list[Message], bool, dict[str, Any]], str]
@@ -102,7 +102,11 @@ class Dialect:
         """The parts of a chat that the template takes, and does not print."""
         system = self._try([{"role": "system", "content": "Zsystem"}, _ASKED], prompts=True)
         tooled = self._try([_ASKED, _CALLED, _RESULT], prompts=True, tools=_TOOLS)
+        thought = self._try([_ASKED, _ANSWERED | dict.fromkeys(REASONING, "Zthought")])
+        # One that opens a thought has it put back, if it cuts it.
+        opens = self._try([_ASKED], prompts=True).rstrip().endswith("<think>")
         traces = {
+            "reasoning": (thought * (not opens), "Zthought"),
             "system turns": (system, "Zsystem"),
             "tools": (tooled, "Zdescription"),
             "tool calls": (tooled, "Zvalue"),

@@ -47,6 +47,13 @@ class Encoder:
             )
         return Template(own, self.today, self.tokenizer.max_length)
 
+    @cached_property
+    def end_of_turn(self) -> int | None:
+        """The token at which generation must stop."""
+        own = self.tokenizer.own
+        ending = own(self.template.ending, add_special_tokens=False)["input_ids"]
+        return next((token for token in ending if token in own.added_tokens_decoder), None)
+
     def encode(self, table: Table) -> Encoded:
         require_columns(table, [*self.job.texts, self.job.label])
         targets = self._read_targets(table)
@@ -81,7 +88,7 @@ class Encoder:
             return labels.read_scores(table, label)
         if task.has_classes:
             return labels.index_rows(table, label, task, self.classes)
-        return [text if text.strip() else None for text in cells.read_texts(table, label)]
+        return [text if text.strip() else None for text in cells.read_texts(table, label, True)]
 
     def _find_unusable(self, table: Table, targets: list[Any]) -> dict[int, str]:
         reasons = {}
@@ -134,7 +141,8 @@ class Encoder:
         return Encoded(self._keep_inputs(tokens), len(cut))
 
     def _encode_pairs(self, table: Table, answers: list[str]) -> Encoded:
-        sources, cut = self.tokenizer.encode(cells.join_texts(table, self.job.texts))
+        rows = zip(*(cells.read_texts(table, name) for name in self.job.texts), strict=True)
+        sources, cut = self.tokenizer.encode_joined([[*filter(str.strip, row)] for row in rows])
         targets, also = self.tokenizer.encode(answers, side="text_target")
         inputs = {name: sources[name] for name in ("input_ids", "attention_mask")}
         return Encoded(inputs | {"labels": targets["input_ids"]}, len(cut | also))
@@ -177,6 +185,11 @@ class Encoder:
                     f"warning: the chat template leaves out the {part} of "
                     f"{count(holders[part], 'chat')}; give one that has them with --chat-template"
                 )
+        if self.end_of_turn is None:
+            say(
+                "warning: no token of the tokenizer's own ends an answer in this chat template, so "
+                f"generation will need stop_strings={quote(repr(self.template.dialect.closing))}"
+            )
         columns, cut = self.tokenizer.encode_spans(rows, are_framed=True)
         return Encoded(columns, len(cut))
 

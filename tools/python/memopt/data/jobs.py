@@ -38,7 +38,19 @@ def require_columns(table: Table, names: list[str | None]) -> None:
 
 def _stop(table: Table, flag: str, among: list[str], advice: str = "") -> NoReturn:
     names = quote(", ".join(among or table.columns))
-    raise MemoptError(f"give {flag}: it is not clear among {names} of {table.path}{advice}")
+    doubt = f"whether that is {names}" if len(among) == 1 else f"among {names}"
+    raise MemoptError(f"give {flag}: it is not clear {doubt} of {table.path}{advice}")
+
+
+def _refuse_preferences(table: Table, way_out: str) -> NoReturn:
+    raise MemoptError(f"{table.path} holds preferences, which memopt does not train on; {way_out}")
+
+
+def _refuse_judged_answers(table: Table, free: list[str], flag: str) -> None:
+    """A label of two values beside an answer says whether that is good."""
+    for name in _among(free, ["label"]):
+        if {str(cell).lower() for cell in table.columns[name]} <= {"0", "1", "true", "false"}:
+            _refuse_preferences(table, f"remove the bad answers, or give {flag} to learn them too")
 
 
 def _among(names: list[str], known: list[str]) -> list[str]:
@@ -47,16 +59,16 @@ def _among(names: list[str], known: list[str]) -> list[str]:
 
 def _find_target(table: Table, free: list[str], task: Task | None, plain: Task) -> str | None:
     if {"chosen", "rejected"} <= {*free} or "preferred_output" in free:
-        raise MemoptError(
-            f"{table.path} holds preferences, which memopt does not train on; to learn the"
-            " preferred answers alone, name them with --label-column or --text-column"
+        _refuse_preferences(
+            table,
+            "to learn the preferred answers alone, name them with --label-column or --text-column",
         )
     answers, classes = _among(free, columns.ANSWERS), _among(free, columns.CLASSES)
     if (task or plain).has_classes:
         scores = _among(free, columns.SCORES)
         found = (scores if task == Task.REGRESSION else []) or classes or scores or answers
     elif answers:
-        # Such a label says whether the answer is good.
+        _refuse_judged_answers(table, free, f"--label-column={answers[0]}")
         found = answers + _among(classes, ["label", "labels"])
     else:
         found = [] if task and task.is_causal else classes
@@ -71,7 +83,7 @@ def _list_candidates(free: list[str]) -> list[str]:
 
 
 def _refuse_other_inputs(table: Table, texts: list[str], others: list[str]) -> None:
-    if doubtful := [name for name in others if columns.holds_prose(table, name)]:
+    if doubtful := [name for name in others if columns.may_be_input(table, name)]:
         used, rest = ",".join(texts), quote(",".join(doubtful))
         raise MemoptError(
             f"give --text-column: it is not clear whether the model should read {rest} of"
@@ -89,6 +101,8 @@ def _find_inputs(table: Table, free: list[str], label: str, task: Task | None) -
     others = [name for name in _list_candidates(free) if name not in texts]
     if "text" in texts and columns.repeats(table, "text", [*{*texts, label} - {"text"}]):
         texts.remove("text")
+    if "query" in others and texts and {*texts} <= {*columns.SYSTEMS, "title", *columns.CONTEXTS}:
+        texts.append("query")
     if {*texts} <= {*columns.SYSTEMS, "title"}:
         prose = [name for name in others if columns.holds_prose(table, name)]
         main = _among(free, columns.LAST_RESORTS)[:1] or prose or others * (not texts)
@@ -116,7 +130,10 @@ def _refuse_unnamed_target(table: Table, texts: list[str], free: list[str], conf
         for name in free
         if name not in {*texts, "title", *columns.WORDS} and not columns.describes_the_row(name)
         if len(set(map(str, cells.list_filled(table, name)))) > (len(table.places) > 1)
+        or columns.holds_prose(table, name)
     ]
+    if config.is_encoder_decoder:
+        _stop(table, "--label-column", others or free, "; this model writes a text for another")
     alone = Task.CAUSAL_LM if is_decoder(config) else Task.MASKED_LM
     if others:
         _stop(table, "--label-column", others, f"; --task={alone} learns {','.join(texts)} alone")
@@ -134,6 +151,8 @@ def _find_chat(table: Table, free: list[str], texts: list[str], label: str | Non
         label = _find_target(table, free, Task.CHAT, Task.CHAT)
     if len(found) > 1:
         _stop(table, "--text-column", found)
+    if not texts and label is None:
+        _refuse_judged_answers(table, free, f"--text-column={found[0]}")
     # Data sets repeat the first question as `prompt`, and the rendered chat as `text`.
     if not texts and (doubtful := _among(free, ["context", "passage", "document", "documents"])):
         _stop(table, "--text-column", found + doubtful, "; a chat reads only its messages")
@@ -161,7 +180,7 @@ def _infer_task(table: Table, config: Any, texts: list[str], label: str | None) 
         return Task.CLASSIFICATION
     if plain.has_classes:
         raise MemoptError(
-            f"give --task: most values of '{label}' are rare, so it may be "
+            f"give --task: the values of '{label}' seldom recur, so it may be "
             f"{Task.SEQ2SEQ} or {Task.REGRESSION} as well as {Task.CLASSIFICATION}"
         )
     return plain
@@ -169,7 +188,9 @@ def _infer_task(table: Table, config: Any, texts: list[str], label: str | None) 
 
 def _order_pair(texts: list[str]) -> list[str]:
     """A classifier reads the question first, as in GLUE, and a generator last."""
-    return sorted(texts, key=lambda name: name not in [*columns.SYSTEMS, *columns.QUESTIONS])
+    return sorted(
+        texts, key=lambda name: name not in [*columns.SYSTEMS, *columns.QUESTIONS, "query"]
+    )
 
 
 def choose_job(table: Table, config: Any, options: InputOptions, settled: str | None = None) -> Job:

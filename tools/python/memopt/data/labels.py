@@ -20,6 +20,7 @@ IGNORED = -100
 _NUMBER = re.compile(
     r"[-+]?(?![1-9]\d{0,2},\d{3}$)(\d{1,40}([.,]\d{0,40})?|\.\d{1,40})(e[-+]?\d\d?)?"
 )
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _NO_VALUE = {"", "nan", "#n/a", "<na>", str(IGNORED)}
 # Among words, these may be classes.
 _NO_NUMBER = {"na", "n/a", "null", "none", "?", "-"}
@@ -86,9 +87,10 @@ def are_scores(table: Table, column: str) -> bool:
     names = [name for name in map(_spell, table.columns[column]) if name]
     bare = [name.strip("%$€£ ") for name in names]
     numbers = [number for number in map(_parse_number, bare) if number is not None]
-    if 2 * len(numbers) <= len(names):
+    grouped = [name for name in bare if _GROUPED.fullmatch(name) and _parse_number(name) is None]
+    if 2 * (len(numbers) + len(grouped)) <= len(names):
         return False
-    if column in columns.SCORES:
+    if column in columns.SCORES or grouped:
         return True
     if any(number.denominator > 1 for number in numbers):
         doubtful = [name for name in bare if "," in name]
@@ -107,7 +109,8 @@ def refuse_joined_classes(table: Table, column: str) -> None:
     names = dict.fromkeys(map(_spell, table.columns[column]))
     for name in names:
         parts = [part.strip() for part in _SEPARATOR.split(name) if part.strip()]
-        if len(parts) > 1 and _parse_number(name) is None and any(p in names for p in parts):
+        is_joined = len(parts) > 1 and any(part in names for part in parts)
+        if _parse_number(name) is None and (is_joined or (column == "tags" and " " in name)):
             kinds = f"one class for {Task.CLASSIFICATION}, or several for {Task.MULTI_LABEL}"
             _ask_for_task(table, column, f"'{quote(name)}' may be {kinds}")
 
@@ -125,10 +128,13 @@ def read_scores(table: Table, column: str) -> list[float | None]:
 def _read_sets(table: Table, column: str) -> list[list[str] | None]:
     """An empty list is a row of no class, and an empty cell one that has no label."""
     rows: list[list[str] | None] = []
+    # Without another separator, no row would have two classes.
+    has_separators = any(_SEPARATOR.search(_spell(cell)) for cell in table.columns[column])
+    separator = _SEPARATOR if has_separators else re.compile(r"\s+")
     for row, cell in enumerate(table.columns[column]):
         items = cells.parse_nested(cell)
         if not isinstance(items, list | dict):
-            items = _SEPARATOR.split(_spell(cell).strip("[]"))
+            items = separator.split(_spell(cell).strip("[]"))
         if isinstance(items, dict) or any(isinstance(each, list | dict) for each in items):
             cells.refuse(table, row, f"'{column}' is not a list of classes")
         rows.append(None if cells.is_blank(cell) else list(map(_spell, items)))
@@ -153,7 +159,7 @@ def read_names(table: Table, column: str, task: Task) -> list[list[str] | None]:
         return _read_sets(table, column)
     if task == Task.TAGGING:
         return [list(map(_spell, row)) or None for row in cells.read_lists(table, column)]
-    return [[name.strip()] for name in cells.read_texts(table, column)]
+    return [[name.strip()] for name in cells.read_texts(table, column, are_targets=True)]
 
 
 def _name_class(spellings: Counter[str]) -> str:
@@ -223,7 +229,10 @@ def index_rows(table: Table, column: str, task: Task, classes: Classes) -> list[
             index = classes.find(name) if meant is None else meant
             if index is None:
                 lack = "--classes has" if classes.are_given else "the training data has"
-                cells.refuse(table, row, f"{lack} no label '{quote(name)}'")
+                hint = "; numbers stand for its classes from 0" * (
+                    classes.are_given and name.isdecimal()
+                )
+                cells.refuse(table, row, f"{lack} no label '{quote(name)}'{hint}")
             found[name] = index
         indices = [found[name] for name in names or []]
         rows.append(None if names is None or set(indices) == {IGNORED} else indices)

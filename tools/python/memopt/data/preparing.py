@@ -4,14 +4,14 @@ import datetime
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any
 
 import torch
 
 from memopt.compiling import Shapes
-from memopt.data import batching, columns, jobs, labels, summary
+from memopt.data import batching, cells, columns, jobs, labels, summary
 from memopt.data.encoding import Encoded, Encoder
 from memopt.data.labels import IGNORED
 from memopt.data.tables import Table, read_table
@@ -45,7 +45,7 @@ class Prepared:
     epochs: int
     # The SHA-256 of the cells that train.
     fingerprint: str
-    # The token that ends an answer, where the user gave the template.
+    # The token that ends an answer in a chat.
     end_of_turn: int | None
 
 
@@ -99,6 +99,13 @@ def _drop_unlabelled(table: Table, encoded: Encoded, task: Task, limit: int) -> 
         encoded.left_out[f"no label within --max-length={limit}"] = [""] * lost
 
 
+def _add_absent_inputs(table: Table, trained: Table, job: jobs.Job) -> Table:
+    """An input that some rows go without, as Alpaca's does, may be absent from a whole file."""
+    optional = [name for name in job.texts if any(map(cells.is_blank, trained.columns[name]))]
+    blanks = dict.fromkeys(optional * (len(job.texts) > 1), [None] * len(table.places))
+    return replace(table, columns=table.columns | (blanks | table.columns))
+
+
 def _choose_limit(name: str, config: Any, tokenizer: Any, options: Options) -> tuple[int, int]:
     """The length to truncate at, and the most that the model takes."""
     most = pretrained.find_length_limit(config)
@@ -128,6 +135,7 @@ def prepare(
     texts, label = jobs.name_columns(options)
     expected = [*columns.KNOWN, *texts, *([label] if label else [])]
     tables = [read_table(path, expected, options.get("encoding")) for path in paths]
+    tables = [cells.derive_columns(table, expected[len(columns.KNOWN) :]) for table in tables]
     config = pretrained.load_config(name, start.revision)
     job = jobs.choose_job(tables[0], config, options, start.task)
     task = job.task
@@ -142,7 +150,7 @@ def prepare(
     classes = _choose_classes(tables[0], job, config, options, start.classes)
     encoder = Encoder(job, Tokenizer(tokenizer, limit), classes, start.today)
     encoded = []
-    for table in tables:
+    for table in (_add_absent_inputs(each, tables[0], job) for each in tables):
         encoded.append(encoder.encode(table))
         _drop_unlabelled(table, encoded[-1], task, limit)
         summary.tell_rows(table, task, encoded[-1], tokenizer, limit)
@@ -182,8 +190,7 @@ def prepare(
     inputs = {key: (size, *rows[key].shape[1:]) for key in rows if key != batching.LENGTH}
     buckets = batching.choose_buckets(rows[batching.LENGTH], size, length)
     shapes = Shapes(inputs, buckets, list_varying(task, list(inputs)), ["labels"] * task.has_scores)
-    ending = encoder.template.dialect.closing if "chat_template" in options else ""
-    end_of_turn = tokenizer.get_added_vocab().get(ending)
+    end_of_turn = encoder.end_of_turn if task == Task.CHAT else None
     return Prepared(
         source, tokenizer, shapes, sets, epochs, _hash_cells(tables[0], job), end_of_turn
     )

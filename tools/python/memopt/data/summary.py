@@ -59,12 +59,21 @@ def tell_classes(
         return
     indices = found.nonzero()[:, 1] if job.task == Task.MULTI_LABEL else found.flatten()
     counts = Counter(indices.tolist())
-    listed = [f"{quote(name, 60)} {counts[at]}" for at, name in enumerate(classes.names)]
+    listed = [f"{quote(name, 60)} ({counts[at]})" for at, name in enumerate(classes.names)]
     rest = len(listed) - _MOST_CLASSES_SHOWN
     shown = ", ".join(listed[:_MOST_CLASSES_SHOWN]) + f" and {rest} more" * (rest > 0)
     say(f"{len(listed)} classes: {shown}")
     assert job.label is not None
     spelled = {name for row in labels.read_names(table, job.label, job.task) for name in row or []}
+    spellings: dict[int | None, list[str]] = {}
+    for name in sorted(spelled):
+        spellings.setdefault(classes.find(name), []).append(name)
+    merged = [" = ".join(names) for at, names in spellings.items() if names[1:] and at != IGNORED]
+    if merged and not table.class_names:
+        say(f"note: these spell one class each: {quote(', '.join(merged))}")
+    if classes.are_numbered and not classes.are_given and not table.class_names:
+        meant = ", ".join(f"{at} is {name}" for at, name in enumerate(classes.names))
+        say(f"warning: the labels are numbers, so {quote(meant)}; if not, name them with --classes")
     absent = sorted(name for name in spelled if name and classes.find(name) == IGNORED)
     if absent and NO_LABEL in encoded.left_out:
         say(f"note: {quote(', '.join(absent))} is read as no label, unless --classes has it")

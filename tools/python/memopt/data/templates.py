@@ -43,6 +43,11 @@ class Template:
             for calls in (False, True)
         }
 
+    @property
+    def ending(self) -> str:
+        """What follows an answer's text."""
+        return self.dialect.closing or self._endings[False]
+
     def _apply(self, messages: list[Message], prompts: bool, variables: dict[str, Any]) -> str:
         text = self._tokenizer.apply_chat_template(
             messages,

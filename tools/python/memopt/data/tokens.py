@@ -55,6 +55,20 @@ class Tokenizer:
         whole = self.own(verbose=False, **options)["input_ids"]
         return tokens, {row for row, ids in enumerate(whole) if len(ids) > self.max_length}
 
+    def encode_joined(self, rows: list[list[str]]) -> tuple[Any, set[int]]:
+        """A row's longest text gives way, so that a question outlasts its context."""
+        texts = ["\n".join(row) for row in rows]
+        tokens, cut = self.encode(texts)
+        shortened = [row for row in cut if len(rows[row]) > 1 and tokens.encodings]
+        for row in shortened:
+            parts, longest = list(rows[row]), rows[row].index(max(rows[row], key=len))
+            excess = len(self.own(texts[row], verbose=False)["input_ids"]) - self.max_length
+            spans = self.own(parts[longest], add_special_tokens=False, verbose=False).encodings[0]
+            ends = [0, *(end for _, end in spans.offsets)]
+            parts[longest] = parts[longest][: ends[max(len(ends) - 1 - excess, 0)]]
+            texts[row] = "\n".join(parts)
+        return self.encode(texts)[0] if shortened else tokens, cut
+
     def encode_pairs(self, firsts: list[str], seconds: list[str]) -> tuple[Columns, set[int]]:
         """A fast tokenizer would pair each piece that it cuts off with each of the other text."""
         sides = [[self.drop_end(self.drop_start(t)) for t in each] for each in (firsts, seconds)]

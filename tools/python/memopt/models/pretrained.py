@@ -10,12 +10,17 @@ import torch
 import transformers
 
 from memopt.data.tasks import Task, is_decoder
-from memopt.errors import attempt
+from memopt.errors import MemoptError, attempt
 from memopt.log import say
 from memopt.models import heads
 
 
 def load_config(name: str, revision: str | None = None) -> Any:
+    if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
+        raise MemoptError(
+            f"'{name}' is an adapter; give its base as the model with --adapter={name}, or make a"
+            " model of it with memopt merge"
+        )
     with attempt(f"load the config of '{name}'"):
         return transformers.AutoConfig.from_pretrained(
             name, revision=revision, trust_remote_code=False

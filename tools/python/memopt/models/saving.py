@@ -41,7 +41,7 @@ def copy_companions(base: Path, out: Path) -> None:
 
 
 def add_end_token(config: Any, out: Path, token: int) -> None:
-    """Generation must stop where a template that the base did not have ends an answer."""
+    """Generation must stop where the template ends an answer, which a base model may not know."""
     path = out / _GENERATION
     made = transformers.GenerationConfig.from_model_config(config).to_json_string()
     fields = json.loads(path.read_bytes() if path.exists() else made)

@@ -30,6 +30,8 @@ def load(
     # Without its files, transformers makes one of special tokens and at most a space.
     if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) < 2:
         raise MemoptError(f"'{name}' has no tokenizer; save one beside its config.json")
+    if task == Task.MASKED_LM and tokenizer.mask_token is None:
+        raise MemoptError(f"'{name}' has no mask token, so it cannot learn the task {task}")
     if template:
         tokenizer.chat_template = _read_template(template)
     return tokenizer

@@ -7,7 +7,7 @@ from typing import Any
 
 from memopt.data.tasks import Task
 from memopt.errors import MemoptError, attempt
-from memopt.models import shards
+from memopt.models import heads, shards
 from memopt.options import Options
 from memopt.training import folders, records
 
@@ -51,6 +51,8 @@ def infer_options(given: str) -> Options:
                 for each in config.get("modules_to_save") or []
             )
         ]
+    if maker := find_run(str(folder)):
+        whole += maker.options.get("train", [])
     return options | ({"train": whole} if whole else {})
 
 
@@ -72,11 +74,31 @@ def _name_task(task: Task) -> str | None:
     return "CAUSAL_LM" if task.is_causal else {Task.SEQ2SEQ: "SEQ_2_SEQ_LM"}.get(task)
 
 
+def _list_modules(out: Path, record: records.Record, model: Any) -> dict[str, Any]:
+    """The runtime knows only the modules that a step runs, and not how their loaders differ."""
+    config, saved = _read_config(out), shards.open_file(out / folders.ADAPTER)
+    whole = config.get("modules_to_save") or []
+    if Task(str(record.task)).has_classes:
+        # PEFT copies a task's head as one module.
+        new = heads.list_new_modules(model)
+        whole = sorted({top if (top := n.partition(".")[0]) in new else n for n in whole})
+    elif not record.vocabulary:
+        # transformers would not load these, and both load what is not listed.
+        whole = []
+    unused = [
+        name
+        for name, _ in model.named_modules()
+        if any(f".{name}".endswith(f".{target}") for target in config["target_modules"])
+        if f"{_PREFIX}{name}{_FACTOR}" not in saved
+    ]
+    return {"modules_to_save": whole or None, "exclude_modules": unused or None}
+
+
 def describe_base(out: Path, record: records.Record, model: Any, start: str | None) -> None:
     task = _name_task(Task(str(record.task)))
     kind = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
     fields = {"base_model_name_or_path": record.model, "revision": record.revision}
-    fields |= {"task_type": task}
+    fields |= {"task_type": task} | _list_modules(out, record, model)
     config, scaling = _read_config(out), {}
     if start and _read_config(Path(start)).get("use_rslora") and not config.get("use_rslora"):
         alpha = round(config["lora_alpha"] / math.sqrt(config["r"]), 5)

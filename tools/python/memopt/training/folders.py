@@ -45,11 +45,19 @@ def check_new(out: Path, own: Collection[str] | None = None) -> None:
     has_checkpoint = (out / CHECKPOINT).exists()
     if has_checkpoint or has_result(out):
         way = ", or continue it with --resume" if has_checkpoint else ""
-        raise MemoptError(f"{out} already holds a run; give another --out{way}")
+        what = "a run" if has_checkpoint or (out / METRICS).exists() else "a model"
+        raise MemoptError(f"{out} already holds {what}; give another --out{way}")
     replaceable = () if own is None else (*own, METRICS, ADAPTER_CONFIG, PREDICTIONS)
     for name in (*_OTHER_WEIGHTS, *_WRITTEN_LATER):
         if (out / name).exists() and name not in replaceable:
             raise _refuse(out, name)
+
+
+def check_resumed(out: Path, own: Collection[str]) -> None:
+    """The user may have put a file there since the run stopped."""
+    for name in (CONFIG, ADAPTER_FOLDER):
+        if (out / name).exists() and name not in own and not has_result(out):
+            raise MemoptError(f"{out} holds {name}, which this run did not write; move it away")
 
 
 def refuse_to_overwrite(out: Path, new: Path, own: Collection[str] = ()) -> None:

@@ -25,7 +25,7 @@ _FREE |= {"tensorboard", "allow_pickle", "task", *_NOT_KEPT}
 # A checkpoint suits any value of these. The rows are compared by themselves.
 _ADJUSTABLE = {"steps", "epochs", "lr", "schedule", "warmup", "weight_decay", "precision"}
 _ADJUSTABLE |= {"batch_size", "no_shuffle", "no_clip", "max_length", "lora_dropout"}
-_ADJUSTABLE |= {"encoding", "text_column", "label_column", "classes", "adapter", "chat_template"}
+_ADJUSTABLE |= {"encoding", "text_column", "label_column", "adapter", "chat_template"}
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,10 @@ def _compare(out: Path, record: Record, given: Mapping[str, Any]) -> None:
     knows_all = record.cells is not None
     for name, value in given.items():
         old = record.options.get(name)
+        if name == "epochs" and "steps" in record.options.keys() - given.keys():
+            was, now = _spell("steps", record.options["steps"]), _spell(name, value)
+            say(f"warning: {out} was started with {was}, and {now} holds from here on")
+            continue
         if name in _FREE or value == old or (old is None and not knows_all):
             continue
         difference = (
@@ -70,7 +74,7 @@ def recall(out: Path, record: Record, command: Command) -> Command:
     given = command.options
     _compare(out, record, given)
     kept = dict(record.options)
-    if given.get("epochs", kept.get("epochs")) != kept.get("epochs"):
+    if "epochs" in given:
         kept.pop("steps", None)
     data, eval_data, *_ = *record.tables, None, None
     return replace(

@@ -95,6 +95,7 @@ class Run:
                 folders.check_new(self.out, self.earlier.files if self.earlier else None)
             elif self.earlier:
                 resuming.check_rows(self.out, self.earlier, self.record)
+                folders.check_resumed(self.out, self.earlier.files)
             if (self.out / folders.CHECKPOINT).exists() or not folders.has_result(self.out):
                 self._train(flags)
             else:
