@@ -19,6 +19,7 @@ from memopt.training import finetuning
 from torch import nn
 from torch.compiler import is_exporting
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from bases import QUICK, WORDS, write_intents, write_jsonl
 from models import LossOf, padded_rows, tiny_llama
@@ -197,12 +198,24 @@ def drop_in_every_way(_, hidden):
         lambda _, hidden: hidden.to(torch.bfloat16).float(),
         draw_for_nothing,
         drop_in_every_way,
+        lambda module, hidden: checkpoint(track_mean, module, hidden, use_reentrant=True),
     ],
-    ids=["zero", "ill-conditioned", "ties", "16 bits", "unused draws", "dropout"],
+    ids=["zero", "ill-conditioned", "ties", "16 bits", "unused draws", "dropout", "recomputed"],
 )
 def test_what_is_right_raises_no_alarm(middle, capfd, tmp_path):
     train(Classifier(middle), tmp_path)
     assert f"on 8 rows: {AGREES}" in capfd.readouterr().err
+
+
+def test_a_solved_task_raises_no_alarm(capfd, tmp_path):
+    class Solved(Classifier):
+        def forward(self, x, y):
+            labels = (x > 1).float()
+            logits = self.first(x) + 28 * labels - 14
+            return functional.binary_cross_entropy_with_logits(logits, labels)
+
+    train(Solved(), tmp_path)
+    assert AGREES in capfd.readouterr().err
 
 
 def test_either_side_of_a_kink_is_right(capfd, tmp_path):
@@ -319,7 +332,9 @@ def test_without_a_twin_the_run_says_that_it_is_unchecked(no_time, capfd, tmp_pa
 
 def test_a_small_model_by_name_is_exported_and_checked_once(bert, checking_runs, capfd, tmp_path):
     for count in (6, 9):
-        data = write_jsonl(tmp_path / "rows.jsonl", text=WORDS[:3] * count, label=[0.5, 2, 3] * count)
+        data = write_jsonl(
+            tmp_path / "rows.jsonl", text=WORDS[:3] * count, label=[0.5, 2, 3] * count
+        )
         memopt.finetune(bert, data, tmp_path / str(count), task="regression", **QUICK)
         log = capfd.readouterr().err
         assert f"on a small twin: {AGREES}" in log and log.count("exporting") == (count == 6)

@@ -14,6 +14,8 @@ TOLERANCE = 1e-4
 _NOISE_FACTOR = 4
 # Beside the largest gradient, one this small on both sides is the rounding error of a zero.
 _NEGLIGIBLE = 1e-6
+# A loss near zero is a difference of logits, and has their rounding error: this, at a logit of 32.
+_LOSS_ROUNDING = 2.0**-18
 
 
 class Kind(Enum):
@@ -80,6 +82,7 @@ def list_differences(ours: Outcome, theirs: Outcome, start: Tensors) -> list[Dif
         distance = _measure_distance(one, other)
         size = _measure(other.float().nan_to_num(0, 0, 0) if kind == Kind.STATE else other)
         is_noise = kind == Kind.GRADIENT and key in their_table and distance + size <= negligible
+        is_noise |= kind == Kind.LOSS and distance <= _LOSS_ROUNDING
         if not distance <= TOLERANCE * size and not is_noise:
             differences.append(Difference(kind, name, one, other, distance, size))
     return differences

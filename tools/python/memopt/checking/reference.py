@@ -2,7 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,14 +66,24 @@ class Reference:
             return functional.mse_loss(logits, labels.reshape(logits.shape).to(logits.dtype))
         return functional.cross_entropy(logits.flatten(0, -2), labels.flatten().long())
 
-    def _take_step(self, shaker: Shaker | None) -> tuple[float, str, list[str]]:
+    @contextmanager
+    def _keeping_updates(self, start: Tensors) -> Iterator[None]:
+        """Activation checkpointing updates a buffer again in the backward pass; we do so once."""
+        buffers, changed = self.loan.model.named_buffers, self._list_changed(start)
+        kept = {name: buffer.detach().clone() for name, buffer in buffers() if name in changed}
+        yield
+        for name, buffer in buffers():
+            buffer.data = kept.get(name, buffer.data)
+
+    def _take_step(self, start: Tensors, shaker: Shaker | None) -> tuple[float, str, list[str]]:
         self.loan.model.zero_grad()
         try:
             with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad():
                 warnings.simplefilter("ignore")
                 with Watcher(self.draws, shaker) as watcher:
                     loss = self._compute_loss()
-                    if loss.requires_grad:
+                if loss.requires_grad:
+                    with self._keeping_updates(start), watcher:
                         loss.backward()
         # It is the user's code.
         except Exception as error:
@@ -93,13 +104,13 @@ class Reference:
             start = start | {name: shaker(start[name]) for name, _ in model.named_parameters()}
         self.loan.load(start)
         torch.default_generator.manual_seed(0)
-        loss, log, functions = self._take_step(shaker)
+        loss, log, functions = self._take_step(start, shaker)
         losses, changed = [loss], self._list_changed(start)
         draws_outside = self.loan.has_drawn_outside_pytorch()
         # Running statistics do nothing to a later step.
         is_stateful = draws_outside or any(not _STATISTIC.search(name) for name in changed)
         if steps == 2 or (steps is None and is_stateful):
-            loss, later_log, functions = self._take_step(shaker)
+            loss, later_log, functions = self._take_step(start, shaker)
             losses, log = [*losses, loss], log + later_log
             changed = self._list_changed(start)
         parameters, buffers = dict(model.named_parameters()), dict(model.named_buffers())

@@ -64,7 +64,9 @@ def make_batch(
         width = real.shape[1] if real.dim() > 1 else 1
         width = width if batch_size else min(width, shrinking.LENGTH)
         # The first row is full, and the others have more and more padding.
-        is_real = torch.arange(width) < torch.linspace(width, width / 2, batch_size or ROWS)[:, None]
+        is_real = (
+            torch.arange(width) < torch.linspace(width, width / 2, batch_size or ROWS)[:, None]
+        )
         is_real = is_real.flip(1) if is_padded_on_left(rows) else is_real
         column = _make_column(config, name, real, length, is_real)
         batch[name] = column.long() if column.dtype == torch.int32 else column
