@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -102,10 +101,10 @@ class ModuleCheck:
             # The export alone is no key: what it leaves out is what a check looks for.
             verdicts.remember((self._digest, trial.theirs.log, _digest_batch(batch)), compare)
 
-    def _check_cut(self, cut: cutting.Cut, is_whole: bool) -> str:
+    def _check_cut(self, cut: cutting.Cut, rows: int) -> str:
         batch = {name: widen(column[: cut.rows]) for name, column in self._batch.items()}
         with cutting.replace_parts(self._model, dict.fromkeys(cut.blocks)):
-            self._compare(self._model, batch, self._graph if is_whole else None)
+            self._compare(self._model, batch, self._graph if cut == cutting.Cut(rows) else None)
         without = f", without {len(cut.blocks)} repeated layers" * bool(cut.blocks)
         return f"{cut.rows} row{'s' * (cut.rows > 1)}{without}"
 
@@ -142,10 +141,9 @@ class ModuleCheck:
         """Returns what was checked."""
         rows, errors = len(next(iter(self._batch.values()))), []
         cuts = cutting.list_cuts(self._model, read_graph(self._graph).graph, rows)
-        checks = [partial(self._check_cut, cut, cut == cutting.Cut(rows)) for cut in cuts]
-        for check in (*checks, self._check_twins):
+        for cut in (*cuts, None):
             try:
-                return check()
+                return self._check_cut(cut, rows) if cut else self._check_twins()
             except UncheckedError as error:
                 # It may count on its number of rows or layers, but there is time for one export.
                 if self._has_exported:
