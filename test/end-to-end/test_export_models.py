@@ -158,7 +158,7 @@ def take_first_of_equals(scores, count, dim, **_):
         # Its mask is a trained bias, of which each query keeps the largest. Equal tokens tie.
         ("doge", {"num_key_value_heads": 2, "keep_window_size": 8}),
         # Its first cycles run under no_grad.
-        ("hrm_text", {"head_dim": 16}),
+        ("hrm_text", {"head_dim": 16, "L_cycles": 2, "L_bp_cycles": [1]}),
         # Its attention has a backward of its own, which is not the derivative.
         ("yoso", {"initializer_range": 0.2}),
     ],

@@ -38,17 +38,23 @@ def test_steps_are_finite_in_16_bits(agreement, precision, device):
 
 
 @pytest.mark.parametrize(
-    ("cases", "names"),
+    ("cases", "names", "rows_are_apart"),
     [
-        (state_cases, ["spectral_norm", "counter", "frozen_teacher", "swapped", "lagging_copy"]),
-        (state_cases, ["rebound", "codebook", "queue"]),
-        (gradient_cases, ["straight_through", "parameter_hook", "several", "tensor_hooks"]),
+        (
+            state_cases,
+            ["spectral_norm", "counter", "frozen_teacher", "swapped", "lagging_copy"],
+            True,
+        ),
+        (state_cases, ["rebound", "codebook", "queue"], False),
+        (gradient_cases, ["straight_through", "parameter_hook", "reversal", "sign"], True),
+        (gradient_cases, ["several"], False),
     ],
 )
-def test_parts_of_a_batch_make_the_same_step(cases, names, tmp_path):
+def test_parts_of_a_batch_make_the_same_step(cases, names, rows_are_apart, tmp_path):
     agreement = agree(cases, tmp_path, names)
     program = tmp_path / "split.mopt"
-    plan_with(agreement.onnx, program, target="cpu", batches=2)
+    _, text = plan_with(agreement.onnx, program, target="cpu", batches=2)
+    assert "batch" in find_levers(text) or not rows_are_apart
     agreement.check_program(program, "--device=cpu", "--check")
     agreement.check_program(agreement.compile("--device=cpu", "--gpus=2"), "--device=cpu")
 
