@@ -3,6 +3,7 @@
 import copy
 import math
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -147,7 +148,7 @@ def make_twins(
     errors = []
     for configs in zip(*proposals, strict=True):
         try:
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
                 torch.default_generator.manual_seed(0)
                 models = list(map(_build, originals, configs))
                 try_out(models, batch := make_batch(configs[0], rows, batch_size))
