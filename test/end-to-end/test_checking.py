@@ -50,7 +50,7 @@ class Classifier(nn.Module):
         super().__init__()
         torch.manual_seed(seed)
         self.first, self.head = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, CLASSES)
-        self.register_buffer("mean", torch.zeros(WIDTH))
+        self.register_buffer("centre", torch.zeros(WIDTH))
         self.middle = middle
 
     def forward(self, x, y):
@@ -73,7 +73,7 @@ def only_in_pytorch(change):
 
 
 def track_mean(module, hidden):
-    module.mean.lerp_(hidden.detach().mean(0), 0.1)
+    module.centre.lerp_(hidden.detach().mean(0), 0.1)
     return hidden
 
 
@@ -101,7 +101,7 @@ def add_root_of_zero(_, hidden):
             only_in_pytorch(lambda _, hidden: hidden.detach()),
             "'first.weight' is not zero, and PyTorch's is.*detach",
         ),
-        (only_in_pytorch(track_mean), "after the step, 'mean' is zero.*does not update 'mean'"),
+        (only_in_pytorch(track_mean), "after the step, 'centre' is zero.*does not update 'centre'"),
         (
             only_in_pytorch(lambda _, hidden: functional.dropout(hidden, 0.1)),
             "'first.weight' differs.*the loss of step 1.*draws numbers for dropout",
@@ -250,7 +250,7 @@ def test_the_module_and_the_generators_are_left_as_they_were(tmp_path):
     torch_state, numpy_state = torch.get_rng_state(), np.random.get_state()[1:3]
     with pytest.raises(memopt.MemoptError, match="would not train it as PyTorch does"):
         train(model, tmp_path)
-    assert not model.training and not model.seen and not model.mean.any()
+    assert not model.training and not model.seen and not model.centre.any()
     assert model.first.bias.grad.all() and model.first.weight.grad is None
     assert [weight.data_ptr() for weight in model.parameters()] == addresses
     assert torch.equal(torch.get_rng_state(), torch_state)
