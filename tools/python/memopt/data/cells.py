@@ -82,9 +82,9 @@ def _spell_nested(cell: Any, is_answer: bool) -> Any:
     """Choices and passages, one on each line; or the first of SQuAD's answers."""
     if is_answer:
         texts = cell.get("text") if isinstance(cell, dict) else cell
-        are_texts = isinstance(texts, list) and all(isinstance(each, str) for each in texts)
-        is_plain = are_texts and (isinstance(cell, dict) or len(texts) < 2)
-        return next(iter(texts), "") if is_plain else cell
+        if not isinstance(texts, list) or not all(isinstance(each, str) for each in texts):
+            return cell
+        return next(iter(texts), "") if isinstance(cell, dict) or len(texts) < 2 else cell
     items = list(cell.values() if isinstance(cell, dict) else cell)
     if any(isinstance(each, list | dict) for each in items):
         return cell
