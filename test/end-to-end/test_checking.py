@@ -15,6 +15,7 @@ import pytest
 import torch
 import transformers
 from memopt.checking import by_name, cutting
+from memopt.models import twins
 from memopt.training import finetuning
 from torch import nn
 from torch.compiler import is_exporting
@@ -357,3 +358,9 @@ def test_a_fault_in_a_model_by_name(bert, monkeypatch, capfd, tmp_path):
     # The twin was exported meanwhile, by a process that has ended.
     assert capfd.readouterr().err.count("exporting") == 1
     assert not multiprocessing.active_children()
+
+
+def test_a_model_by_name_without_a_twin_is_unchecked(bert, monkeypatch, capfd, tmp_path):
+    monkeypatch.setattr(twins, "_MOST_ELEMENTS", 0)
+    memopt.finetune(bert, write_intents(tmp_path / "rows.csv", WORDS), tmp_path / "run", **QUICK)
+    assert "is unchecked against PyTorch: no small twin of it" in capfd.readouterr().err
