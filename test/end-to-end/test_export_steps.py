@@ -32,6 +32,25 @@ def test_steps_agree(agreement, device):
     agreement.check(device)
 
 
+def test_weights_may_have_the_names_of_ops(tmp_path):
+    def loss(m, x, labels):
+        m.mean.copy_(m.a(x).mean(0).detach())
+        return ((m.b(x) - m.mean) * m.mul).square().mean()
+
+    case = Case(loss, mean=torch.zeros(6), mul=torch.nn.Parameter(torch.ones(6)))
+    Agreement(case, tmp_path).check("--device=cpu")
+
+
+def test_pytorchs_own_transformer_takes_a_causal_mask(tmp_path):
+    def loss(m, x, labels):
+        rows = torch.stack([m.a(x), m.b(x), x], 1)
+        mask = torch.nn.Transformer.generate_square_subsequent_mask(3)
+        return (m.net(rows, rows.flip(1), tgt_mask=mask) * rows).mean()
+
+    net = torch.nn.Transformer(6, 2, 1, 1, 8, dropout=0, batch_first=True)
+    Agreement(Case(loss, net=net), tmp_path).check("--device=cpu")
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_steps_are_finite_in_16_bits(agreement, precision, device):
     agreement.check_finite(device, precision)

@@ -96,6 +96,8 @@ def _plain_settings() -> Iterator[None]:
             # Each node would remember only the lines of methods named `forward`.
             (torch.fx.proxy.TracerBase, "_filter_traceback_frames", keep_model_code),
             (torch.distributions.Distribution, "_validate_args", False),
+            # It reads a mask's values for a hint, and the mask is applied anyway.
+            (torch.nn.modules.transformer, "_detect_is_causal_mask", lambda *_, **__: False),
             # The exporter's own watch on buffers would see the rehearsals.
             (torch.nn.modules.module, "_global_buffer_registration_hooks", {}),
         ):

@@ -12,7 +12,7 @@ import onnx_ir as ir
 import torch
 
 from memopt import binaries
-from memopt.errors import attempt
+from memopt.errors import MemoptError, attempt
 from memopt.exporting import sparse, tracing, weightless
 from memopt.exporting.refusals import FIXED_SHAPES, REWRITE, WRAPPED, Refuser
 
@@ -23,11 +23,16 @@ def _rename(graph: onnx.GraphProto, new_name: Callable[[str], str]) -> None:
     for value in (*graph.initializer, *graph.value_info):
         value.name = new_name(value.name)
     for node in graph.node:
-        node.input[:] = [new_name(name) for name in node.input]
+        node.input[:] = map(new_name, node.input)
+        node.output[:] = map(new_name, node.output)
 
 
 def _restore_names(graph: onnx.GraphProto) -> None:
-    _rename(graph, lambda name: name.removeprefix(WRAPPED))
+    """A weight called `mean` takes that name from the result of an op."""
+    own = {t.name.removeprefix(WRAPPED) for t in graph.initializer if t.name.startswith(WRAPPED)}
+    for name in own & {port.name for port in (*graph.input, *graph.output)}:
+        raise MemoptError(f"'{name}' is both a weight and an input or output; rename the weight")
+    _rename(graph, lambda name: f"{name} (value)" if name in own else name.removeprefix(WRAPPED))
     for node in graph.node:
         for entry in node.metadata_props:
             if entry.key == "pkg.torch.onnx.name_scopes":
