@@ -1,6 +1,6 @@
-# Writes FUNCTION.cpp, whose FUNCTION in NAMESPACE gives the text of each file of
-# FOLDER by its name without the extension.
-file(GLOB files ${FOLDER}/*)
+# Writes FUNCTION.cpp, whose FUNCTION in NAMESPACE gives the text of each file that
+# matches PATTERN, by its name without the extension.
+file(GLOB_RECURSE files ${PATTERN})
 set(source "#include <string_view>\nnamespace ${NAMESPACE} {\n")
 string(APPEND source "std::string_view ${FUNCTION}(std::string_view name) {\n")
 foreach(file ${files})

@@ -1,7 +1,9 @@
-# memopt_library(<name> <folder> <libraries>...) builds every source of a folder.
+# memopt_library(<name> <folder> <libraries>...) builds every source under a
+# folder.
 function(memopt_library name folder)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   add_library(${name} STATIC ${sources})
+  target_include_directories(${name} PRIVATE .)
   memopt_use_mlir(${name})
   target_link_libraries(${name} PUBLIC ${ARGN})
 endfunction()
@@ -33,20 +35,27 @@ memopt_library(memopt_autodiff Autodiff memopt_analysis)
 memopt_library(memopt_transforms Transforms memopt_autodiff MLIRPass
                MLIRTransforms)
 
-memopt_library(memopt_codegen Codegen memopt_analysis)
+memopt_library(memopt_report Report memopt_analysis)
+memopt_library(memopt_driver Driver memopt_transforms memopt_report MLIRParser)
 
-# Gives a library a function that returns the text of each file of a folder.
-function(memopt_embed library folder function)
-  file(GLOB texts CONFIGURE_DEPENDS ${folder}/*)
+include(../cmake/Kernels.cmake)
+add_library(memopt_cuda_writers STATIC ${MEMOPT_CUDA_WRITERS})
+target_link_libraries(memopt_cuda_writers PUBLIC memopt_format)
+memopt_library(memopt_codegen Codegen memopt_report memopt_cuda_writers)
+
+# Gives a library a function that returns the text of each file that matches.
+function(memopt_embed library pattern function)
+  file(GLOB_RECURSE texts CONFIGURE_DEPENDS ${pattern})
   add_custom_command(
     OUTPUT ${function}.cpp
-    COMMAND ${CMAKE_COMMAND} -DFOLDER=${CMAKE_CURRENT_SOURCE_DIR}/${folder}
-            -DFUNCTION=${function} -DNAMESPACE=${ARGN}
-            -P ${PROJECT_SOURCE_DIR}/cmake/EmbedTexts.cmake
-    DEPENDS ${texts})
+    COMMAND ${CMAKE_COMMAND} -DPATTERN=${pattern} -DFUNCTION=${function}
+            -DNAMESPACE=${ARGN} -P ${PROJECT_SOURCE_DIR}/cmake/EmbedTexts.cmake
+    DEPENDS ${texts} VERBATIM)
   target_sources(${library} PRIVATE ${function}.cpp)
 endfunction()
 
 # NVRTC compiles the kernels with each program's shapes, so they ship as text.
-memopt_embed(memopt_codegen Codegen/kernels getKernelText memopt::codegen)
-memopt_embed(memopt_analysis Analysis/page getPageText memopt)
+memopt_embed(memopt_cuda_writers ${PROJECT_SOURCE_DIR}/kernels/*.cu getKernelText
+             memopt::codegen)
+memopt_embed(memopt_report ${CMAKE_CURRENT_SOURCE_DIR}/Report/page/* getPageText
+             memopt)

@@ -2,49 +2,39 @@ cmake_minimum_required(VERSION 3.25)
 project(memopt_runtime LANGUAGES C CXX)
 include(../cmake/Settings.cmake)
 
-find_program(FLATC flatc REQUIRED)
-set(schema_header ${CMAKE_CURRENT_BINARY_DIR}/generated/Program_generated.h)
-add_custom_command(
-  OUTPUT ${schema_header}
-  COMMAND ${FLATC} --cpp --gen-object-api --scoped-enums
-          -o ${CMAKE_CURRENT_BINARY_DIR}/generated
-          ${CMAKE_CURRENT_SOURCE_DIR}/format/Program.fbs
-  DEPENDS format/Program.fbs)
+cmake_path(GET CMAKE_CURRENT_SOURCE_DIR PARENT_PATH root)
+set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
+include(../cmake/Kernels.cmake)
 
-add_library(memopt_format STATIC format/AttentionForm.cpp
-            format/Checksum.cpp format/DType.cpp format/Files.cpp
-            format/Kernels.cpp format/Names.cpp format/Program.cpp
-            format/Quantization.cpp format/RecurrenceForm.cpp
-            format/Verify.cpp format/WindowForm.cpp format/Work.cpp
-            ${schema_header})
+find_program(FLATC flatc REQUIRED)
+set(schemas ${root}/base/DType.fbs ${root}/runtime/format/Program.fbs)
+set(schema_headers ${generated}/DType_generated.h ${generated}/Program_generated.h)
+add_custom_command(
+  OUTPUT ${schema_headers}
+  COMMAND ${FLATC} --cpp --gen-object-api --scoped-enums -I ${root}/base
+          -o ${generated} ${schemas}
+  DEPENDS ${schemas})
+
+file(GLOB sources CONFIGURE_DEPENDS ${root}/base/*.cpp format/*.cpp)
+add_library(memopt_format STATIC ${sources} ${MEMOPT_CONTRACTS} ${schema_headers})
 # FlatBuffers accepts a list of longs at any multiple of 4, as x86-64 does.
 if(MEMOPT_SANITIZE)
   set_source_files_properties(format/Program.cpp PROPERTIES COMPILE_OPTIONS
                               -fno-sanitize=alignment)
 endif()
 find_library(XXHASH_LIBRARY libxxhash.a REQUIRED)
-target_link_libraries(memopt_format PRIVATE ${XXHASH_LIBRARY})
-target_include_directories(memopt_format PUBLIC .)
-target_include_directories(memopt_format SYSTEM PUBLIC
-                           ${CMAKE_CURRENT_BINARY_DIR}/generated)
+target_link_libraries(memopt_format PRIVATE ${XXHASH_LIBRARY}
+                      nlohmann_json::nlohmann_json Threads::Threads)
+target_include_directories(memopt_format PUBLIC . ${root})
+target_include_directories(memopt_format SYSTEM PUBLIC ${generated})
 
 # What the compiler also needs of CUDA: NVRTC, and the name of the local GPU.
 add_library(memopt_toolkit STATIC cuda/HostMemory.cpp)
 target_link_libraries(memopt_toolkit PUBLIC memopt_format ${CMAKE_DL_LIBS})
 
-add_library(memopt_runtime STATIC
-  core/Adapter.cpp core/Api.cpp core/ArenaChecker.cpp core/Bitsandbytes.cpp
-  core/Checkpoint.cpp core/Dataset.cpp core/Feeder.cpp core/Json.cpp core/Merge.cpp
-  core/Lanes.cpp core/NamedWeights.cpp core/Predictions.cpp core/Profile.cpp
-  core/Quantize.cpp core/Safetensors.cpp core/Session.cpp
-  core/Values.cpp core/WeightSource.cpp core/Weights.cpp
-  cpu/Attention.cpp cpu/AttentionPattern.cpp
-  cpu/CpuBackend.cpp cpu/Dequantize.cpp cpu/Fused.cpp
-  cpu/Indexing.cpp cpu/Matmul.cpp cpu/Reductions.cpp cpu/ScalarOps.cpp
-  cpu/Convolution.cpp cpu/Pool.cpp cpu/Recurrence.cpp
-  cpu/Tensor.cpp cpu/ThreadPool.cpp
-  ranks/MpiPeers.cpp ranks/Peers.cpp ranks/Placement.cpp ranks/Socket.cpp
-  ranks/SocketPeers.cpp)
+file(GLOB sources CONFIGURE_DEPENDS api/*.cpp cpu/*.cpp executor/*.cpp ranks/*.cpp
+     train/*.cpp weights/*.cpp)
+add_library(memopt_runtime STATIC ${sources} ${MEMOPT_CPU_KERNELS})
 # Only Open MPI's header is needed. Without it, ranks use sockets under mpirun.
 find_path(OPEN_MPI_INCLUDE_DIR mpi_portable_platform.h
           HINTS /usr/lib/${CMAKE_LIBRARY_ARCHITECTURE} PATH_SUFFIXES openmpi/include)
@@ -64,19 +54,17 @@ target_link_libraries(memopt_runtime PUBLIC memopt_toolkit
 
 if(MEMOPT_CUDA_FOUND)
   target_sources(memopt_toolkit PRIVATE cuda/Library.cpp cuda/Toolkit.cpp)
-  target_sources(memopt_runtime PRIVATE cuda/Attention.cpp cuda/Copies.cpp cuda/CudaBackend.cpp cuda/Device.cpp
-    cuda/GeneratedKernels.cpp cuda/Kernel.cpp cuda/Matmul.cpp cuda/Probe.cpp
-    cuda/Convolution.cpp cuda/Cudnn.cpp cuda/Recurrence.cpp
-    cuda/BatchPipe.cpp cuda/Branches.cpp
-    cuda/Communicator.cpp cuda/Recording.cpp cuda/TimedRecording.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS cuda/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "/(Absent|HostMemory|Library|Toolkit).cpp$")
+  target_sources(memopt_runtime PRIVATE ${sources} ${MEMOPT_LIBRARY_KERNELS})
   list(TRANSFORM MEMOPT_CUDA_INCLUDE_DIRS REPLACE "include$" "lib"
        OUTPUT_VARIABLE library_dirs)
   list(JOIN library_dirs ":" library_dirs)
   set_source_files_properties(cuda/Library.cpp PROPERTIES COMPILE_DEFINITIONS
                               MEMOPT_CUDA_LIBRARY_DIRS="${library_dirs}")
   # cudnn-frontend only builds plans, and takes minutes to optimize.
-  set_source_files_properties(cuda/Attention.cpp PROPERTIES COMPILE_OPTIONS -O0
-    COMPILE_DEFINITIONS
+  set_source_files_properties(${root}/kernels/attention/Library.cpp PROPERTIES
+    COMPILE_OPTIONS -O0 COMPILE_DEFINITIONS
     "NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING;CUDNN_FRONTEND_SKIP_JSON_LIB")
   foreach(target memopt_toolkit memopt_runtime)
     target_include_directories(${target} SYSTEM PRIVATE

@@ -9,7 +9,7 @@ target_link_libraries(runtime-test PRIVATE memopt_planning memopt_runtime
 add_executable(compiler-test unit/AxesTest.cpp unit/SizeTest.cpp)
 memopt_use_mlir(compiler-test)
 target_link_libraries(compiler-test PRIVATE memopt_codegen memopt_runtime
-                      memopt_transforms MLIRParser GTest::gtest_main)
+                      memopt_driver GTest::gtest_main)
 
 foreach(name runtime-test compiler-test)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY

@@ -13,17 +13,15 @@ add_executable(memopt-solve memopt-solve/Csv.cpp memopt-solve/Main.cpp
 target_link_libraries(memopt-solve PRIVATE memopt_planning memopt_format
                       CLI11::CLI11 nlohmann_json::nlohmann_json)
 
-add_library(memopt_driver STATIC common/Driver.cpp common/ModuleChecks.cpp
-            common/ModuleFile.cpp common/ModuleText.cpp)
-memopt_use_mlir(memopt_driver)
-target_include_directories(memopt_driver PUBLIC common)
-target_link_libraries(memopt_driver PUBLIC memopt_import memopt_transforms
-                      MLIRParser)
+add_library(memopt_tool STATIC common/Tool.cpp)
+memopt_use_mlir(memopt_tool)
+target_include_directories(memopt_tool PUBLIC common)
+target_link_libraries(memopt_tool PUBLIC memopt_import memopt_driver)
 
 function(memopt_tool name)
   add_executable(${name} ${name}/Main.cpp)
   memopt_use_mlir(${name})
-  target_link_libraries(${name} PRIVATE memopt_driver ${ARGN})
+  target_link_libraries(${name} PRIVATE memopt_tool ${ARGN})
 endfunction()
 memopt_tool(memopt-import)
 memopt_tool(memopt-opt MLIROptLib)

@@ -1,8 +1,8 @@
 #include "CubinCache.h"
 
+#include "base/Checksum.h"
+#include "base/Files.h"
 #include "cuda/Toolkit.h"
-#include "format/Checksum.h"
-#include "format/Files.h"
 
 #include "llvm/Support/CachePruning.h"
 

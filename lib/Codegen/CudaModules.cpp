@@ -1,4 +1,4 @@
-#include "CudaSource.h"
+#include "kernels/CudaSource.h"
 
 #include "CubinCache.h"
 #include "cuda/Toolkit.h"

@@ -1,11 +1,11 @@
 #include "memopt/Codegen/ProgramWriter.h"
 
-#include "CudaSource.h"
-#include "format/Files.h"
+#include "base/Files.h"
 #include "format/Verify.h"
-#include "memopt/Analysis/MemoryReport.h"
+#include "kernels/CudaSource.h"
 #include "memopt/Dialect/Exec/Ops.h"
 #include "memopt/Dialect/Graph/Constants.h"
+#include "memopt/Report/MemoryReport.h"
 #include "memopt/Support/Module.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"

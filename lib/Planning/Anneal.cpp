@@ -2,7 +2,7 @@
 
 #include "Evictions.h"
 
-#include "format/Random.h"
+#include "base/Random.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,7 +1,7 @@
 #include "memopt/Planning/Packing.h"
 
 #include "Packers.h"
-#include "format/Random.h"
+#include "base/Random.h"
 
 #include <array>
 #include <bit>

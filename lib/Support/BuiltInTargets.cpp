@@ -1,6 +1,6 @@
 #include "BuiltInTargets.h"
 
-#include "format/Error.h"
+#include "base/Error.h"
 #include "llvm/ADT/StringExtras.h"
 
 namespace memopt {

@@ -1,9 +1,9 @@
 #include "memopt/Support/Target.h"
 
 #include "BuiltInTargets.h"
+#include "base/Error.h"
+#include "base/Files.h"
 #include "cuda/Toolkit.h"
-#include "format/Error.h"
-#include "format/Files.h"
 #include "format/Program.h"
 #include "memopt/Support/Limits.h"
 #include "memopt/Support/Module.h"

@@ -1,5 +1,5 @@
-#include "core/Backend.h"
 #include "cpu/Kernel.h"
+#include "executor/Backend.h"
 
 #include <chrono>
 #include <cstring>

@@ -1,10 +1,10 @@
 #ifndef MEMOPT_CPU_KERNEL_H
 #define MEMOPT_CPU_KERNEL_H
 
+#include "base/Error.h"
+#include "base/ThreadPool.h"
 #include "cpu/Tensor.h"
-#include "cpu/ThreadPool.h"
-#include "format/Error.h"
-#include "format/Kernels.h"
+#include "kernels/Contract.h"
 #include "ranks/Peers.h"
 
 namespace memopt::cpu {

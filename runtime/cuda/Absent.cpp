@@ -1,8 +1,8 @@
 // Takes the place of this folder in a build without NVIDIA's headers.
 
-#include "core/Backend.h"
+#include "base/Error.h"
 #include "cuda/Toolkit.h"
-#include "format/Error.h"
+#include "executor/Backend.h"
 
 namespace memopt {
 

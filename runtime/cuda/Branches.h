@@ -1,8 +1,8 @@
 #ifndef MEMOPT_CUDA_BRANCHES_H
 #define MEMOPT_CUDA_BRANCHES_H
 
-#include "core/Lanes.h"
 #include "cuda/Device.h"
+#include "executor/Lanes.h"
 
 namespace memopt::cuda {
 

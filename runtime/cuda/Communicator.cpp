@@ -1,6 +1,6 @@
 #include "cuda/Communicator.h"
 
-#include "format/Error.h"
+#include "base/Error.h"
 
 #include <cstdlib>
 #include <future>

@@ -3,7 +3,7 @@
 #include "cuda/Kernel.h"
 #include "cuda/TimedRecording.h"
 
-#include "format/Error.h"
+#include "base/Error.h"
 
 #include <algorithm>
 #include <bit>

@@ -1,6 +1,6 @@
 #include "cuda/Cudnn.h"
 
-#include "format/Error.h"
+#include "base/Error.h"
 
 #include <array>
 #include <map>

@@ -1,6 +1,6 @@
 #include "cuda/Device.h"
 
-#include "format/Error.h"
+#include "base/Error.h"
 
 #include <algorithm>
 #include <array>

@@ -1,9 +1,9 @@
 #ifndef MEMOPT_CUDA_DEVICE_H
 #define MEMOPT_CUDA_DEVICE_H
 
-#include "core/Backend.h"
 #include "cuda/Library.h"
 #include "cuda/Toolkit.h"
+#include "executor/Backend.h"
 
 #include <functional>
 

@@ -1,6 +1,6 @@
 #include "cuda/Kernel.h"
 
-#include "format/Error.h"
+#include "base/Error.h"
 
 #include <future>
 

@@ -3,8 +3,8 @@
 #include "cuda/Kernel.h"
 #include "cuda/Recording.h"
 
-#include "format/Error.h"
-#include "format/Random.h"
+#include "base/Error.h"
+#include "base/Random.h"
 
 #include <chrono>
 #include <cmath>

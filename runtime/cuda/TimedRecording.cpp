@@ -1,6 +1,6 @@
 #include "cuda/TimedRecording.h"
 
-#include "format/Error.h"
+#include "base/Error.h"
 
 #include <algorithm>
 #include <nvtx3/nvToolsExt.h>

@@ -1,7 +1,7 @@
 #include "cuda/Toolkit.h"
 
+#include "base/Error.h"
 #include "cuda/Library.h"
-#include "format/Error.h"
 
 #include <algorithm>
 #include <array>

@@ -1,8 +1,8 @@
 #ifndef MEMOPT_CUDA_TOOLKIT_H
 #define MEMOPT_CUDA_TOOLKIT_H
 
+#include "base/Error.h"
 #include "cuda/HostMemory.h"
-#include "format/Error.h"
 
 #include <cstdint>
 #include <optional>

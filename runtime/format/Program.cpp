@@ -1,8 +1,8 @@
 #include "format/Program.h"
 
-#include "format/Checksum.h"
-#include "format/Error.h"
-#include "format/Files.h"
+#include "base/Checksum.h"
+#include "base/Error.h"
+#include "base/Files.h"
 #include "format/Verify.h"
 
 #include <algorithm>

@@ -1,7 +1,8 @@
 #ifndef MEMOPT_FORMAT_PROGRAM_H
 #define MEMOPT_FORMAT_PROGRAM_H
 
-#include "format/DType.h"
+#include "Program_generated.h"
+#include "base/DType.h"
 
 #include <filesystem>
 #include <numeric>

@@ -1,7 +1,7 @@
 #include "format/Quantization.h"
 
-#include "format/Error.h"
-#include "format/Kernels.h"
+#include "base/Error.h"
+#include "kernels/Contract.h"
 
 #include <algorithm>
 #include <cmath>

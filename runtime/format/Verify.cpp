@@ -1,6 +1,6 @@
 #include "format/Verify.h"
 
-#include "format/Error.h"
+#include "base/Error.h"
 #include "format/Quantization.h"
 
 #include <flatbuffers/util.h>

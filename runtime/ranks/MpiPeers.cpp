@@ -3,7 +3,7 @@
 
 #include "ranks/Peers.h"
 
-#include "format/Error.h"
+#include "base/Error.h"
 
 #ifdef MEMOPT_WITH_MPI
 

@@ -1,6 +1,6 @@
 #include "ranks/Peers.h"
 
-#include "format/Error.h"
+#include "base/Error.h"
 
 #include <algorithm>
 

@@ -1,7 +1,7 @@
 #ifndef MEMOPT_RANKS_PEERS_H
 #define MEMOPT_RANKS_PEERS_H
 
-#include "format/DType.h"
+#include "base/DType.h"
 #include "ranks/Placement.h"
 
 #include <memory>

@@ -1,6 +1,6 @@
 #include "ranks/Placement.h"
 
-#include "format/Error.h"
+#include "base/Error.h"
 
 #include <algorithm>
 #include <charconv>

@@ -4,7 +4,7 @@
 #include "ranks/Peers.h"
 #include "ranks/Socket.h"
 
-#include "format/Error.h"
+#include "base/Error.h"
 
 #include <algorithm>
 #include <optional>

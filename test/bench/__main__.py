@@ -9,7 +9,7 @@ from pathlib import Path
 os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 ROOT = Path(__file__).resolve().parents[2]
-sys.path[1:1] = [str(ROOT / "test/support"), str(ROOT / "tools/python")]
+sys.path[1:1] = [str(ROOT / "test/support"), str(ROOT / "python")]
 
 if __name__ == "__main__":
     from benchmark import main

@@ -38,7 +38,7 @@ def start_endless_run(model, data, out, *flags):
     """In a process group of its own, as under a shell. It gives way after a few steps."""
     recipe = [f"--{n.replace('_', '-')}={v}" for n, v in RECIPE.items() if n != "save_every"]
     words = ["finetune", model, "--data", data, "--out", out, "--steps=1000000", *recipe, *flags]
-    line, how = [sys.executable, "-m", "memopt", *words], {"cwd": ROOT / "tools/python"}
+    line, how = [sys.executable, "-m", "memopt", *words], {"cwd": ROOT / "python"}
     with subprocess.Popen(line, stderr=subprocess.PIPE, process_group=0, **how) as process:
         try:
             log = out / "metrics.jsonl"

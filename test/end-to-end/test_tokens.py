@@ -112,7 +112,7 @@ def test_a_pair_is_truncated_as_by_its_tokenizer(lengths, bert, tmp_path):
 
 
 def test_a_long_pair_takes_memory_in_proportion(bert, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", f"{ROOT}/tools/python:{ROOT}/test/support")
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}/python:{ROOT}/test/support")
     peaks = []
     for length in (10, 21_000):
         texts = ["card " * length, "bank"]

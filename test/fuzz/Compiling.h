@@ -3,11 +3,11 @@
 
 // What a reader of the compiler accepts, the rest of it must survive.
 
-#include "Driver.h"
 #include "Fuzzing.h"
-#include "memopt/Analysis/MemoryReport.h"
-#include "memopt/Analysis/ReportPage.h"
+#include "Tool.h"
 #include "memopt/Codegen/ProgramWriter.h"
+#include "memopt/Report/MemoryReport.h"
+#include "memopt/Report/ReportPage.h"
 
 namespace memopt::fuzz {
 

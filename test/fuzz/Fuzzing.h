@@ -3,7 +3,7 @@
 
 // What all fuzz targets share.
 
-#include "format/Error.h"
+#include "base/Error.h"
 
 #include <algorithm>
 #include <cstdlib>

@@ -1,8 +1,8 @@
 // Reads an imported or a planned module, and compiles it.
 
 #include "Compiling.h"
-#include "ModuleFile.h"
 #include "Tokens.h"
+#include "memopt/Driver/ModuleFile.h"
 
 using namespace memopt;
 using namespace memopt::fuzz;

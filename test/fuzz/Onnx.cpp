@@ -1,7 +1,7 @@
 // Imports an ONNX model, and compiles some of those that import.
 
 #include "Compiling.h"
-#include "ModuleFile.h"
+#include "memopt/Driver/ModuleFile.h"
 
 #include "onnx.pb.h"
 

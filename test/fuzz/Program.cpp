@@ -2,8 +2,8 @@
 // added here, so that damage reaches the checks behind it.
 
 #include "Fuzzing.h"
-#include "core/Session.h"
-#include "format/Checksum.h"
+#include "base/Checksum.h"
+#include "train/Session.h"
 
 using namespace memopt;
 using namespace memopt::fuzz;

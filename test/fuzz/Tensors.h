@@ -4,7 +4,7 @@
 // What the targets that read safetensors files share.
 
 #include "Tokens.h"
-#include "core/Session.h"
+#include "train/Session.h"
 
 namespace memopt::fuzz {
 

@@ -1,7 +1,7 @@
 #include "Programs.h"
 
-#include "core/ArenaChecker.h"
-#include "format/Error.h"
+#include "base/Error.h"
+#include "executor/ArenaChecker.h"
 
 #include <cmath>
 #include <gtest/gtest.h>

@@ -1,11 +1,11 @@
 // Runs each op whole and in two parts along every axis that it offers, and
 // compares the two on the CPU back end.
 
-#include "core/Backend.h"
-#include "core/Weights.h"
+#include "executor/Backend.h"
 #include "memopt/Codegen/ProgramWriter.h"
 #include "memopt/Dialect/Graph/Builder.h"
 #include "memopt/Transforms/Passes.h"
+#include "weights/Weights.h"
 
 #include "mlir/Parser/Parser.h"
 #include "mlir/Pass/PassManager.h"

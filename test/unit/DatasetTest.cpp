@@ -1,5 +1,5 @@
-#include "core/Dataset.h"
-#include "format/Error.h"
+#include "train/Dataset.h"
+#include "base/Error.h"
 
 #include <gtest/gtest.h>
 #include <unistd.h>

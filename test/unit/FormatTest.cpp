@@ -1,8 +1,8 @@
 #include "Programs.h"
 
-#include "format/Error.h"
+#include "base/Error.h"
+#include "base/Random.h"
 #include "format/Quantization.h"
-#include "format/Random.h"
 
 #include <cmath>
 #include <functional>

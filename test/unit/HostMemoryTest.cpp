@@ -1,6 +1,6 @@
 #include "cuda/HostMemory.h"
-#include "format/Error.h"
-#include "format/Files.h"
+#include "base/Error.h"
+#include "base/Files.h"
 
 #include <gtest/gtest.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-#include "core/Lanes.h"
+#include "executor/Lanes.h"
 
 #include <bitset>
 #include <gtest/gtest.h>

@@ -1,6 +1,6 @@
 #include "memopt/Planning/Packing.h"
 
-#include "format/Random.h"
+#include "base/Random.h"
 
 #include <algorithm>
 #include <gtest/gtest.h>

@@ -1,7 +1,7 @@
 #include "memopt/Planning/Copies.h"
 #include "memopt/Planning/Scheduler.h"
 
-#include "format/Random.h"
+#include "base/Random.h"
 
 #include <algorithm>
 #include <gtest/gtest.h>

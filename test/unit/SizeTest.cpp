@@ -1,6 +1,6 @@
-#include "memopt/Transforms/Pipeline.h"
+#include "memopt/Driver/Pipeline.h"
 
-#include "format/Error.h"
+#include "base/Error.h"
 
 #include <gtest/gtest.h>
 

@@ -1,7 +1,7 @@
-#include "Driver.h"
+#include "Tool.h"
 
-#include "format/Error.h"
-#include "format/Files.h"
+#include "base/Error.h"
+#include "base/Files.h"
 #include "memopt/Codegen/ProgramWriter.h"
 
 using namespace memopt;

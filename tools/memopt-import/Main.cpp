@@ -1,6 +1,6 @@
-#include "Driver.h"
+#include "Tool.h"
 
-#include "format/Error.h"
+#include "base/Error.h"
 
 using namespace memopt;
 namespace cl = llvm::cl;

@@ -1,11 +1,11 @@
 // Plans a model when it is given a budget, and is an ordinary MLIR driver when
 // it is not.
 
-#include "Driver.h"
+#include "Tool.h"
 
-#include "ModuleFile.h"
-#include "format/Error.h"
-#include "format/Files.h"
+#include "base/Error.h"
+#include "base/Files.h"
+#include "memopt/Driver/ModuleFile.h"
 #include "memopt/Transforms/Passes.h"
 
 #include "mlir/IR/AsmState.h"

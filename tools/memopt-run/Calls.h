@@ -3,7 +3,7 @@
 
 // The C API, with exceptions in place of statuses.
 
-#include "format/Error.h"
+#include "base/Error.h"
 #include "memopt/memopt.h"
 
 #include <chrono>

@@ -1,7 +1,7 @@
 #include "LocalRanks.h"
 
 #include "Signals.h"
-#include "format/Error.h"
+#include "base/Error.h"
 #include "ranks/Socket.h"
 
 #include <csignal>

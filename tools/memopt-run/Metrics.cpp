@@ -1,6 +1,6 @@
 #include "Metrics.h"
 
-#include "format/Error.h"
+#include "base/Error.h"
 
 #include <nlohmann/json.hpp>
 

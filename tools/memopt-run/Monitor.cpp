@@ -1,6 +1,6 @@
 #include "Monitor.h"
 
-#include "format/Error.h"
+#include "base/Error.h"
 
 #include <cmath>
 #include <iostream>

@@ -2,7 +2,7 @@
 #define MEMOPT_RUN_MONITOR_H
 
 #include "Metrics.h"
-#include "format/Error.h"
+#include "base/Error.h"
 
 #include <chrono>
 

@@ -1,6 +1,6 @@
 #include "OutputFolder.h"
 
-#include "format/Error.h"
+#include "base/Error.h"
 
 #include <algorithm>
 #include <fcntl.h>

@@ -1,7 +1,7 @@
 #include "Profiling.h"
 
 #include "Calls.h"
-#include "format/Files.h"
+#include "base/Files.h"
 
 #include <nlohmann/json.hpp>
 

@@ -1,7 +1,7 @@
 #include "Csv.h"
 
-#include "format/Error.h"
-#include "format/Files.h"
+#include "base/Error.h"
+#include "base/Files.h"
 
 #include <algorithm>
 

@@ -3,7 +3,7 @@
 #include "Pack.h"
 #include "Remat.h"
 
-#include "format/Error.h"
+#include "base/Error.h"
 
 #include <CLI/CLI.hpp>
 #include <iostream>

@@ -1,8 +1,8 @@
 #include "Pack.h"
 
 #include "Csv.h"
-#include "format/Error.h"
-#include "format/Files.h"
+#include "base/Error.h"
+#include "base/Files.h"
 #include "memopt/Planning/Packing.h"
 
 #include <charconv>

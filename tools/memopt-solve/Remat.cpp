@@ -1,7 +1,7 @@
 #include "Remat.h"
 
-#include "format/Error.h"
-#include "format/Files.h"
+#include "base/Error.h"
+#include "base/Files.h"
 #include "memopt/Planning/Scheduler.h"
 
 #include <cmath>

@@ -1,7 +1,7 @@
 #ifndef MEMOPT_SUPPORT_TYPES_H
 #define MEMOPT_SUPPORT_TYPES_H
 
-#include "format/DType.h"
+#include "base/DType.h"
 
 #include "mlir/IR/BuiltinTypes.h"
 #include "mlir/IR/Value.h"

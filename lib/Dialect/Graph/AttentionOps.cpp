@@ -2,7 +2,7 @@
 
 #include "memopt/Dialect/Graph/Builder.h"
 
-#include "format/Error.h"
+#include "base/Error.h"
 
 using namespace mlir;
 

@@ -1,7 +1,7 @@
 #include "memopt/Dialect/Graph/Builder.h"
 
+#include "base/Random.h"
 #include "format/Program.h"
-#include "format/Random.h"
 #include "memopt/Dialect/Graph/Functions.h"
 #include "memopt/Support/Module.h"
 

@@ -2,7 +2,7 @@
 // image, a filter and an output, and differ in which one they compute.
 
 #include "Windows.h"
-#include "format/Error.h"
+#include "base/Error.h"
 
 using namespace mlir;
 

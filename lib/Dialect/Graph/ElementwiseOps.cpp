@@ -1,6 +1,6 @@
 #include "memopt/Dialect/Graph/Functions.h"
 
-#include "format/Random.h"
+#include "base/Random.h"
 
 using namespace mlir;
 

@@ -3,7 +3,7 @@
 
 #include "memopt/Dialect/Graph/Functions.h"
 
-#include "format/Random.h"
+#include "base/Random.h"
 
 #include <cmath>
 #include <numbers>

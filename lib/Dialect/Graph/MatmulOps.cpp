@@ -1,7 +1,7 @@
 #include "memopt/Dialect/Graph/Builder.h"
 #include "memopt/Support/Registers.h"
 
-#include "format/Error.h"
+#include "base/Error.h"
 
 using namespace mlir;
 

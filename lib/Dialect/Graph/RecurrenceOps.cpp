@@ -1,8 +1,8 @@
 // The rules of a recurrent layer and of its gradient, which share most of them.
 
 #include "Windows.h"
-#include "format/Error.h"
-#include "format/RecurrenceForm.h"
+#include "base/Error.h"
+#include "kernels/recurrence/Contract.h"
 
 using namespace mlir;
 

@@ -1,6 +1,6 @@
 #include "memopt/Dialect/Graph/Builder.h"
 
-#include "format/Error.h"
+#include "base/Error.h"
 #include "memopt/Support/Module.h"
 
 #include <numeric>

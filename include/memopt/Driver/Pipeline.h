@@ -1,0 +1,90 @@
+#ifndef MEMOPT_DRIVER_PIPELINE_H
+#define MEMOPT_DRIVER_PIPELINE_H
+
+#include "memopt/Analysis/Storage.h"
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/Pass/PassManager.h"
+
+namespace memopt {
+
+/// What ranks divide among themselves. Each level includes those before it.
+enum class Sharding : uint8_t { Replicated, Optimizer, Gradients, Parameters };
+constexpr std::array<llvm::StringLiteral, 4> kShardings = {
+    "replicated", "optimizer", "gradients", "parameters"};
+
+std::optional<Sharding> findSharding(llvm::StringRef name);
+
+struct PlanOptions {
+  /// As typed: a size or "min". Empty plans for speed in the target's memory.
+  std::string budget;
+  std::string target;
+  std::string precision;
+  std::string optimizer = "adamw";
+  std::string loss;
+  bool clip = true;
+  std::vector<std::string> train;
+  std::vector<std::string> freeze;
+  /// Absent for no adapters. Without an alpha, their scale is 1.
+  std::optional<int64_t> loraRank;
+  std::optional<double> loraAlpha;
+  double loraDropout = 0;
+  std::vector<std::string> loraTargets;
+  std::string quantize = "none";
+  bool doubleQuant = true;
+  /// As typed: a size or 0. Empty takes the target's figure.
+  std::string hostBudget;
+  /// Only the forward pass, which needs no loss and no parameter.
+  bool predictOnly = false;
+  int64_t gpus = 1;
+  /// These are absent where planning chooses.
+  std::optional<Sharding> sharding;
+  std::optional<int64_t> offloadedBytes;
+};
+
+/// What planning varies until a plan fits.
+struct PlanChoices {
+  /// The most rows of logits that exist at once.
+  int64_t logitRows = 1024;
+  int64_t microBatches = 1;
+  /// The most parts of an MLP's rows, and groups of heads.
+  int64_t rowParts = 1;
+  int64_t headParts = 1;
+  /// What --quantize=auto must save.
+  int64_t quantizationSaving = 0;
+  Sharding sharding = Sharding::Replicated;
+  /// Whether there is host memory to offload to.
+  bool offloads = false;
+};
+
+/// The options that change the training, as they would be typed.
+std::string describeOptions(const PlanOptions &options);
+
+/// Reads "16GiB", "16 GB", "1.5g" or a number of bytes. A lone letter is a
+/// power of 1024. Throws Error.
+int64_t parseSize(llvm::StringRef text, int64_t least = 1);
+
+/// The passes that apply the options, which no choice changes.
+void addAdaptingPasses(mlir::OpPassManager &passes, const PlanOptions &options);
+
+/// The passes that then make a fused training step.
+void addTrainingPasses(mlir::OpPassManager &passes, const PlanOptions &options,
+                       const PlanChoices &choices = {});
+
+bool isPlanned(mlir::ModuleOp module);
+
+/// Plans an imported model. Throws DoesNotFit, naming the smallest budget that
+/// does. Returns null after a pass has reported an error. `shorter` are
+/// imports of the same model at other lengths, which become buckets.
+mlir::OwningOpRef<mlir::ModuleOp>
+plan(mlir::ModuleOp imported, const PlanOptions &options,
+     llvm::ArrayRef<mlir::ModuleOp> shorter = {});
+
+/// Quick plans of an imported model, from the smallest budget to one at which
+/// nothing more is gained.
+std::vector<Footprint> sweepBudgets(mlir::ModuleOp imported,
+                                    const PlanOptions &options,
+                                    int64_t quantizationSaving);
+
+} // namespace memopt
+
+#endif

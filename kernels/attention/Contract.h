@@ -1,0 +1,48 @@
+#ifndef MEMOPT_KERNELS_ATTENTION_CONTRACT_H
+#define MEMOPT_KERNELS_ATTENTION_CONTRACT_H
+
+#include "base/Error.h"
+#include "kernels/Contract.h"
+
+namespace memopt {
+
+/// Attention or its gradient. Tensors are [batch, position, head, feature].
+struct AttentionForm {
+  explicit AttentionForm(const Launch &launch);
+
+  /// Positions among the inputs. The last three belong to the gradient.
+  enum Input : uint8_t { Query, Key, Value, Output, LogSumExp, OutputGradient };
+
+  /// In a list of key blocks. Other negative entries name none.
+  static constexpr int32_t kEveryBlock = -2;
+
+  /// Dropout's index is query * drawsPerQuery() + key. Each query starts anew
+  /// on the eight draws that are made together.
+  int64_t drawsPerQuery() const { return ceilDiv(keys, 8) * 8; }
+
+  bool isGradient = false;
+  /// Positions of the optional inputs, or -1.
+  int bias = -1;
+  int randomKeys = -1;
+  int blocks = -1;
+
+  int64_t batch = 0;
+  int64_t queries = 0;
+  int64_t keys = 0;
+  int64_t heads = 0;
+  int64_t keyHeads = 0;
+  int64_t keySize = 0;
+  int64_t valueSize = 0;
+  bool causal = false;
+  /// 0 where the pattern has no such part.
+  int64_t window = 0;
+  int64_t blockSize = 0;
+  int64_t listLength = 0;
+  float scale = 1;
+  double dropout = 0;
+  DType dtype = DType::F32;
+};
+
+} // namespace memopt
+
+#endif

@@ -1,0 +1,76 @@
+#ifndef MEMOPT_DRIVER_PLANSEARCH_H
+#define MEMOPT_DRIVER_PLANSEARCH_H
+
+#include "memopt/Driver/Pipeline.h"
+
+#include <deque>
+
+namespace memopt {
+
+/// A failure that a pass has explained.
+struct PassFailed : std::exception {};
+
+/// Tries ways to shard and chunk a model and amounts of its variables to
+/// offload, each with a quick schedule, and then plans the best of them
+/// thoroughly. The ways do not depend on the budget, so a larger one always has
+/// all that a smaller one had.
+class PlanSearch {
+public:
+  PlanSearch(mlir::ModuleOp imported, const PlanOptions &options,
+             int64_t quantizationSaving);
+
+  /// The fastest plan whose running figure is within a limit, or else the
+  /// smallest.
+  mlir::OwningOpRef<mlir::ModuleOp> plan(int64_t limit);
+
+  /// What the quick search alone reaches; the same, for a limit of 0, as small
+  /// as it gets.
+  Footprint estimate(int64_t limit);
+
+  /// The plan with no lever but the sharing of buffers.
+  const Footprint &plainest() { return prepare(0).unscheduled; }
+
+private:
+  struct Way {
+    PlanChoices choices;
+    /// The way with the same sharding that chunks least.
+    size_t plain = 0;
+    mlir::OwningOpRef<mlir::ModuleOp> fused;
+    Footprint unscheduled;
+    /// The turns of its loops and recurrences, by which equal ways are found.
+    std::vector<int64_t> turns;
+  };
+  struct Candidate {
+    size_t way = 0;
+    int64_t offloadedBytes = 0;
+    Footprint footprint{INT64_MAX, HUGE_VAL};
+  };
+
+  const Way &prepare(size_t way);
+  bool repeatsEarlier(size_t way);
+  /// What its variables take, however much is offloaded.
+  int64_t leastBytes(const Way &way) const;
+  std::vector<int64_t> listOffloads(const Way &way) const;
+  mlir::OwningOpRef<mlir::ModuleOp> schedule(const Candidate &candidate,
+                                             int64_t limit, bool quick) const;
+  void tryWay(size_t way, int64_t limit, Candidate &best) const;
+  Candidate findFastest(int64_t limit);
+  const Candidate &findSmallest();
+  mlir::OwningOpRef<mlir::ModuleOp> finish(const Candidate &candidate,
+                                           int64_t limit);
+
+  PlanOptions options;
+  mlir::OwningOpRef<mlir::ModuleOp> adapted;
+  Target target;
+  int64_t hostBudget = 0;
+  std::deque<Way> ways;
+  std::optional<Candidate> smallest;
+};
+
+/// Plans the shorter imports of a planned model, and adds their entries to it.
+void addBuckets(mlir::ModuleOp planned, mlir::ModuleOp imported,
+                llvm::ArrayRef<mlir::ModuleOp> shorter, PlanOptions options);
+
+} // namespace memopt
+
+#endif

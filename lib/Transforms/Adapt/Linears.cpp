@@ -1,0 +1,63 @@
+#include "Linears.h"
+
+#include "base/Names.h"
+#include "memopt/Support/Module.h"
+
+#include "llvm/ADT/StringExtras.h"
+
+using namespace mlir;
+
+namespace memopt {
+
+using namespace graph;
+
+static std::string unwrap(Operation *anchor, StringRef name) {
+  name.consume_front(
+      getText(anchor->getParentOfType<ModuleOp>(), attributes::kPrefix));
+  return plainName(name);
+}
+
+std::string nameInModel(VariableOp variable) {
+  return unwrap(variable, variable.getSymName());
+}
+
+std::string moduleOf(Operation *op) {
+  StringRef label = labelOf(op);
+  if (!label.consume_front("/"))
+    return label.str();
+  std::string path = label.substr(0, label.rfind('/')).str();
+  std::ranges::replace(path, '/', '.');
+  return path;
+}
+
+/// Of a tied weight's names, the one that this product knows it by.
+static std::string findPath(MatmulOp product, VariableOp weight) {
+  std::string name = nameInModel(weight);
+  if (const ArrayAttr aliases = weight.getAliasesAttr())
+    for (const StringRef alias : aliases.getAsValueRange<StringAttr>())
+      if (endsWithPath(plainName(moduleOf(product)),
+                       ownerOf(unwrap(weight, alias))))
+        name = unwrap(weight, alias);
+  return name.ends_with(".weight") ? ownerOf(name) : "";
+}
+
+std::vector<Linear> findLinears(EntryOp entry) {
+  const SymbolTable symbols(entry->getParentOp());
+  std::vector<Linear> linears;
+  for (MatmulOp product : entry.getOps<MatmulOp>()) {
+    const Layout layout = layoutOf(product.getRhs());
+    auto read = layout.root.getDefiningOp<ReadOp>();
+    if (!read || rankOf(read) != 2 || rankOf(product) != 2)
+      continue;
+    auto weight = symbols.lookup<VariableOp>(read.getVariable());
+    const Layout stored = Layout::dense(read);
+    const bool transposed = layout.axes == stored.axes;
+    if (weight.isParameter() &&
+        (transposed || llvm::equal(layout.axes, llvm::reverse(stored.axes))))
+      linears.push_back(
+          {product, weight, transposed, findPath(product, weight)});
+  }
+  return linears;
+}
+
+} // namespace memopt

@@ -1,0 +1,67 @@
+#include "memopt/Transforms/Passes.h"
+
+#include "Transforms/Rewriting.h"
+#include "memopt/Analysis/Activity.h"
+
+using namespace mlir;
+
+namespace memopt {
+#define GEN_PASS_DEF_SIMPLIFYGRAPH
+#include "memopt/Transforms/Passes.h.inc"
+
+namespace {
+
+using namespace graph;
+
+/// Enough for a value per position of the longest sequences.
+constexpr int64_t kMaxFoldedElements = int64_t{1} << 18;
+
+Value foldUniform(graph::Builder &b, Value value, Evaluator &evaluator) {
+  const Numbers *numbers = splatOf(value) ? nullptr : evaluator.evaluate(value);
+  if (!numbers || !llvm::all_equal(*numbers))
+    return value;
+  return b.splat(numbers->front(), shapeOf(value), elementOf(value));
+}
+
+Value simplifyMap(graph::Builder &b, MapOp op) {
+  const Shape repeated = findRepeatedAxes(op.getInputs());
+  SmallVector<Term> terms;
+  for (const Value input : op.getInputs())
+    terms.emplace_back(narrow(b, input, repeated));
+  const Value small = op.getFunction() == Function::Copy
+                          ? terms[0].value
+                          : b.map(op.getFunction(), terms);
+  return b.cast(small, elementOf(op));
+}
+
+/// They would hide masks and constants from raising.
+void dropIdleStops(EntryOp entry) {
+  const DenseSet<Value> active = findActiveValues(entry);
+  for (MapOp map : entry.getOps<MapOp>())
+    if (map.getFunction() == Function::StopGradient &&
+        !active.contains(map.getInputs()[0]))
+      map.replaceAllUsesWith(map.getInputs()[0]);
+}
+
+struct SimplifyGraph : impl::SimplifyGraphBase<SimplifyGraph> {
+  void runOnOperation() override {
+    llvm::for_each(getOperation().getOps<EntryOp>(), dropIdleStops);
+    Evaluator evaluator(kMaxFoldedElements);
+    rewriteEach(getOperation(), [&](graph::Builder &b, Operation *op) -> Value {
+      // An earlier entry's dead values are gone, and their addresses reused.
+      if (op->getPrevNode() == nullptr)
+        evaluator = Evaluator(kMaxFoldedElements);
+      auto map = dyn_cast<MapOp>(op);
+      if (!map && isa<Evaluable>(op) && op->getNumOperands() > 0)
+        return foldUniform(b, op->getResult(0), evaluator);
+      if (!map)
+        return nullptr;
+      return b.broadcast(foldUniform(b, simplifyMap(b, map), evaluator),
+                         shapeOf(map));
+    });
+    mergeEqualOps(getOperation());
+  }
+};
+
+} // namespace
+} // namespace memopt

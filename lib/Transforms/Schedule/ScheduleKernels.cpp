@@ -1,0 +1,111 @@
+#include "memopt/Transforms/Passes.h"
+
+#include "ScheduleWriter.h"
+#include "Transforms/Rewriting.h"
+#include "memopt/Planning/Copies.h"
+#include "memopt/Planning/Scheduler.h"
+#include "memopt/Support/Module.h"
+
+using namespace mlir;
+
+namespace memopt {
+#define GEN_PASS_DEF_SCHEDULEKERNELS
+#include "memopt/Transforms/Passes.h.inc"
+
+namespace {
+
+using namespace graph;
+
+/// A smaller copy takes longer to start than to run.
+constexpr int64_t kSmallestSpill = int64_t{64} << 10;
+
+class BlockScheduler {
+public:
+  BlockScheduler(const Target &target, planning::Care care)
+      : target(target), care(care) {}
+
+  /// Schedules a block and its loops. The bytes of the result count the arena
+  /// alone, which the limit covers together with the overhead.
+  std::optional<planning::Plan> run(Block &block, planning::Limits limits) {
+    block.walk([](AwaitOp wait) { wait.erase(); });
+    std::optional<StorageModel> model = StorageModel::build(block, target);
+    if (model && scheduleLoops(*model, limits))
+      model = StorageModel::build(block, target, care);
+    if (!model)
+      return std::nullopt;
+    if (limits.hostBytes > 0)
+      allowOffload(model->problem, kSmallestSpill,
+                   [&](planning::Task task, int64_t size) {
+                     return describeCopy(task, size, target);
+                   });
+    allowWaits(model->problem);
+    planning::Plan plan = findPlan(model->problem, limits, care);
+    writeSchedule(block, *model, plan.schedule);
+    overhead = sumOf(&planning::Node::overhead, model->problem, plan.schedule);
+    plan.bytes -= overhead;
+    return plan;
+  }
+
+  /// Of the block last scheduled.
+  int64_t overhead = 0;
+
+private:
+  /// Only a loop over micro-batches has a body worth planning. It gets what its
+  /// operands and results leave. Says whether there was one.
+  bool scheduleLoops(const StorageModel &model,
+                     const planning::Limits &limits) {
+    const planning::Problem &problem = model.problem;
+    const planning::Schedule order = inGivenOrder(problem);
+    const std::vector<int64_t> live =
+        measureLiveBytes(findCopies(problem, order), order.size());
+    for (const auto [node, kernel, bytes] :
+         llvm::zip(problem.nodes, model.kernels, live)) {
+      auto loop = kernel ? dyn_cast<LoopOp>(*kernel) : nullptr;
+      if (!isBatchLoop(loop))
+        continue;
+      // The outer packing is seldom perfect.
+      const int64_t outside = bytes - node.workspace;
+      const int64_t room = limits.bytes - outside - outside / 64 -
+                           sumOf(&planning::Node::overhead, problem, order) +
+                           node.overhead;
+      Target repeated = target;
+      repeated.bytesPerLaunch *= loop.getCount();
+      BlockScheduler(repeated, care)
+          .run(*loop.getBody(), {room, limits.hostBytes});
+      return true;
+    }
+    return false;
+  }
+
+  Target target;
+  planning::Care care;
+};
+
+struct ScheduleKernels : impl::ScheduleKernelsBase<ScheduleKernels> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    Target target = Target::of(module);
+    const PersistentRegion persistent(module);
+    planning::Limits limits{target.plannedLimit(budget) - persistent.size -
+                                target.overheadOf(0, persistent.hostSize),
+                            target.isGpu() ? hostBudget - persistent.hostSize
+                                           : 0};
+    for (EntryOp entry : module.getOps<EntryOp>()) {
+      BlockScheduler scheduler(target, quick ? planning::Care::Quick
+                                             : planning::Care::Thorough);
+      const std::optional<planning::Plan> plan =
+          scheduler.run(*entry.getBody(), limits);
+      if (!plan)
+        return signalPassFailure();
+      // Entries overlay, so each may use what an earlier one needed. Only the
+      // first is a CUDA graph, and offloads.
+      limits = {std::max(plan->bytes, limits.bytes - scheduler.overhead), 0};
+      target.bytesPerLaunch = 0;
+    }
+  }
+};
+
+} // namespace
+} // namespace memopt

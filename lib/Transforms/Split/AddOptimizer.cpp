@@ -1,0 +1,249 @@
+#include "memopt/Transforms/Passes.h"
+
+#include "Moment.h"
+#include "Shares.h"
+#include "Transforms/Rewriting.h"
+#include "format/Program.h"
+
+#include <cmath>
+
+using namespace mlir;
+
+namespace memopt {
+#define GEN_PASS_DEF_ADDOPTIMIZER
+#include "memopt/Transforms/Passes.h.inc"
+
+namespace {
+
+using namespace graph;
+
+// PyTorch's defaults.
+constexpr double kBeta1 = 0.9;
+constexpr double kBeta2 = 0.999;
+constexpr double kEpsilon = 1e-8;
+constexpr double kClipEpsilon = 1e-6;
+constexpr int64_t kStepsBeforeLossScaleGrows = 2000;
+
+class UpdateBuilder {
+public:
+  UpdateBuilder(EntryOp entry, StringRef optimizer, bool clip)
+      : entry(entry), symbols(entry->getParentOp()), isAdam(optimizer != "sgd"),
+        hasEightBits(optimizer == "adamw8bit"),
+        b(OpBuilder::atBlockEnd(entry.getBody()), entry.getLoc()),
+        gradients(llvm::to_vector(entry.getOps<GradientOp>())) {
+    b.location = NameLoc::get(b.getStringAttr("optimizer"));
+    // A gradient that only views a parameter would change with that one's
+    // update.
+    for (GradientOp gradient : gradients)
+      if (const Value value = gradient.getValue();
+          sourceOf(value).getDefiningOp<ReadOp>())
+        gradient.getValueMutable().assign(b.copy(value, elementOf(value)));
+    lossScale = symbols.lookup<VariableOp>(control::kLossScale);
+    updatesEarly = !clip && !lossScale;
+    buildScalars(clip);
+  }
+
+  void run() {
+    if (updatesEarly) {
+      updateInGroups();
+    } else {
+      // The largest goes last, when the other gradients are gone.
+      llvm::stable_sort(gradients, [](GradientOp lhs, GradientOp rhs) {
+        return countOf(lhs.getValue()) < countOf(rhs.getValue());
+      });
+      updateAll(gradients);
+    }
+    for (GradientOp gradient : gradients)
+      gradient.erase();
+    eraseDeadOps(*entry.getBody());
+  }
+
+private:
+  VariableOp realControl(StringRef name) {
+    return b.control(name, b.getF32Type());
+  }
+
+  void updateAll(ArrayRef<GradientOp> group) {
+    const Location shared = b.location;
+    for (GradientOp gradient : group) {
+      b.location = NameLoc::get(gradient.getVariableAttr().getAttr());
+      update(symbols.lookup<VariableOp>(gradient.getVariable()),
+             gradient.getValue(), gradient.getShare());
+    }
+    b.location = shared;
+  }
+
+  /// Each weight has a norm of its own, which small ones such as biases share.
+  void updateInGroups() {
+    constexpr int64_t kMostGroups = 256;
+    sortByProducer(gradients);
+    int64_t total = 0;
+    for (GradientOp gradient : gradients)
+      total += countOf(gradient.getValue());
+    const Value stepApplies = applies;
+    SmallVector<Value> squares;
+    for (ArrayRef<GradientOp> left = gradients; !left.empty();) {
+      size_t size = 0;
+      for (int64_t count = 0;
+           size < left.size() && count <= total / kMostGroups; ++size)
+        count += countOf(GradientOp(left[size]).getValue());
+      squares.push_back(buildSquaredNorm(left.take_front(size)));
+      applies =
+          b.map(Function::And, {stepApplies, b.lt(squares.back(), HUGE_VAL)});
+      updateAll(left.take_front(size));
+      left = left.drop_front(size);
+    }
+    Value sum = squares.front();
+    for (const Value square : llvm::drop_begin(squares))
+      sum = b.add(sum, square);
+    applies = b.map(Function::And, {stepApplies, b.lt(sum, HUGE_VAL)});
+    recordOutcome(b.map(Function::Sqrt, {sum}));
+  }
+
+  void recordOutcome(Value norm) {
+    b.assign(realControl(control::kGradientNorm), norm);
+    b.assign(b.control(control::kSkip, b.getI1Type()), b.invert(applies));
+  }
+
+  Value buildSquaredNorm(ArrayRef<GradientOp> group) {
+    SmallVector<Value> wholes;
+    SmallVector<Value> shares;
+    for (GradientOp gradient : group)
+      (gradient.getShare() ? shares : wholes).push_back(gradient.getValue());
+    const Value sum = sumSquares(wholes);
+    return shares.empty() ? sum
+                          : b.add(sum, b.sumOverRanks(sumSquares(shares)));
+  }
+
+  Value sumSquares(ArrayRef<Value> values) {
+    Value sum = b.splat(0, {}, b.getF32Type());
+    for (size_t first = 0; first < values.size();
+         first += SquaredNormOp::kMaxInputs)
+      sum = b.add(sum, b.make<SquaredNormOp>(
+                           sum.getType(), values.drop_front(first).take_front(
+                                              SquaredNormOp::kMaxInputs)));
+    return sum;
+  }
+
+  /// All that the updates share, computed once.
+  void buildScalars(bool clip) {
+    Value norm = updatesEarly
+                     ? b.splat(0, {}, b.getF32Type())
+                     : b.map(Function::Sqrt, {buildSquaredNorm(gradients)});
+    gain = b.splat(1, {}, b.getF32Type());
+    if (lossScale) {
+      gain = b.div(1, b.read(lossScale));
+      norm = b.mul(norm, gain);
+    }
+    if (clip)
+      gain = b.div(gain, b.map(Function::Max, {b.add(norm, kClipEpsilon), 1}));
+
+    const Value loss =
+        b.map(Function::Abs, {findFirstOutput(entry).getValue()});
+    const Value isFinite = b.lt(b.add(norm, loss), HUGE_VAL);
+    applies = isFinite;
+    for (AssignOp assignment : entry.getOps<AssignOp>())
+      if (assignment.getVariable() == StringRef(control::kLabelCount))
+        applies =
+            b.map(Function::And, {applies, b.ne(assignment.getValue(), 0)});
+    if (lossScale)
+      adaptLossScale(isFinite);
+
+    const VariableOp counter = b.control(control::kUpdates, b.getI64Type());
+    const Value count = b.add(b.read(counter), applies);
+    b.assign(counter, count);
+    if (!updatesEarly)
+      recordOutcome(norm);
+
+    stepSize = b.read(realControl(control::kLearningRate));
+    decay =
+        b.sub(1, b.mul(stepSize, b.read(realControl(control::kWeightDecay))));
+    if (!isAdam)
+      return;
+    stepSize = b.div(stepSize, b.sub(1, b.map(Function::Pow, {kBeta1, count})));
+    deviationGain = b.map(Function::Rsqrt,
+                          {b.sub(1, b.map(Function::Pow, {kBeta2, count}))});
+  }
+
+  /// As PyTorch's GradScaler: halve on overflow, double after a quiet stretch.
+  void adaptLossScale(Value isFinite) {
+    const VariableOp counter = b.control(control::kFiniteSteps, b.getI64Type());
+    const Value steps = b.select(isFinite, b.add(b.read(counter), 1), 0);
+    const Value grows = b.eq(steps, kStepsBeforeLossScaleGrows);
+    const Value factor = b.select(isFinite, b.select(grows, 2.0, 1.0), 0.5);
+    b.assign(lossScale, b.mul(b.read(lossScale), factor));
+    b.assign(counter, b.select(grows, 0, steps));
+  }
+
+  Value updateAverage(VariableOp parameter, Moment::Order order, Value term,
+                      double beta, int64_t share) {
+    Moment moment(b, parameter, order, hasEightBits, share);
+    const Value kept = b.mul(moment.read(), beta);
+    const Value after = b.add(kept, b.mul(term, 1 - beta));
+    moment.assignIf(applies, after);
+    return after;
+  }
+
+  void update(VariableOp parameter, Value gradient, bool isShare) {
+    const int64_t share = isShare ? countOf(gradient) : 0;
+    Value direction = b.mul(gradient, gain);
+    if (isAdam) {
+      const Value mean = updateAverage(parameter, Moment::Order::Mean,
+                                       direction, kBeta1, share);
+      const Value square =
+          updateAverage(parameter, Moment::Order::Square,
+                        b.mul(direction, direction), kBeta2, share);
+      const Value deviation =
+          b.mul(b.map(Function::Sqrt, {square}), deviationGain);
+      direction = b.div(mean, b.add(deviation, kEpsilon));
+    }
+    // Of a parameter that every rank stores whole, each updates a share.
+    const bool rejoins = isShare && !parameter.getWhole();
+    const ArrayRef<int64_t> shape = parameter.getWholeType().getShape();
+    Value before = b.read(parameter);
+    if (rejoins)
+      before = b.share(padToShares(b, before, share), 0);
+    // Biases and the scales of norms do not decay, as in the Hugging Face
+    // Trainer.
+    const Value decayed = shape.size() > 1 ? b.mul(before, decay) : before;
+    const Value stepped = b.sub(decayed, b.mul(direction, stepSize));
+    const Value after = b.select(applies, stepped, before);
+    b.assign(parameter, rejoins ? joinShares(b, after, shape) : after);
+  }
+
+  EntryOp entry;
+  SymbolTable symbols;
+  bool isAdam;
+  bool hasEightBits;
+  graph::Builder b;
+  SmallVector<GradientOp> gradients;
+  VariableOp lossScale;
+  bool updatesEarly = false;
+  /// Undoes the loss scale, and clips.
+  Value gain;
+  Value applies;
+  Value stepSize;
+  Value decay;
+  Value deviationGain;
+};
+
+struct AddOptimizer : impl::AddOptimizerBase<AddOptimizer> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    if (optimizer != "adamw" && optimizer != "adamw8bit" &&
+        optimizer != "sgd") {
+      emitError(UnknownLoc::get(&getContext()))
+          << "the optimizer '" << optimizer.getValue()
+          << "' is none of adamw, adamw8bit and sgd";
+      return signalPassFailure();
+    }
+    const EntryOp entry = getTrainingEntry(getOperation());
+    if (!entry)
+      return signalPassFailure();
+    UpdateBuilder(entry, optimizer, clip).run();
+  }
+};
+
+} // namespace
+} // namespace memopt

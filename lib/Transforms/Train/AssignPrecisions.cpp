@@ -1,0 +1,171 @@
+#include "memopt/Transforms/Passes.h"
+
+#include "Transforms/Rewriting.h"
+#include "memopt/Analysis/Activity.h"
+
+#include <cmath>
+
+using namespace mlir;
+
+namespace memopt {
+#define GEN_PASS_DEF_ASSIGNPRECISIONS
+#include "memopt/Transforms/Passes.h.inc"
+
+namespace {
+
+using namespace graph;
+
+/// Whether rounding would make a number infinite, or cost it most digits.
+bool isOutOfRange(Number number, Type narrow) {
+  const llvm::fltSemantics &format =
+      cast<FloatType>(narrow).getFloatSemantics();
+  const Number size = std::abs(number);
+  return size != 0 && std::isfinite(size) &&
+         (size > APFloat::getLargest(format).convertToDouble() ||
+          size < APFloat::getSmallestNormalized(format).convertToDouble());
+}
+
+/// Whether a logarithm reads the value, or its distance from a constant.
+bool feedsLogarithm(Value value, int reach) {
+  return reach > 0 && llvm::any_of(value.getUsers(), [&](Operation *user) {
+           using enum Function;
+           auto map = dyn_cast<MapOp>(user);
+           if (map && llvm::is_contained({Log, Log1p}, map.getFunction()))
+             return true;
+           const bool passes =
+               map ? llvm::is_contained({StopGradient, Neg, Add, Sub, Select},
+                                        map.getFunction())
+                   : isa<ViewLike>(user);
+           return passes && feedsLogarithm(user->getResult(0), reach - 1);
+         });
+}
+
+/// A probability near 1 would round to 1, and its complement's logarithm be
+/// infinite.
+bool isLoggedChance(Operation *op) {
+  constexpr int kReach = 6;
+  return !matchMap(op->getResult(0), Function::Sigmoid).empty() &&
+         feedsLogarithm(op->getResult(0), kReach);
+}
+
+/// In f16, the square of 256 is infinite, and so is 1 over a small number.
+bool leavesRange(Operation *op, Type narrow) {
+  auto map = dyn_cast<MapOp>(op);
+  if (!map || !narrow.isF16())
+    return false;
+  const Value last = map.getInputs().back();
+  return (map.getFunction() == Function::Mul && map.getInputs()[0] == last) ||
+         (map.getFunction() == Function::Div && !splatOf(last));
+}
+
+bool shuns(VariableOp variable, Type narrow) {
+  const std::optional<Shunned> shunned = variable.getShuns();
+  return shunned == Shunned::Both || (shunned && narrow.isF16());
+}
+
+Type findWidestOperandType(Operation *op, Type narrow) {
+  bool hasNarrow = false;
+  for (const Value operand : op->getOperands()) {
+    if (elementOf(operand) == narrow)
+      hasNarrow = true;
+    else if (const std::optional<Number> number = splatOf(operand);
+             isFloat(operand) && (!number || isOutOfRange(*number, narrow)))
+      return elementOf(operand);
+  }
+  return hasNarrow ? narrow : elementOf(op->getResult(0));
+}
+
+void castFloatOperands(graph::Builder &b, Operation *op, Type element) {
+  for (OpOperand &operand : op->getOpOperands())
+    if (isFloat(operand.get()))
+      operand.set(b.cast(operand.get(), element));
+}
+
+void assignPrecision(graph::Builder &b, Operation *op, Type narrow,
+                     const SymbolTable &symbols) {
+  if (isa<AssignOp>(op))
+    return castFloatOperands(b, op, b.getF32Type());
+  if (op->getNumResults() == 0 || !isFloat(op->getResult(0)))
+    return;
+  auto ruled = dyn_cast<HasPrecisionRule>(op);
+  const PrecisionRule rule =
+      ruled ? ruled.getPrecisionRule() : PrecisionRule::Follow;
+  if (rule == PrecisionRule::Wide || leavesRange(op, narrow) ||
+      isLoggedChance(op))
+    return;
+  const auto staysWide = [&](Value operand) {
+    auto read = sourceOf(operand).getDefiningOp<ReadOp>();
+    return read &&
+           shuns(symbols.lookup<VariableOp>(read.getVariable()), narrow);
+  };
+  if (rule == PrecisionRule::Narrow)
+    castFloatOperands(
+        b, op,
+        llvm::any_of(op->getOperands(), staysWide) ? b.getF32Type() : narrow);
+  const Type element = rule == PrecisionRule::First
+                           ? elementOf(op->getOperand(0))
+                           : findWidestOperandType(op, narrow);
+  for (OpResult result : op->getResults())
+    if (result.getResultNumber() == 0 || (ruled && ruled.narrowsAllResults()))
+      result.setType(typeOf(result).clone(element));
+}
+
+void narrowFrozenWeights(ModuleOp module, Type narrow) {
+  DenseSet<StringRef> narrowed;
+  for (VariableOp variable : module.getOps<VariableOp>()) {
+    if (variable.getRole() == VariableRole::Frozen &&
+        variable.getType().getElementType().isF32() &&
+        !shuns(variable, narrow)) {
+      variable.setType(variable.getType().clone(narrow));
+      narrowed.insert(variable.getSymName());
+    }
+  }
+  module.walk([&](ReadOp read) {
+    if (narrowed.contains(read.getVariable()))
+      read.getResult().setType(read.getType().clone(narrow));
+  });
+}
+
+struct AssignPrecisions : impl::AssignPrecisionsBase<AssignPrecisions> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    const Target target = Target::of(getOperation());
+    std::string chosen = precision;
+    if (chosen.empty())
+      chosen = !target.isGpu() ? "fp32" : target.hasBf16 ? "bf16" : "fp16";
+    if (chosen == "fp32")
+      return;
+    const Location unknown = UnknownLoc::get(&getContext());
+    if (chosen != "bf16" && chosen != "fp16") {
+      emitError(unknown) << "the precision '" << chosen
+                         << "' is none of bf16, fp16 and fp32";
+      return signalPassFailure();
+    }
+    if (chosen == "bf16" && target.isGpu() && !target.hasBf16) {
+      emitError(unknown) << "the target '" << target.name
+                         << "' has no bf16; use --precision=fp16";
+      return signalPassFailure();
+    }
+    const Type narrow = toElementType(
+        chosen == "bf16" ? DType::BF16 : DType::F16, &getContext());
+    DenseSet<Value> learned;
+    for (const EntryOp entry : getOperation().getOps<EntryOp>())
+      learned.insert_range(findLearnedValues(entry));
+    narrowFrozenWeights(getOperation(), narrow);
+    const SymbolTable symbols(getOperation());
+    rewriteEach(getOperation(), [&](graph::Builder &b, Operation *op) {
+      const auto isF32 = [](Value operand) {
+        return elementOf(operand).isF32();
+      };
+      if (!isa<MatmulOp>(op) || learned.contains(op->getResult(0)) ||
+          !llvm::all_of(op->getOperands(), isF32))
+        assignPrecision(b, op, narrow, symbols);
+      return Value();
+    });
+    mergeEqualOps(getOperation());
+  }
+};
+
+} // namespace
+} // namespace memopt

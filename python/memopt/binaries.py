@@ -1,0 +1,109 @@
+"""Finds and runs the compiled tools."""
+
+import ctypes
+import importlib.util
+import os
+import shutil
+import signal
+import subprocess
+import sysconfig
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+from memopt.errors import DoesNotFitError, MemoptError
+
+_DOES_NOT_FIT = 3
+_PRCTL, _SET_PARENT_DEATH_SIGNAL = ctypes.CDLL(None).prctl, 1
+
+
+def find_tool(name: str) -> Path:
+    """A checkout has the tools in its build folder, and a wheel puts them with its scripts."""
+    build = os.environ.get("MEMOPT_BUILD") or Path(__file__).resolve().parents[2] / "build"
+    folders = [os.fspath(Path(build, "bin")), sysconfig.get_path("scripts"), *os.get_exec_path()]
+    if found := shutil.which(f"memopt-{name}", path=os.pathsep.join(folders)):
+        return Path(found)
+    raise MemoptError(f"cannot find memopt-{name}; in a checkout, run `make build`")
+
+
+def _add_cuda_libraries() -> dict[str, str]:
+    """The environment, with the libraries that PyTorch's wheels brought."""
+    nvidia = importlib.util.find_spec("nvidia")
+    roots = nvidia.submodule_search_locations if nvidia else None
+    folders = [str(lib) for root in roots or [] for lib in sorted(Path(root).glob("*/lib"))]
+    given = os.environ.get("LD_LIBRARY_PATH")
+    return {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [given, *folders]))}
+
+
+def end_with_parent() -> None:
+    _PRCTL(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
+def _start(
+    name: str, arguments: Sequence[object], stdout: int | None = None
+) -> "subprocess.Popen[bytes]":
+    """The tool writes its own messages, and ends with this process, even if that is killed."""
+    line, variables = [str(find_tool(name)), *map(str, arguments)], _add_cuda_libraries()
+    return subprocess.Popen(line, env=variables, stdout=stdout, preexec_fn=end_with_parent)
+
+
+def _check_status(name: str, status: int) -> None:
+    if status:
+        kind = DoesNotFitError if status == _DOES_NOT_FIT else MemoptError
+        ending = f"signal {-status}" if status < 0 else "the error above"
+        error = kind(f"memopt-{name} ended with {ending}")
+        error.is_reported = status > 0
+        raise error
+
+
+def run_tool(name: str, *arguments: object, meanwhile: Callable[[], None] = lambda: None) -> None:
+    """Signals that ask for an end go to the tool, so that it can save."""
+    with _start(name, arguments) as process, ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                earlier = signal.signal(number, lambda caught, _: process.send_signal(caught))
+                undo.callback(signal.signal, number, earlier)
+        while process.returncode is None:
+            try:
+                process.wait(timeout=1)
+            except subprocess.TimeoutExpired:
+                meanwhile()
+    meanwhile()
+    _check_status(name, process.returncode)
+
+
+@contextmanager
+def read_from_tool(name: str, *arguments: object) -> Iterator[IO[bytes]]:
+    """Gives the tool's standard output. The reader raises EOFError if that ends too soon."""
+    with _start(name, arguments, subprocess.PIPE) as process:
+        assert process.stdout is not None
+        try:
+            yield process.stdout
+        except EOFError:
+            _check_status(name, process.wait())
+            raise
+    _check_status(name, process.returncode)
+
+
+def _query_gpus(field: str) -> list[str]:
+    """A field of each visible GPU, without starting CUDA."""
+    tool, visible = shutil.which("nvidia-smi"), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not tool or visible in ("", "-1"):
+        return []
+    query = [tool, f"--query-gpu={field}", "--format=csv,noheader,nounits"]
+    done = subprocess.run(
+        query + [f"--id={visible}"] * bool(visible), capture_output=True, text=True, check=False
+    )
+    return done.stdout.splitlines() if done.returncode == 0 else []
+
+
+def name_gpus() -> list[str]:
+    return _query_gpus("name")
+
+
+def measure_free_mebibytes(gpus: int) -> int | None:
+    """The least that any of the first GPUs has free, where the driver says."""
+    figures = [int(word) for word in _query_gpus("memory.free")[:gpus] if word.strip().isdigit()]
+    return min(figures, default=None)

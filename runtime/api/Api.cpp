@@ -1,0 +1,187 @@
+#include "base/Error.h"
+#include "train/Session.h"
+#include "weights/Merge.h"
+
+#include <algorithm>
+#include <cstring>
+
+struct memopt_session {
+  memopt::Session session;
+  /// What the last call returned.
+  std::string text;
+};
+
+struct memopt_dataset {
+  memopt::Dataset dataset;
+};
+
+namespace {
+
+thread_local std::string lastError;
+
+/// Runs `action`, if no argument is null, and keeps its exceptions out of C.
+template <typename Action>
+memopt_status guard(std::initializer_list<const void *> arguments,
+                    const Action &action) noexcept {
+  try {
+    if (std::ranges::count(arguments, nullptr) > 0)
+      memopt::fail("a required argument is null");
+    action();
+    return MEMOPT_OK;
+  } catch (const memopt::DoesNotFit &error) {
+    lastError = error.what();
+    return MEMOPT_DOES_NOT_FIT;
+  } catch (const std::exception &error) {
+    lastError = error.what();
+    return MEMOPT_FAILED;
+  }
+}
+
+/// Copies the fields that both sides know of.
+template <typename Struct>
+void copyShared(const Struct &from, Struct &to) {
+  const size_t size = to.size;
+  if (std::min(size, from.size) < sizeof(size_t))
+    memopt::fail("a struct has no size; make it with MEMOPT_INIT");
+  std::memcpy(&to, &from, std::min(size, from.size));
+  to.size = size;
+}
+
+template <typename Struct>
+Struct withDefaults(const Struct *given) {
+  Struct complete = MEMOPT_INIT(Struct);
+  if (given)
+    copyShared(*given, complete);
+  return complete;
+}
+
+memopt::WeightOptions findWeights(const char *program,
+                                  const memopt_options &options) {
+  return {options.weights ? options.weights : "",
+          options.adapter ? options.adapter : "",
+          std::filesystem::path(program).parent_path(), options.seed};
+}
+
+} // namespace
+
+const char *memopt_last_error() { return lastError.c_str(); }
+
+memopt_status memopt_get_job(const char *program, memopt_job *job) {
+  return guard({program, job}, [&] {
+    const auto placement = memopt::Placement::find();
+    copyShared(memopt_job{sizeof(memopt_job),
+                          memopt::loadProgram(program).ranks, placement.ranks,
+                          placement.rank},
+               *job);
+  });
+}
+
+memopt_status memopt_open(const char *program, const memopt_options *options,
+                          memopt_session **session) {
+  return guard({program, static_cast<void *>(session)}, [&] {
+    const memopt_options settings = withDefaults(options);
+    *session = new memopt_session{{memopt::loadProgram(program),
+                                   findWeights(program, settings), settings}};
+  });
+}
+
+void memopt_close(memopt_session *session) { delete session; }
+
+memopt_status memopt_get_info(memopt_session *session, memopt_info *info) {
+  return guard({session, info},
+               [&] { copyShared(session->session.info(), *info); });
+}
+
+const char *memopt_next_warning(memopt_session *session) {
+  auto warning = session ? session->session.takeWarning() : std::nullopt;
+  if (!warning)
+    return nullptr;
+  session->text = std::move(*warning);
+  return session->text.c_str();
+}
+
+memopt_status memopt_dataset_open(const char *path, memopt_dataset **dataset) {
+  return guard({path, static_cast<void *>(dataset)},
+               [&] { *dataset = new memopt_dataset{memopt::Dataset(path)}; });
+}
+
+void memopt_dataset_close(memopt_dataset *dataset) { delete dataset; }
+
+int64_t memopt_dataset_rows(const memopt_dataset *dataset) {
+  return dataset ? dataset->dataset.rows() : 0;
+}
+
+memopt_status memopt_check_dataset(memopt_session *session,
+                                   memopt_dataset *dataset) {
+  return guard({session, dataset},
+               [&] { session->session.check(dataset->dataset); });
+}
+
+memopt_status memopt_train_step(memopt_session *session,
+                                memopt_dataset *dataset,
+                                const memopt_step *step,
+                                memopt_result *result) {
+  return guard({session, dataset, step, result}, [&] {
+    copyShared(session->session.trainStep(dataset->dataset, withDefaults(step)),
+               *result);
+  });
+}
+
+memopt_status memopt_get_profile(memopt_session *session,
+                                 const char **profile) {
+  return guard({session, static_cast<void *>(profile)}, [&] {
+    session->text = session->session.describeProfile();
+    *profile = session->text.c_str();
+  });
+}
+
+memopt_status memopt_evaluate(memopt_session *session, memopt_dataset *dataset,
+                              memopt_result *result) {
+  return guard({session, dataset, result}, [&] {
+    copyShared(session->session.evaluate(dataset->dataset), *result);
+  });
+}
+
+memopt_status memopt_predict(memopt_session *session, memopt_dataset *dataset,
+                             const char *path) {
+  return guard({session, dataset, path},
+               [&] { session->session.predict(dataset->dataset, path); });
+}
+
+memopt_status memopt_save_weights(memopt_session *session, const char *path) {
+  return guard({session, path}, [&] { session->session.saveWeights(path); });
+}
+
+memopt_status memopt_save_adapter(memopt_session *session, const char *folder) {
+  return guard({session, folder},
+               [&] { session->session.saveAdapter(folder); });
+}
+
+memopt_status memopt_save_checkpoint(memopt_session *session,
+                                     const char *path) {
+  return guard({session, path}, [&] { session->session.saveCheckpoint(path); });
+}
+
+memopt_status memopt_load_checkpoint(memopt_session *session,
+                                     const char *path) {
+  return guard({session, path}, [&] { session->session.loadCheckpoint(path); });
+}
+
+memopt_status memopt_merge_adapter(const char *program,
+                                   const memopt_options *options,
+                                   const char *folder) {
+  return guard({program, options, folder}, [&] {
+    const memopt::Program loaded = memopt::loadProgram(program);
+    memopt::WeightSource source(loaded,
+                                findWeights(program, withDefaults(options)));
+    memopt::mergeAdapter(loaded, source, folder);
+  });
+}
+
+memopt_status memopt_probe(const char **profile) {
+  return guard({static_cast<void *>(profile)}, [&] {
+    thread_local std::string text;
+    text = memopt::probeGpu();
+    *profile = text.c_str();
+  });
+}

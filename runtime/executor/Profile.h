@@ -1,0 +1,31 @@
+#ifndef MEMOPT_EXECUTOR_PROFILE_H
+#define MEMOPT_EXECUTOR_PROFILE_H
+
+#include "format/Program.h"
+
+#include <map>
+#include <span>
+
+namespace memopt {
+
+/// Where the time of the steps that were profiled went.
+class Profile {
+public:
+  /// Takes a time for each of the entry's steps.
+  void add(const Entry &entry, std::span<const double> seconds);
+  /// The mean step as JSON, whose keys docs/speed.md lists.
+  std::string describe(const Program &program) const;
+
+private:
+  struct Runs {
+    double count = 0;
+    double seconds = 0;
+  };
+
+  int64_t steps = 0;
+  std::map<const Launch *, Runs> runs;
+};
+
+} // namespace memopt
+
+#endif

@@ -1,0 +1,73 @@
+#ifndef MEMOPT_TRAIN_DATASET_H
+#define MEMOPT_TRAIN_DATASET_H
+
+#include "format/Program.h"
+#include "weights/Safetensors.h"
+
+#include <functional>
+#include <set>
+
+namespace memopt {
+
+/// The rows of a safetensors file that has one tensor per input of a model.
+class Dataset {
+public:
+  explicit Dataset(const std::filesystem::path &path);
+
+  int64_t rows() const { return rowCount; }
+  /// Of the sizes and both ends of its tensors.
+  const std::string &fingerprint() const { return ends; }
+  /// Unlike its address, no later dataset has the same.
+  uint64_t identity() const { return serial; }
+
+  /// Whether the file holds just the inputs of one run, rows or not.
+  bool isOneBatchOf(const Entry &entry) const;
+
+  /// Checks that the file has rows, and the inputs too.
+  void checkRows(const Entry &entry);
+  /// Checks the name, shape, type and every index of each input, once.
+  void check(const Entry &entry);
+
+  /// The rows of one training step. An epoch takes each row once, so its last
+  /// batch may be short.
+  std::span<const int64_t> selectRows(int64_t step, int64_t batchRows,
+                                      std::optional<uint64_t> shuffleSeed);
+
+  /// The number of leading positions that matter in each of some rows; none if
+  /// the file does not say.
+  std::vector<int64_t> lengthsOf(std::span<const int64_t> selected) const;
+
+  /// One rank's rows of a batch of an input. A short batch is filled up with
+  /// its own rows again; in an input of labels those hold the ignored value. A
+  /// bucket takes the start of each row.
+  void gatherInto(const Port &port, std::span<const int64_t> selected,
+                  int64_t rank, std::span<std::byte> batch) const;
+
+  /// Takes the bytes of a batch from an offset on.
+  using PieceWriter = std::function<void(int64_t, std::span<const std::byte>)>;
+
+  /// The same bytes, for a batch that is not in the host's memory.
+  void gather(const Port &port, std::span<const int64_t> selected, int64_t rank,
+              const PieceWriter &write) const;
+  std::vector<std::byte> readWhole(const Port &port) const;
+
+private:
+  void noticeChanges();
+  void checkShape(const Port &port) const;
+  void checkValues(const Port &port) const;
+  void checkMarks(const Port &port) const;
+
+  std::filesystem::path path;
+  SafetensorsFile file;
+  uint64_t serial;
+  std::string ends;
+  int64_t changed;
+  int64_t rowCount = 0;
+  std::set<std::string> checked;
+  std::vector<int64_t> order;
+  std::optional<uint64_t> orderKey;
+};
+
+} // namespace memopt
+
+#endif

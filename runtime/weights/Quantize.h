@@ -1,0 +1,16 @@
+#ifndef MEMOPT_WEIGHTS_QUANTIZE_H
+#define MEMOPT_WEIGHTS_QUANTIZE_H
+
+#include "base/ThreadPool.h"
+#include "weights/Values.h"
+
+namespace memopt {
+
+/// Encodes the values of a quantized variable, on the host, as bitsandbytes
+/// would. Values that already have its encoding are kept as they are.
+Quantized quantize(const Variable &variable, const Values &values,
+                   cpu::ThreadPool &threads);
+
+} // namespace memopt
+
+#endif

@@ -1,0 +1,54 @@
+#ifndef MEMOPT_WEIGHTS_VALUES_H
+#define MEMOPT_WEIGHTS_VALUES_H
+
+#include "base/ThreadPool.h"
+#include "format/Quantization.h"
+
+#include <functional>
+#include <memory>
+
+namespace memopt {
+
+/// A quantized matrix in host memory.
+struct Quantized {
+  QuantizedLayout layout;
+  std::vector<std::byte> bytes;
+};
+
+/// The elements of a tensor on the host, read in runs so that a large one is
+/// never converted whole. Several threads may read at once.
+struct Values {
+  /// Converts the elements from row-major position `first` on.
+  std::function<void(int64_t first, int64_t count, void *to, DType type)> read;
+
+  /// What they decode from, if they were stored quantized.
+  std::shared_ptr<const Quantized> quantized;
+  /// What they point into, where that is a mapped file.
+  std::span<const std::byte> mapped;
+};
+
+/// `data` must last as long as the values, or as long as `owner`.
+Values viewValues(std::span<const std::byte> data, DType dtype,
+                  std::shared_ptr<const void> owner = nullptr);
+Values holdValues(std::vector<float> floats);
+Values constantValues(double value);
+/// Uniform between -bound and bound, and a function of `key` alone.
+Values randomValues(uint64_t key, float bound);
+/// With `transposed`, the values are the transpose of the matrix of `rows`.
+Values decodeValues(Quantized quantized, int64_t rows, bool transposed);
+/// The same values, with each run divided among `threads`, for one reader.
+Values spreadValues(Values values, cpu::ThreadPool &threads);
+
+std::vector<float> readFloats(const Values &values, int64_t count);
+/// Holds the whole result.
+Values transposeValues(const Values &values, int64_t rows, int64_t columns);
+
+/// Passes the values to `consume` in pieces of the given type, with each
+/// piece's offset in bytes.
+void forEachPiece(
+    const Values &values, int64_t count, DType type,
+    const std::function<void(int64_t, std::span<const std::byte>)> &consume);
+
+} // namespace memopt
+
+#endif

@@ -1,0 +1,48 @@
+#ifndef MEMOPT_WEIGHTS_WEIGHTS_H
+#define MEMOPT_WEIGHTS_WEIGHTS_H
+
+// Moves variables between a device and files, in pieces, so that host memory
+// stays small and the device needs none beside the variables.
+
+#include "executor/Backend.h"
+#include "weights/WeightSource.h"
+
+namespace memopt {
+
+/// Gives every variable its first value, and returns a fingerprint of the
+/// frozen ones that does not depend on the plan.
+uint64_t initializeVariables(Backend &backend, const Program &program,
+                             WeightSource &source);
+
+/// Whether it is a buffer that training changes, such as a running mean.
+bool isStatistic(const Program &program, const Variable &variable);
+/// Whether a file of the whole model's weights holds it.
+bool isModelState(const Program &program, const Variable &variable);
+
+/// Takes what this rank stores of the values, which for a quantized variable
+/// are its bytes.
+void uploadVariable(Backend &backend, const Variable &variable,
+                    const Values &values);
+/// Every rank must call this. Only rank 0 may read the values, on one thread.
+Values downloadVariable(Backend &backend, const Variable &variable);
+
+/// A tensor to be saved, whose values are not read before its turn.
+struct PendingTensor {
+  TensorHeader header;
+  std::function<Values()> read;
+};
+
+/// A parameter as training has left it, in f32.
+PendingTensor exportParameter(Backend &backend, WeightSource &source,
+                              const Variable &variable);
+
+/// If the metadata has the key of a ContentSum, this fills it in.
+void saveTensors(const std::vector<PendingTensor> &tensors, Metadata metadata,
+                 const std::filesystem::path &path);
+/// Rank 0 writes the file, and the others send it their shares.
+void saveTogether(Peers &peers, const std::vector<PendingTensor> &tensors,
+                  const Metadata &metadata, const std::filesystem::path &path);
+
+} // namespace memopt
+
+#endif
