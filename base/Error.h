@@ -41,6 +41,12 @@ template <typename... Parts>
   throw Error(concat(parts...));
 }
 
+template <typename... Parts>
+void require(bool holds, const Parts &...rule) {
+  if (!holds)
+    fail(rule...);
+}
+
 inline std::string describeShape(std::span<const int64_t> shape) {
   std::string text = "[";
   for (const int64_t size : shape)

@@ -1,7 +1,8 @@
 #ifndef MEMOPT_BASE_RANDOM_H
 #define MEMOPT_BASE_RANDOM_H
 
-#include <array>
+#include "base/Philox.h"
+
 #include <cstdint>
 
 namespace memopt {
@@ -17,30 +18,8 @@ constexpr uint64_t mixBits(uint64_t value) {
   return value ^ (value >> 31U);
 }
 
-/// Philox4x32 (Salmon et al., SC 2011). Seven rounds are the fewest that pass
-/// BigCrush.
-constexpr std::array<uint32_t, 4> philox(uint64_t key, uint64_t counter,
-                                         int rounds = 7) {
-  std::array<uint32_t, 4> words = {static_cast<uint32_t>(counter),
-                                   static_cast<uint32_t>(counter >> 32U), 0, 0};
-  auto keyLow = static_cast<uint32_t>(key);
-  auto keyHigh = static_cast<uint32_t>(key >> 32U);
-  for (int round = 0; round < rounds; ++round) {
-    const uint64_t first = 0xD2511F53ULL * words[0];
-    const uint64_t second = 0xCD9E8D57ULL * words[2];
-    words = {static_cast<uint32_t>(second >> 32U) ^ words[1] ^ keyLow,
-             static_cast<uint32_t>(second),
-             static_cast<uint32_t>(first >> 32U) ^ words[3] ^ keyHigh,
-             static_cast<uint32_t>(first)};
-    keyLow += 0x9E3779B9U;
-    keyHigh += 0xBB67AE85U;
-  }
-  return words;
-}
-
 /// Draws in [0, kRandomRange) as a pure function of a key and an index. Eight
-/// neighbouring indices share one Philox call, which this remembers. The CUDA
-/// prelude's `draw` gives the same values.
+/// neighbouring indices share one Philox call, which this remembers.
 class RandomDraws {
 public:
   int64_t operator()(int64_t key, int64_t index) {
@@ -48,15 +27,15 @@ public:
     if (key != lastKey || position / 8 != lastCounter) {
       lastKey = key;
       lastCounter = position / 8;
-      words = philox(static_cast<uint64_t>(key), lastCounter);
+      draws = Philox(static_cast<uint64_t>(key), lastCounter);
     }
-    return (words[position % 8 / 2] >> (position % 2 * 16)) & 0xFFFFU;
+    return draws[position % 8];
   }
 
 private:
   int64_t lastKey = 0;
   uint64_t lastCounter = UINT64_MAX;
-  std::array<uint32_t, 4> words{};
+  Philox<> draws{0, 0};
 };
 
 /// An element is kept when its draw is at least this.

@@ -1,9 +1,8 @@
-# Writes FUNCTION.cpp, whose FUNCTION in NAMESPACE gives the text of each file that
-# matches PATTERN, by its name without the extension.
-file(GLOB_RECURSE files ${PATTERN})
+# Writes FUNCTION.cpp, whose FUNCTION in NAMESPACE gives the text of each of FILES
+# by its name without the extension.
 set(source "#include <string_view>\nnamespace ${NAMESPACE} {\n")
 string(APPEND source "std::string_view ${FUNCTION}(std::string_view name) {\n")
-foreach(file ${files})
+foreach(file ${FILES})
   cmake_path(GET file STEM name)
   file(READ ${file} text)
   string(APPEND source "if (name == \"${name}\") return R\"text(${text})text\";\n")

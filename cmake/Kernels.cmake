@@ -8,3 +8,12 @@ file(GLOB_RECURSE MEMOPT_CUDA_WRITERS CONFIGURE_DEPENDS ${kernels}/Cuda*.cpp)
 file(GLOB_RECURSE MEMOPT_CONTRACTS CONFIGURE_DEPENDS ${kernels}/*.cpp)
 list(REMOVE_ITEM MEMOPT_CONTRACTS ${MEMOPT_CPU_KERNELS} ${MEMOPT_LIBRARY_KERNELS}
      ${MEMOPT_CUDA_WRITERS})
+
+# memopt_list_families(<file> <output>) writes MEMOPT_FAMILY(folder) for each
+# folder that has the file, so that a new family is entered in no table.
+function(memopt_list_families file output)
+  file(GLOB found CONFIGURE_DEPENDS RELATIVE ${kernels} ${kernels}/*/${file})
+  list(TRANSFORM found REPLACE "(.*)/.*" "MEMOPT_FAMILY(\\1)\n")
+  list(JOIN found "" lines)
+  file(CONFIGURE OUTPUT ${output} CONTENT "${lines}#undef MEMOPT_FAMILY\n")
+endfunction()

@@ -39,6 +39,7 @@ function(memopt_tablegen source output)
   add_custom_command(
     OUTPUT ${path}
     COMMAND ${MLIR_TBLGEN} ${ARGN} ${includes} -I${PROJECT_SOURCE_DIR}/include
+            -I${PROJECT_BINARY_DIR}/include
             ${CMAKE_CURRENT_SOURCE_DIR}/${source} --write-if-changed
             -o ${path} -d ${path}.d
     DEPENDS ${source} DEPFILE ${path}.d)

@@ -1,130 +1,166 @@
 #include "kernels/Contract.h"
 
-#include "base/Error.h"
-
 #include <algorithm>
+#include <map>
 
 namespace memopt {
+namespace kernels {
 
-using Shape = std::vector<int64_t>;
-
-void requireForm(const Launch &launch, bool holds) {
-  if (!holds)
-    fail("the program is corrupt: the operands of a '", launch.kernel,
-         "' launch do not suit that kernel");
-}
-
-static MatmulForm::Strides stridesOf(const Launch &launch, const View &view) {
-  const size_t rank = view.shape.size();
-  MatmulForm::Strides strides{0, view.strides[rank - 2],
-                              view.strides[rank - 1]};
-  int64_t inner = 1;
-  for (size_t axis = rank - 2; axis-- > 0;) {
-    if (view.shape[axis] == 1)
-      continue;
-    if (inner == 1)
-      strides.batch = view.strides[axis];
-    requireForm(launch, view.strides[axis] == strides.batch * inner);
-    inner *= view.shape[axis];
+#define MEMOPT_FAMILY(name)                                                    \
+  namespace name {                                                             \
+  std::vector<Contract> listContracts();                                       \
   }
-  return strides;
+#include "Families.inc"
+
+namespace {
+
+using Views = std::vector<std::unique_ptr<View>>;
+
+std::map<std::string_view, Contract> gatherContracts() {
+  std::map<std::string_view, Contract> all;
+#define MEMOPT_FAMILY(folder)                                                  \
+  for (const Contract &contract : folder::listContracts())                     \
+    all.emplace(contract.name, contract).first->second.family = #folder;
+#include "Families.inc"
+  return all;
 }
 
-MatmulForm::MatmulForm(const Launch &launch) {
-  const bool adds = launch.inputs.size() == 3;
-  hasBias = adds && launch.inputs[2]->shape.size() == 1;
-  hasAddend = adds && !hasBias;
-  requireForm(launch, launch.inputs.size() == (adds ? 3 : 2) &&
-                          launch.outputs.size() == 1);
-  const View &result = *launch.outputs[0];
-  const size_t rank = result.shape.size();
-  requireForm(launch, rank >= 2 && launch.inputs[0]->shape.size() == rank);
-  rows = result.shape[rank - 2];
-  columns = result.shape[rank - 1];
-  depth = launch.inputs[0]->shape[rank - 1];
-  batch = countElements(result.shape) / (rows * columns);
-  dtype = launch.inputs[0]->dtype;
-  resultType = result.dtype;
-  std::vector<Shape> shapes = {result.shape, result.shape,
-                               hasBias ? Shape{columns} : result.shape};
-  shapes[0][rank - 1] = shapes[1][rank - 2] = depth;
-  for (size_t index = 0; index < launch.inputs.size(); ++index)
-    requireForm(launch, launch.inputs[index]->shape == shapes[index] &&
-                            launch.inputs[index]->dtype ==
-                                (index < 2 ? dtype : resultType));
-  requireForm(launch, (resultType == dtype || resultType == DType::F32) &&
-                          (!adds || isDense(*launch.inputs[2])));
-  lhs = stridesOf(launch, *launch.inputs[0]);
-  rhs = stridesOf(launch, *launch.inputs[1]);
+void verifyOperands(const Views &views, std::span<const Operand> operands,
+                    std::string_view what) {
+  for (const auto &view : views)
+    require(std::ranges::count(operands, view->operand, &Operand::name) > 0,
+            "has the unknown ", what, " '", view->operand, "'");
+  size_t next = 0;
+  for (const auto &[name, arity] : operands) {
+    require(arity != Arity::One || findOperand(views, name) >= 0, "lacks the ",
+            what, " '", name, "'");
+    const size_t end = arity == Arity::Many ? views.size() : next + 1;
+    while (next < std::min(end, views.size()) && views[next]->operand == name)
+      ++next;
+  }
+  if (next < views.size())
+    fail("has the ", what, " '", views[next]->operand,
+         "' twice, or out of order");
 }
 
-IndexingForm::IndexingForm(const Launch &launch, const View &table,
-                           const View &rows) {
-  const int64_t axis = integerAttribute(launch, "axis");
-  requireForm(launch, axis >= 0 && axis < std::ssize(table.shape));
-  const std::span shape(table.shape);
-  outer = countElements(shape.first(axis));
-  entries = shape[axis];
-  inner = countElements(shape.subspan(axis + 1));
-  indices = countElements(launch.inputs[1]->shape);
-  requireForm(launch, isDense(table) && isDense(rows) &&
-                          isDense(*launch.inputs[1]) &&
-                          countElements(rows.shape) ==
-                              checkedProduct(outer * inner, indices));
+void verifyAttributes(const Launch &launch, const Contract &contract) {
+  for (const auto &attribute : launch.attributes) {
+    const auto declared = std::ranges::find(contract.attributes,
+                                            attribute->name, &Attribute::name);
+    require(declared != contract.attributes.end(),
+            "has the unknown attribute '", attribute->name, "'");
+    require(attribute->kind == declared->kind &&
+                findAttribute(launch, attribute->name) == attribute.get(),
+            "needs the attribute '", attribute->name, "' once, as ",
+            format::EnumNameAttributeKind(declared->kind));
+  }
+  for (const Attribute &declared : contract.attributes)
+    require(findAttribute(launch, declared.name) != nullptr,
+            "lacks the attribute '", declared.name, "'");
 }
 
-FusedForm::FusedForm(const Launch &launch)
-    : rows(integerAttribute(launch, "rows")),
-      columns(integerAttribute(launch, "columns")),
-      parts(integerAttribute(launch, "parts")) {
-  requireForm(launch, launch.body && rows > 0 && columns > 0 && parts > 0 &&
-                          parts <= rows &&
-                          checkedProduct(rows, columns) < INT64_MAX / 4 &&
-                          launch.body->results.size() == launch.outputs.size());
-  rowsPerPart = ceilDiv(rows, parts);
+/// A broadcast axis repeats what is stored once.
+double countStoredBytes(const Views &views) {
+  double total = 0;
+  for (const auto &view : views) {
+    double bytes =
+        view->buffer == kSequence ? 0 : realProduct(sizeOf(view->dtype));
+    for (size_t axis = 0; axis < view->shape.size(); ++axis)
+      if (view->strides[axis] != 0)
+        bytes = realProduct(bytes, view->shape[axis]);
+    total += bytes;
+  }
+  return total;
+}
+
+} // namespace
+
+void requireDense(const Launch &launch) {
   for (const auto &input : launch.inputs)
-    requireForm(launch,
-                isPerElement(*input) || countElements(input->shape) == rows);
+    require(isDense(*input), "needs '", input->operand, "' to be dense");
+}
 
-  for (const auto &op : launch.body->ops) {
-    Level level = Level::Row;
-    for (const int32_t operand : op->operands) {
-      requireForm(launch, operand >= 0 && operand < std::ssize(levels) &&
-                              levels[operand] != Level::Column);
-      level = std::max(level, levels[operand]);
-    }
-    if (op->name == "load" || op->name == "constant")
-      requireForm(launch, op->operands.empty());
-    if (op->name == "load") {
-      requireForm(launch,
-                  op->integer >= 0 && op->integer < std::ssize(launch.inputs));
-      if (isPerElement(*launch.inputs[op->integer]))
-        level = Level::Element;
-    } else if (isRowReduction(*op)) {
-      level = Level::Row;
-      reducesRows = true;
-    } else if (op->name == "column_sum") {
-      level = Level::Column;
-      sumsColumns = true;
-    }
-    levels.push_back(level);
-  }
+const Contract &contractOf(std::string_view kernel) {
+  static const std::map<std::string_view, Contract> all = gatherContracts();
+  const auto found = all.find(kernel);
+  require(found != all.end(), "the program needs the kernel '", kernel,
+          "', which this memopt lacks");
+  return found->second;
+}
 
-  for (size_t index = 0; index < launch.outputs.size(); ++index) {
-    const int32_t result = launch.body->results[index];
-    requireForm(launch, result >= 0 && result < std::ssize(levels));
-    const View &output = *launch.outputs[index];
-    const int64_t count = countElements(output.shape);
-    requireForm(launch,
-                levels[result] == Level::Column
-                    ? count == checkedProduct(parts, columns)
-                    : isPerElement(output) ||
-                          (levels[result] == Level::Row && count == rows));
+void verify(const Launch &launch) {
+  const Contract &contract = contractOf(launch.kernel);
+  try {
+    verifyOperands(launch.inputs, contract.inputs, "input");
+    verifyOperands(launch.outputs, contract.outputs, "output");
+    verifyAttributes(launch, contract);
+    for (const Rule rule : {contract.checkShapes, contract.checkLaunch})
+      if (rule)
+        rule(launch);
+  } catch (const Error &error) {
+    fail("a launch of '", launch.kernel, "' ",
+         launch.label.empty() ? "" : concat("for '", launch.label, "' "),
+         error.what());
   }
 }
 
-bool FusedForm::isPerElement(const View &view) const {
-  return countElements(view.shape) == checkedProduct(rows, columns);
+Work workOf(const Launch &launch) {
+  Work work{.readBytes = countStoredBytes(launch.inputs),
+            .writtenBytes = countStoredBytes(launch.outputs),
+            .isHalf =
+                !launch.inputs.empty() && sizeOf(launch.inputs[0]->dtype) == 2};
+  if (const auto amend = contractOf(launch.kernel).amendWork)
+    amend(launch, work);
+  return work;
+}
+
+double Work::floorSeconds(const Program &program) const {
+  const auto divide = [](double amount, double rate) {
+    return rate > 0 ? amount / rate : 0;
+  };
+  return std::max(
+      divide(readBytes + writtenBytes, program.bandwidth),
+      divide(flops, isHalf ? program.half_flops : program.single_flops));
+}
+
+} // namespace kernels
+
+int findOperand(const std::vector<std::unique_ptr<View>> &views,
+                std::string_view name) {
+  const auto found = std::ranges::find(views, name, &View::operand);
+  return found == views.end() ? -1 : static_cast<int>(found - views.begin());
+}
+
+const format::AttributeT *findAttribute(const Launch &launch,
+                                        std::string_view name) {
+  for (const auto &attribute : launch.attributes)
+    if (attribute->name == name)
+      return attribute.get();
+  return nullptr;
+}
+
+static const format::AttributeT &getAttribute(const Launch &launch,
+                                              std::string_view name) {
+  const format::AttributeT *attribute = findAttribute(launch, name);
+  if (!attribute)
+    fail("lacks the attribute '", name, "'");
+  return *attribute;
+}
+
+int64_t integerAttribute(const Launch &launch, std::string_view name) {
+  return getAttribute(launch, name).integer;
+}
+
+double realAttribute(const Launch &launch, std::string_view name) {
+  return getAttribute(launch, name).real;
+}
+
+bool flagAttribute(const Launch &launch, std::string_view name) {
+  return getAttribute(launch, name).integer != 0;
+}
+
+const Dimensions &listAttribute(const Launch &launch, std::string_view name) {
+  return getAttribute(launch, name).integers;
 }
 
 } // namespace memopt

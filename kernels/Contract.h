@@ -1,81 +1,101 @@
 #ifndef MEMOPT_KERNELS_CONTRACT_H
 #define MEMOPT_KERNELS_CONTRACT_H
 
-// The operands of the kernels that need more than a glance, decoded and checked
-// once for both back ends and the code generator.
+// What a kernel takes, gives and does. Each family declares that once, in its
+// Contract.cpp, for the Graph dialect, the program's writer and verifier, the
+// cost model and both back ends.
 
+#include "base/Error.h"
 #include "format/Program.h"
 
 namespace memopt {
+namespace kernels {
 
-/// Fails, naming the kernel, unless the launch has the form that it needs.
-void requireForm(const Launch &launch, bool holds);
+enum class Arity : uint8_t { One, Optional, Many };
 
-/// `batch` products of [rows, depth] by [depth, columns], plus an optional bias
-/// per column or addend per element, of the result's type.
-struct MatmulForm {
-  explicit MatmulForm(const Launch &launch);
-
-  struct Strides {
-    int64_t batch = 0;
-    int64_t row = 0;
-    int64_t column = 0;
-  };
-
-  int64_t batch = 1;
-  int64_t rows = 0;
-  int64_t columns = 0;
-  int64_t depth = 0;
-  Strides lhs;
-  Strides rhs;
-  bool hasBias = false;
-  /// The result may take its place.
-  bool hasAddend = false;
-  /// Of the factors. The result has the same type, or f32.
-  DType dtype = DType::F32;
-  DType resultType = DType::F32;
+struct Operand {
+  std::string_view name;
+  Arity arity = Arity::One;
 };
 
-/// A gather or its gradient: a table of [outer, entries, inner] and rows of
-/// [outer, indices, inner].
-struct IndexingForm {
-  IndexingForm(const Launch &launch, const View &table, const View &rows);
-
-  int64_t outer = 1;
-  int64_t entries = 0;
-  int64_t indices = 0;
-  int64_t inner = 1;
+struct Attribute {
+  std::string_view name;
+  AttributeKind kind;
 };
 
-/// A scalar body run over `rows` x `columns` elements in row-major order.
-struct FusedForm {
-  explicit FusedForm(const Launch &launch);
+struct Work {
+  /// The least that any kernel would take, at the rates of a program's target.
+  double floorSeconds(const Program &program) const;
 
-  enum class Level : uint8_t {
-    /// One value per row.
-    Row,
-    /// One value per element.
-    Element,
-    /// One sum per column and part.
-    Column,
-  };
-
-  /// Whether an input or output has one value per element, not one per row.
-  bool isPerElement(const View &view) const;
-
-  int64_t rows = 0;
-  int64_t columns = 0;
-  /// A column has this many partial sums. On the CPU each is of a run of
-  /// `rowsPerPart` rows.
-  int64_t parts = 0;
-  int64_t rowsPerPart = 0;
-  std::vector<Level> levels;
-  bool reducesRows = false;
-  bool sumsColumns = false;
+  /// Each operand read once, and each result written once.
+  double readBytes = 0;
+  double writtenBytes = 0;
+  /// The least for its products.
+  double flops = 0;
+  /// What the chosen kernel takes for those, over the time of a large product
+  /// with as many flops.
+  double slowdown = 1;
+  bool isHalf = false;
 };
 
-inline bool isRowReduction(const format::ScalarOpT &op) {
-  return op.name.starts_with("row_");
+/// A rule fails with words that can follow the kernel's name: "needs a ...".
+using Rule = void (*)(const Launch &);
+
+struct Contract {
+  std::string_view name;
+  /// In the order of a launch's views, and of the Graph op's operands.
+  std::vector<Operand> inputs;
+  std::vector<Operand> outputs;
+  /// A launch has every one of these, and the Graph op one of each name.
+  std::vector<Attribute> attributes;
+  /// On shapes, types and attributes. This is also the Graph op's verifier.
+  Rule checkShapes = nullptr;
+  /// What holds only once the kernel and its operands' layouts are chosen.
+  Rule checkLaunch = nullptr;
+  /// Given work that has the bytes of the views.
+  void (*amendWork)(const Launch &, Work &) = nullptr;
+  /// Its folder, which is filled in.
+  std::string_view family;
+};
+
+/// A rule that a form's constructor holds.
+template <typename Form>
+void decode(const Launch &launch) {
+  [[maybe_unused]] const Form form(launch);
+}
+
+/// A rule for `checkLaunch`.
+void requireDense(const Launch &launch);
+
+/// Fails for a kernel that this memopt lacks.
+const Contract &contractOf(std::string_view kernel);
+
+/// Fails, naming what is unknown, missing or wrong. The views must be sound.
+void verify(const Launch &launch);
+
+Work workOf(const Launch &launch);
+
+} // namespace kernels
+
+using Dimensions = std::vector<int64_t>;
+
+/// The position of the first view of that name, or -1.
+int findOperand(const std::vector<std::unique_ptr<View>> &views,
+                std::string_view name);
+
+const format::AttributeT *findAttribute(const Launch &launch,
+                                        std::string_view name);
+
+/// These fail if the launch lacks the attribute.
+int64_t integerAttribute(const Launch &launch, std::string_view name);
+double realAttribute(const Launch &launch, std::string_view name);
+bool flagAttribute(const Launch &launch, std::string_view name);
+const Dimensions &listAttribute(const Launch &launch, std::string_view name);
+
+/// A product that cannot overflow, for counting work.
+template <typename... Sizes>
+double realProduct(Sizes... sizes) {
+  return (static_cast<double>(sizes) * ...);
 }
 
 } // namespace memopt

@@ -1,7 +1,6 @@
 #ifndef MEMOPT_KERNELS_CUDASOURCE_H
 #define MEMOPT_KERNELS_CUDASOURCE_H
 
-#include "base/Error.h"
 #include "kernels/Contract.h"
 
 #include <optional>
@@ -67,10 +66,7 @@ int64_t reachOf(const Launch &launch);
 std::string offsetExpression(const View &view, const std::string &row,
                              const std::string &column, int64_t columns);
 
-CudaSource generateAttention(const Launch &launch);
-CudaSource generateFused(const Launch &launch);
-
-/// Nothing for a launch that a library runs.
+/// From the `generate` of the kernel's family. Nothing where a library runs it.
 std::optional<CudaSource> generateCuda(const Launch &launch);
 
 /// Gives each launch its dispatches, and the program its modules.

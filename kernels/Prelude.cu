@@ -263,39 +263,7 @@ INLINE void storeColumnSums(T *to, i64 count, const float (&sums)[Width]) {
 }
 
 // Eight draws of 16 bits, those from index 8 * `counter` on: the values of
-// RandomDraws in base/Random.h.
-struct Draws {
-  INLINE Draws(i64 key, u64 counter) {
-    u32 a = counter, b = counter >> 32, c = 0, d = 0;
-    u32 keyLow = key, keyHigh = static_cast<u64>(key) >> 32;
-    UNROLL for (int round = 0; round < 7; ++round) {
-      const uint2 first = multiply(0xD2511F53, a), second = multiply(0xCD9E8D57, c);
-      a = second.y ^ b ^ keyLow;
-      b = second.x;
-      c = first.y ^ d ^ keyHigh;
-      d = first.x;
-      keyLow += 0x9E3779B9;
-      keyHigh += 0xBB67AE85;
-    }
-    pairs = {a, b, c, d};
-  }
-  INLINE u32 pairAt(u32 index) const {
-    return index < 2 ? (index == 0 ? pairs.x : pairs.y) : (index == 2 ? pairs.z : pairs.w);
-  }
-  INLINE i64 operator[](u32 slot) const {
-    return pairAt(slot / 2) >> slot % 2 * 16 & 0xFFFF;
-  }
-
-  // Written in C++, this can become a product of 64-bit numbers.
-  static INLINE uint2 multiply(u32 a, u32 b) {
-    uint2 halves;
-    asm("{ .reg .u64 wide; mul.wide.u32 wide, %2, %3; mov.b64 {%0, %1}, wide; }"
-        : "=r"(halves.x), "=r"(halves.y) : "r"(a), "r"(b));
-    return halves;
-  }
-
-  uint4 pairs;
-};
+using Draws = memopt::Philox<>;
 
 INLINE i64 draw(i64 key, u64 index) { return Draws(key, index / 8)[index % 8]; }
 

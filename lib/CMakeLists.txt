@@ -44,18 +44,17 @@ target_link_libraries(memopt_cuda_writers PUBLIC memopt_format)
 memopt_library(memopt_codegen Codegen memopt_report memopt_cuda_writers)
 
 # Gives a library a function that returns the text of each file that matches.
-function(memopt_embed library pattern function)
-  file(GLOB_RECURSE texts CONFIGURE_DEPENDS ${pattern})
+function(memopt_embed library namespace function)
+  file(GLOB_RECURSE texts CONFIGURE_DEPENDS ${ARGN})
   add_custom_command(
     OUTPUT ${function}.cpp
-    COMMAND ${CMAKE_COMMAND} -DPATTERN=${pattern} -DFUNCTION=${function}
-            -DNAMESPACE=${ARGN} -P ${PROJECT_SOURCE_DIR}/cmake/EmbedTexts.cmake
+    COMMAND ${CMAKE_COMMAND} "-DFILES=${texts}" -DFUNCTION=${function}
+            -DNAMESPACE=${namespace} -P ${PROJECT_SOURCE_DIR}/cmake/EmbedTexts.cmake
     DEPENDS ${texts} VERBATIM)
   target_sources(${library} PRIVATE ${function}.cpp)
 endfunction()
 
 # NVRTC compiles the kernels with each program's shapes, so they ship as text.
-memopt_embed(memopt_cuda_writers ${PROJECT_SOURCE_DIR}/kernels/*.cu getKernelText
-             memopt::codegen)
-memopt_embed(memopt_report ${CMAKE_CURRENT_SOURCE_DIR}/Report/page/* getPageText
-             memopt)
+memopt_embed(memopt_cuda_writers memopt::codegen getKernelText
+             ${PROJECT_SOURCE_DIR}/kernels/*.cu ${PROJECT_SOURCE_DIR}/base/Philox.h)
+memopt_embed(memopt_report memopt getPageText Report/page/*)

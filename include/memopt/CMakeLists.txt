@@ -1,3 +1,9 @@
+file(GLOB families CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
+     Dialect/Graph/?*Ops.td)
+list(TRANSFORM families REPLACE "(.+)" "include \"memopt/\\1\"\n")
+list(JOIN families "" lines)
+file(CONFIGURE OUTPUT Dialect/Graph/Families.td CONTENT "${lines}")
+
 foreach(dialect Graph Exec)
   string(TOLOWER ${dialect} name)
   set(folder Dialect/${dialect})

@@ -1,7 +1,6 @@
 #ifndef MEMOPT_KERNELS_ATTENTION_CONTRACT_H
 #define MEMOPT_KERNELS_ATTENTION_CONTRACT_H
 
-#include "base/Error.h"
 #include "kernels/Contract.h"
 
 namespace memopt {
@@ -19,6 +18,15 @@ struct AttentionForm {
   /// Dropout's index is query * drawsPerQuery() + key. Each query starts anew
   /// on the eight draws that are made together.
   int64_t drawsPerQuery() const { return ceilDiv(keys, 8) * 8; }
+
+  /// The queries or keys that a block of the tiled kernels owns.
+  static constexpr int64_t kTileRows = 64;
+
+  /// The keys that a query's pattern can name.
+  int64_t countKeysSeen() const;
+  /// About how many keys the tiles hold that a query's tile visits, were it not
+  /// causal. A pattern starts and ends inside tiles.
+  int64_t countKeysVisited() const;
 
   bool isGradient = false;
   /// Positions of the optional inputs, or -1.
@@ -41,6 +49,11 @@ struct AttentionForm {
   float scale = 1;
   double dropout = 0;
   DType dtype = DType::F32;
+  /// The kernel is cuDNN's; or our tiled one, with tensor-core products of this
+  /// depth, 0 for none; or else our plain one.
+  bool usesCudnn = false;
+  bool isTiled = false;
+  int64_t mmaDepth = 0;
 };
 
 } // namespace memopt

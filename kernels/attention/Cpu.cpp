@@ -9,7 +9,7 @@
 #include <cmath>
 #include <numeric>
 
-namespace memopt::cpu {
+namespace memopt::cpu::attention {
 namespace {
 
 constexpr int64_t kQueryBlock = 64;
@@ -203,7 +203,7 @@ private:
 
 } // namespace
 
-void runAttention(const Call &call) {
+void run(const Call &call) {
   const AttentionForm form(call.launch);
   call.threads.forEach(form.batch * form.keyHeads, [&](int64_t task) {
     HeadGroup group(call, form, task);
@@ -214,4 +214,4 @@ void runAttention(const Call &call) {
   });
 }
 
-} // namespace memopt::cpu
+} // namespace memopt::cpu::attention

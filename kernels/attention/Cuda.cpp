@@ -5,12 +5,11 @@
 #include "base/Random.h"
 #include "kernels/attention/Contract.h"
 
-namespace memopt::codegen {
+namespace memopt::codegen::attention {
 namespace {
 
 constexpr int64_t kThreads = 128;
-/// The queries or keys that a block of the tiled kernels owns.
-constexpr int64_t kTileRows = 64;
+constexpr int64_t kTileRows = AttentionForm::kTileRows;
 
 /// How the blocks of a tiled kernel share out their tiles; see
 /// AttentionOwners.cu.
@@ -26,8 +25,9 @@ struct Owners {
     if (form.keySize != 64 || form.causal || (isSparse && !hasGlobals))
       return;
     const int64_t most = (ownKeys ? form.queries : form.keys) / kTileRows;
-    const int64_t seen = 2 * form.window + form.listLength * form.blockSize;
-    const int64_t usual = isSparse ? seen / kTileRows + 2 : most;
+    const int64_t usual =
+        isSparse ? std::max<int64_t>(form.countKeysVisited() / kTileRows, 1)
+                 : most;
     // Sharing pays while a part has more steps than fall to each of the blocks
     // that an H100's multiprocessors hold at once.
     const int64_t ofQueries = form.isGradient ? 3 : 4;
@@ -72,7 +72,7 @@ void defineConstants(CudaSource &source, const Launch &launch,
            {"kListLength", form.listLength},
            {"kEveryBlock", AttentionForm::kEveryBlock},
            {"kIsBf16", form.dtype == DType::BF16},
-           {"kMmaDepth", integerAttribute(launch, "mma_depth")},
+           {"kMmaDepth", form.mmaDepth},
            {"kDrawsPerQuery", form.drawsPerQuery()},
            {"kDropThreshold", dropThreshold(form.dropout)}})
     source.define(name, value);
@@ -147,19 +147,21 @@ void addTiledKernels(CudaSource &source, const AttentionForm &form) {
 
 } // namespace
 
-CudaSource generateAttention(const Launch &launch) {
+std::optional<CudaSource> generate(const Launch &launch) {
   const AttentionForm form(launch);
+  if (form.usesCudnn)
+    return std::nullopt;
   if (std::max(form.queries, form.keys) > INT32_MAX / 2)
     fail("attention over ", form.keys, " keys is too long for a GPU");
   CudaSource source(launch, kThreads);
   defineConstants(source, launch, form);
   defineViews(source, std::ssize(launch.inputs), form);
   source.line(getKernelText("AttentionPattern"));
-  if (integerAttribute(launch, "tiled") != 0)
+  if (form.isTiled)
     addTiledKernels(source, form);
   else
     addPlainKernels(source, form);
   return source;
 }
 
-} // namespace memopt::codegen
+} // namespace memopt::codegen::attention

@@ -45,7 +45,7 @@ public:
       : handle(handle), form(launch), views(viewsOf(launch)),
         inputCount(static_cast<int>(launch.inputs.size())),
         signature(signatureOf(launch)) {
-    requireForm(launch, launch.workspace != nullptr);
+    require(launch.workspace != nullptr, "cuDNN needs a workspace");
     graph.set_io_data_type(toCudnnType(form.dtype))
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
@@ -218,7 +218,7 @@ private:
 
 } // namespace
 
-std::unique_ptr<KernelProvider> createAttentionKernels(Device &device) {
+std::unique_ptr<KernelProvider> attention::createProvider(Device &device) {
   return std::make_unique<AttentionKernels>(device);
 }
 

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-namespace memopt::cpu {
+namespace memopt::cpu::convolution {
 namespace {
 
 constexpr int64_t kWindowsPerTile = 256;
@@ -144,6 +144,6 @@ private:
 
 } // namespace
 
-void runConvolution(const Call &call) { Convolution(call).run(); }
+void run(const Call &call) { Convolution(call).run(); }
 
-} // namespace memopt::cpu
+} // namespace memopt::cpu::convolution

@@ -120,7 +120,7 @@ Operation operationOf(const ConvolutionForm &form) {
 }
 
 /// A tensor's id in cuDNN is one more than its position among the views.
-class ConvolutionPlan final : public CudnnPlan {
+class ConvolutionPlan {
 public:
   ConvolutionPlan(cudnnHandle_t handle, const Launch &launch)
       : handle(handle), form(launch), views(viewsOf(launch)),
@@ -128,7 +128,7 @@ public:
         rank(std::max<size_t>(views[0]->shape.size() - 2, 2)),
         graph(describeGraph()), plan(choosePlan(launch)) {}
 
-  void run(std::span<Address> addresses, CUstream /*stream*/) override {
+  void run(std::span<Address> addresses, CUstream /*stream*/) {
     Descriptor pack(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
     pack.set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, Integers{1, 2, 3})
         .set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR,
@@ -279,9 +279,8 @@ private:
 
 } // namespace
 
-std::unique_ptr<CudnnPlan> planConvolution(cudnnHandle_t handle,
-                                           const Launch &launch) {
-  return std::make_unique<ConvolutionPlan>(handle, launch);
+std::unique_ptr<KernelProvider> convolution::createProvider(Device &device) {
+  return std::make_unique<CudnnKernels<ConvolutionPlan>>(device);
 }
 
 } // namespace memopt::cuda

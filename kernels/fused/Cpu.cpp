@@ -2,11 +2,12 @@
 // decoding an op is shared by many elements.
 
 #include "cpu/Kernel.h"
+#include "kernels/fused/Contract.h"
 #include "kernels/fused/CpuScalarOps.h"
 
 #include <algorithm>
 
-namespace memopt::cpu {
+namespace memopt::cpu::fused {
 namespace {
 
 using Level = FusedForm::Level;
@@ -28,7 +29,6 @@ public:
     for (size_t index = 0; index < body.ops.size(); ++index) {
       const format::ScalarOpT &op = *body.ops[index];
       const bool isColumnSum = form.levels[index] == Level::Column;
-      requireForm(call.launch, !isColumnSum || op.operands.size() == 1);
       const bool isSource = op.name == "load" || op.name == "constant";
       loops.push_back(isSource || isColumnSum ? nullptr : findVectorLoop(op));
       if (form.levels[index] != Level::Row || isRowReduction(op))
@@ -146,6 +146,6 @@ private:
 
 } // namespace
 
-void runFused(const Call &call) { Interpreter(call).run(); }
+void run(const Call &call) { Interpreter(call).run(); }
 
-} // namespace memopt::cpu
+} // namespace memopt::cpu::fused

@@ -24,7 +24,8 @@ public:
         tiling(launch, form), source(launch, tiling.threads * tiling.runs),
         isQuick(allowsQuickMath(launch, form)), written(ops.size()),
         isUniform(ops.size()) {
-    requireForm(launch, !(tiling.streams && form.sumsColumns));
+    require(!(tiling.streams && form.sumsColumns),
+            "a fused kernel cannot both reduce long rows and sum columns");
   }
 
   CudaSource write() {
@@ -396,8 +397,10 @@ private:
 
 } // namespace
 
-CudaSource generateFused(const Launch &launch) {
+namespace fused {
+std::optional<CudaSource> generate(const Launch &launch) {
   return FusedWriter(launch).write();
 }
+} // namespace fused
 
 } // namespace memopt::codegen

@@ -1,7 +1,7 @@
 #ifndef MEMOPT_KERNELS_FUSED_CUDASCALAROPS_H
 #define MEMOPT_KERNELS_FUSED_CUDASCALAROPS_H
 
-#include "kernels/Contract.h"
+#include "kernels/fused/Contract.h"
 
 namespace memopt::codegen {
 

@@ -3,7 +3,7 @@
 #include "kernels/CudaSource.h"
 #include "kernels/fused/CudaRowPasses.h"
 
-#include "memopt/Support/Registers.h"
+#include "kernels/fused/Registers.h"
 
 #include <algorithm>
 #include <bit>

@@ -1,7 +1,7 @@
 #ifndef MEMOPT_KERNELS_FUSED_CUDATILING_H
 #define MEMOPT_KERNELS_FUSED_CUDATILING_H
 
-#include "kernels/Contract.h"
+#include "kernels/fused/Contract.h"
 
 namespace memopt::codegen {
 

@@ -1,10 +1,11 @@
 #include "cpu/Kernel.h"
+#include "kernels/indexing/Contract.h"
 
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 
-namespace memopt::cpu {
+namespace memopt::cpu::indexing {
 
 /// The entry that an index names, counting from the end if it is negative, or
 /// -1 if there is none.
@@ -16,11 +17,10 @@ static int64_t entryAt(const Tensor &indices, int64_t position,
   return index >= 0 && index < entries ? index : -1;
 }
 
-void runGather(const Call &call) {
-  requireForm(call.launch, call.inputs.size() == 2 && call.outputs.size() == 1);
+static void runGather(const Call &call) {
   const Tensor &table = call.inputs[0];
   const Tensor &rows = call.outputs[0];
-  const IndexingForm form(call.launch, *table.view, *rows.view);
+  const IndexingForm form(call.launch);
   // NaN makes the step skip, where a clamped index would train on a wrong row.
   const float missing = isFloat(rows.view->dtype) ? NAN : 0;
   for (int64_t position = 0; position < form.indices; ++position) {
@@ -37,13 +37,10 @@ void runGather(const Call &call) {
   }
 }
 
-void runScatterAdd(const Call &call) {
-  requireForm(call.launch, call.inputs.size() == 2 &&
-                               call.outputs.size() == 1 &&
-                               call.outputs[0].view->dtype == DType::F32);
+static void runScatterAdd(const Call &call) {
   const Tensor &rows = call.inputs[0];
   const Tensor &table = call.outputs[0];
-  const IndexingForm form(call.launch, *table.view, *rows.view);
+  const IndexingForm form(call.launch);
   const int64_t skipped = integerAttribute(call.launch, "padding_index");
   std::memset(table.data, 0, bytesOf(*table.view));
   thread_local std::vector<float> storage;
@@ -62,10 +59,8 @@ void runScatterAdd(const Call &call) {
   }
 }
 
-void runConcat(const Call &call) {
+static void runConcat(const Call &call) {
   const int64_t axis = integerAttribute(call.launch, "axis");
-  requireForm(call.launch, call.outputs.size() == 1 && axis >= 0 &&
-                               axis < std::ssize(call.outputs[0].view->shape));
   const Tensor &result = call.outputs[0];
   const std::span shape(result.view->shape);
   const int64_t outer = countElements(shape.first(axis));
@@ -73,7 +68,6 @@ void runConcat(const Call &call) {
   int64_t start = 0;
   for (const Tensor &input : call.inputs) {
     const int64_t part = countElements(input.view->shape) / outer;
-    requireForm(call.launch, start + part <= width);
     for (int64_t row = 0; row < outer; ++row)
       input.load(row * part, part, result.at(row * width + start),
                  result.view->dtype);
@@ -81,4 +75,11 @@ void runConcat(const Call &call) {
   }
 }
 
-} // namespace memopt::cpu
+void run(const Call &call) {
+  if (call.launch.kernel == kConcat)
+    runConcat(call);
+  else
+    (call.launch.kernel == kGather ? runGather : runScatterAdd)(call);
+}
+
+} // namespace memopt::cpu::indexing

@@ -1,10 +1,11 @@
 #include "cpu/Kernel.h"
+#include "kernels/matmul/Contract.h"
 
 #include <algorithm>
 
-namespace memopt::cpu {
+namespace memopt::cpu::matmul {
 
-void runMatmul(const Call &call) {
+void run(const Call &call) {
   constexpr int64_t kTile = 384;
   const MatmulForm form(call.launch);
   const int64_t rowTiles = ceilDiv(form.rows, kTile);
@@ -39,4 +40,4 @@ void runMatmul(const Call &call) {
   });
 }
 
-} // namespace memopt::cpu
+} // namespace memopt::cpu::matmul

@@ -2,9 +2,7 @@
 // run as C' = B' A', which also puts the bias along its rows as it requires.
 
 #include "cuda/Kernel.h"
-
-#include "base/Error.h"
-#include "kernels/Contract.h"
+#include "kernels/matmul/Contract.h"
 
 #include <cublasLt.h>
 #include <map>
@@ -168,7 +166,7 @@ public:
     };
   }
 
-  bool isReentrant() const override { return true; }
+  const void *sharedState() const override { return nullptr; }
   bool usesWorkspace(const Launch &launch) const override {
     return products.at(signatureOf(launch)).usesWorkspace();
   }
@@ -182,7 +180,7 @@ private:
 
 } // namespace
 
-std::unique_ptr<KernelProvider> createMatmulKernels(Device &device) {
+std::unique_ptr<KernelProvider> matmul::createProvider(Device &device) {
   return std::make_unique<MatmulKernels>(device);
 }
 

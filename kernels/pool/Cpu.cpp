@@ -1,10 +1,10 @@
 #include "cpu/Kernel.h"
-#include "kernels/convolution/Contract.h"
+#include "kernels/pool/Contract.h"
 
 #include <algorithm>
 #include <cmath>
 
-namespace memopt::cpu {
+namespace memopt::cpu::pool {
 namespace {
 
 void pool(const Call &call, const PoolForm &form, int64_t index) {
@@ -64,11 +64,11 @@ void spread(const Call &call, const PoolForm &form, int64_t index) {
 
 } // namespace
 
-void runPool(const Call &call) {
+void run(const Call &call) {
   const PoolForm form(call.launch);
   call.threads.forEach(form.batch, [&](int64_t index) {
     (form.isGradient ? spread : pool)(call, form, index);
   });
 }
 
-} // namespace memopt::cpu
+} // namespace memopt::cpu::pool

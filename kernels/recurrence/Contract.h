@@ -14,10 +14,14 @@ constexpr int64_t kMostRecurrenceSize = (1 << 24) - 1;
 struct RecurrenceSizes {
   enum class Cell : uint8_t { Relu, Tanh, Lstm, Gru };
 
-  /// The counts below may overflow where this is false.
-  bool isInRange() const {
-    return directions <= 2 &&
-           std::max({steps, batch, features, units}) <= kMostRecurrenceSize;
+  /// The counts below may overflow where this fails.
+  void requireInRange(std::string_view subject = "") const {
+    require(directions <= 2 && std::max({steps, batch, features, units}) <=
+                                   kMostRecurrenceSize,
+            subject,
+            "has over two directions, or more steps, rows, features or units "
+            "than the limit of ",
+            kMostRecurrenceSize);
   }
 
   int64_t gates() const {
@@ -70,6 +74,8 @@ struct RecurrenceForm : RecurrenceSizes {
   };
 
   bool isGradient = false;
+  /// Whether a gradient may leave that of the weights unwritten.
+  bool isFrozen = false;
   /// The elements of one row of the reserve; 1 if no gradient will follow.
   int64_t reserveWidth = 0;
   DType dtype = DType::F32;

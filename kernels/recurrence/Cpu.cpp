@@ -9,7 +9,7 @@
 #include <cmath>
 #include <utility>
 
-namespace memopt::cpu {
+namespace memopt::cpu::recurrence {
 namespace {
 
 using Form = RecurrenceForm;
@@ -262,7 +262,7 @@ private:
 
 } // namespace
 
-void runRecurrence(const Call &call) {
+void run(const Call &call) {
   const Form form(call.launch);
   if (!form.isGradient)
     return call.threads.forEach(form.directions, [&](int64_t direction) {
@@ -275,4 +275,4 @@ void runRecurrence(const Call &call) {
                                     weightsGradient.data(), DType::F32);
 }
 
-} // namespace memopt::cpu
+} // namespace memopt::cpu::recurrence

@@ -14,15 +14,14 @@ namespace {
 
 using Form = RecurrenceForm;
 
-class RecurrencePlan final : public CudnnPlan {
+class RecurrencePlan {
 public:
   RecurrencePlan(cudnnHandle_t handle, const Launch &launch)
       : handle(handle), form(launch), type(toCudnnDataType(form.dtype)),
         mode(form.reserveWidth > 1 ? CUDNN_FWD_MODE_TRAINING
                                    : CUDNN_FWD_MODE_INFERENCE),
-        inputCount(launch.inputs.size()),
-        isFrozen(integerAttribute(launch, "frozen") != 0) {
-    requireForm(launch, launch.workspace != nullptr);
+        inputCount(launch.inputs.size()) {
+    require(launch.workspace != nullptr, "cuDNN needs a workspace");
     describeLayer();
     input = describeSequence(form.features);
     output = describeSequence(form.directions * form.units);
@@ -43,7 +42,7 @@ public:
               "reserve space");
   }
 
-  void run(std::span<Address> addresses, CUstream stream) override {
+  void run(std::span<Address> addresses, CUstream stream) {
     const std::span in = addresses.first(inputCount);
     const std::span out = addresses.subspan(inputCount);
     Address workspace = addresses.back();
@@ -67,7 +66,7 @@ public:
                  cellOf(out, Form::FirstCell), weightBytes, in[Form::Weights],
                  workspaceBytes, workspace, reserveBytes,
                  in[Form::SavedReserve]);
-    if (isFrozen)
+    if (form.isFrozen)
       return;
     // cuDNN can only add to the gradient.
     MEMOPT_DRIVER(cuMemsetD8Async, toDevicePointer(out[Form::Weights]), 0,
@@ -170,7 +169,6 @@ private:
   cudnnDataType_t type;
   cudnnForwardMode_t mode;
   size_t inputCount;
-  bool isFrozen;
   Cleanups cleanups;
   cudnnRNNDescriptor_t layer = nullptr;
   cudnnRNNDataDescriptor_t input = nullptr;
@@ -183,9 +181,8 @@ private:
 
 } // namespace
 
-std::unique_ptr<CudnnPlan> planRecurrence(cudnnHandle_t handle,
-                                          const Launch &launch) {
-  return std::make_unique<RecurrencePlan>(handle, launch);
+std::unique_ptr<KernelProvider> recurrence::createProvider(Device &device) {
+  return std::make_unique<CudnnKernels<RecurrencePlan>>(device);
 }
 
 } // namespace memopt::cuda

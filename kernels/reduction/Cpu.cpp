@@ -1,16 +1,17 @@
 #include "cpu/Kernel.h"
+#include "kernels/reduction/Contract.h"
 
 #include <algorithm>
 #include <array>
 #include <numeric>
 
-namespace memopt::cpu {
+namespace memopt::cpu::reduction {
 
 template <typename Sum>
 static void accumulateRows(const Call &call, DType type) {
   const View &view = *call.outputs[0].view;
   const int64_t width = view.shape.back();
-  const bool reverse = integerAttribute(call.launch, "reverse") != 0;
+  const bool reverse = flagAttribute(call.launch, "reverse");
   thread_local std::vector<Sum> row;
   row.resize(width);
   for (int64_t first = 0; first < countElements(view.shape); first += width) {
@@ -23,19 +24,14 @@ static void accumulateRows(const Call &call, DType type) {
   }
 }
 
-void runCumulativeSum(const Call &call) {
-  requireForm(call.launch,
-              call.inputs.size() == 1 && call.outputs.size() == 1 &&
-                  !call.inputs[0].view->shape.empty() &&
-                  call.inputs[0].view->shape == call.outputs[0].view->shape);
+static void runCumulativeSum(const Call &call) {
   if (isFloat(call.outputs[0].view->dtype))
     accumulateRows<float>(call, DType::F32);
   else
     accumulateRows<int64_t>(call, DType::I64);
 }
 
-void runSquaredNorm(const Call &call) {
-  requireForm(call.launch, call.outputs.size() == 1);
+static void runSquaredNorm(const Call &call) {
   std::vector<double> sums(call.inputs.size());
   call.threads.forEach(std::ssize(sums), [&](int64_t index) {
     const Tensor &input = call.inputs[index];
@@ -54,4 +50,9 @@ void runSquaredNorm(const Call &call) {
   call.outputs[0].store(0, 1, &total, DType::F64);
 }
 
-} // namespace memopt::cpu
+void run(const Call &call) {
+  (call.launch.kernel == kSquaredNorm ? runSquaredNorm
+                                      : runCumulativeSum)(call);
+}
+
+} // namespace memopt::cpu::reduction

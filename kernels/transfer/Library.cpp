@@ -35,6 +35,8 @@ public:
     });
   }
 
+  bool waitsForPeers() const override { return true; }
+
 private:
   Kernel runOn(CUstream stream, Kernel work) {
     return
@@ -66,7 +68,7 @@ private:
 
 } // namespace
 
-std::unique_ptr<KernelProvider> createCopyKernels(Device &device) {
+std::unique_ptr<KernelProvider> transfer::createProvider(Device &device) {
   return std::make_unique<CopyKernels>(device);
 }
 

@@ -1,4 +1,5 @@
 #include "memopt/Analysis/Storage.h"
+#include "memopt/Dialect/Graph/Launches.h"
 #include "memopt/Planning/Copies.h"
 #include "memopt/Support/Module.h"
 
@@ -33,23 +34,11 @@ double estimateSeconds(Kernel kernel, const Target &target) {
   if (auto collective = dyn_cast<Collective>(*kernel))
     return target.peerSeconds + static_cast<double>(collective.getSentBytes()) /
                                     target.peerBandwidth;
-  int64_t written = 0;
-  for (const Value result : kernel->getResults())
-    written += bytesOf(typeOf(result));
-  int64_t read = 0;
-  for (const Value operand : kernel->getOperands())
-    if (const Value root = sourceOf(operand); !root.getDefiningOp<IotaOp>())
-      read += std::min(bytesOf(typeOf(operand)), bytesOf(typeOf(root)));
-  // A gather reads no more of its table than it writes.
-  if (isa<GatherOp>(kernel))
-    read = std::min(read, written);
-  const bool isHalf =
-      kernel->getNumOperands() > 0 &&
-      typeOf(kernel->getOperand(0)).getElementTypeBitWidth() == 16;
+  const kernels::Work work = kernels::workOf(describeLaunch(kernel));
   return static_cast<double>(kernel.getLaunches()) * target.launchSeconds +
-         std::max(static_cast<double>(read + written) / target.bandwidth,
-                  kernel.getFlops() /
-                      (isHalf ? target.halfFlops : target.singleFlops));
+         std::max((work.readBytes + work.writtenBytes) / target.bandwidth,
+                  work.slowdown * work.flops /
+                      (work.isHalf ? target.halfFlops : target.singleFlops));
 }
 
 PersistentRegion::PersistentRegion(ModuleOp module) {
@@ -76,6 +65,23 @@ AssignOp findAssignment(Value value) {
   return found;
 }
 
+bool isReadyToPlan(Operation *op) {
+  if (isa<AssignOp, OutputOp, NextOp>(op))
+    return llvm::all_of(op->getOperands(), [](Value value) {
+      return (value.hasOneUse() || findAssignment(value)) &&
+             value.getDefiningOp<Kernel>();
+    });
+  if (isa<ViewLike>(op))
+    return layoutOf(op->getResult(0)).root != op->getResult(0);
+  auto kernel = dyn_cast<Kernel>(op);
+  if (!kernel)
+    return isa<InputOp, ReadOp, IotaOp, StreamOp, AwaitOp>(op);
+  return llvm::all_of(op->getOpOperands(), [&](OpOperand &operand) {
+    return kernel.acceptsLayout(operand.getOperandNumber(),
+                                layoutOf(operand.get()));
+  });
+}
+
 namespace {
 
 class ModelBuilder {
@@ -91,7 +97,7 @@ public:
 
     planning::Node outputs{.isPure = false};
     for (Operation &op : block) {
-      if (!isReady(&op)) {
+      if (!isReadyToPlan(&op)) {
         op.emitOpError("is not ready to be planned; run the passes up to "
                        "memopt-fuse-regions first");
         return std::nullopt;
@@ -112,23 +118,6 @@ public:
   }
 
 private:
-  static bool isReady(Operation *op) {
-    if (isa<AssignOp, OutputOp, NextOp>(op))
-      return llvm::all_of(op->getOperands(), [](Value value) {
-        return (value.hasOneUse() || findAssignment(value)) &&
-               value.getDefiningOp<Kernel>();
-      });
-    if (isa<ViewLike>(op))
-      return layoutOf(op->getResult(0)).root != op->getResult(0);
-    auto kernel = dyn_cast<Kernel>(op);
-    if (!kernel)
-      return isa<InputOp, ReadOp, IotaOp, StreamOp, AwaitOp>(op);
-    return llvm::all_of(op->getOpOperands(), [&](OpOperand &operand) {
-      return kernel.acceptsLayout(operand.getOperandNumber(),
-                                  layoutOf(operand.get()));
-    });
-  }
-
   int addTensor(Value value) {
     model.values.push_back(value);
     model.problem.sizes.push_back(
@@ -160,7 +149,7 @@ private:
     const int64_t mapping = target.overheadOf(0, hostBytes);
     planning::Node node{
         .workspace = packCopies(findCopies(problem, order),
-                                getText(loop, attributes::kOver) == "batch"
+                                loop.getOver() == LoopKind::Batch
                                     ? care
                                     : planning::Care::Quick)
                          .size,
@@ -213,13 +202,13 @@ private:
     }
     if (isa<Collective>(*kernel))
       return describeCollective(kernel);
-    return planning::Node{
-        .workspace = alignSize(kernel.getWorkspaceBytes()),
-        .overhead = target.overheadOf(kernel.getLaunches(), 0),
-        .cost = estimateSeconds(kernel, target),
-        .isPure = !isa<EmitOp>(kernel) && kernel.isRepeatable(),
-        .skipsUnreadOutputs = isa<FusedOp>(kernel),
-        .isFleeting = kernel.isFleeting()};
+    return planning::Node{.workspace = alignSize(kernel.getWorkspaceBytes()),
+                          .overhead =
+                              target.overheadOf(kernel.getLaunches(), 0),
+                          .cost = estimateSeconds(kernel, target),
+                          .isPure = kernel.isRepeatable(),
+                          .skipsUnreadOutputs = kernel.skipsUnreadResults(),
+                          .isFleeting = kernel.isFleeting()};
   }
 
   LogicalResult addKernel(Kernel kernel) {

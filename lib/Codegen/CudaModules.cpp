@@ -48,8 +48,8 @@ void addCudaModules(Program &program, int architecture) {
     const int32_t number = known->second;
     if (isNew && number % kKernelsPerModule == 0) {
       auto &module = program.modules.emplace_back(new format::ModuleT);
-      module->source = concat(getKernelText("Prelude"), "#define PLANNED_ARCH ",
-                              architecture, "0\n");
+      module->source = concat(getKernelText("Philox"), getKernelText("Prelude"),
+                              "#define PLANNED_ARCH ", architecture, "0\n");
       module->architecture = architecture;
     }
     if (isNew)

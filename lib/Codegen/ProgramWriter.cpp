@@ -253,33 +253,17 @@ private:
   }
 
   Launch writeLaunch(exec::LaunchOp op) const {
-    Launch launch;
-    launch.kernel = op.getKernel();
+    Launch launch = op.describe();
     launch.label = labelOf(op);
-    for (const Value input : op.getInputs())
-      launch.inputs.push_back(writeView(input));
-    for (const Value output : op.getOutputs())
-      launch.outputs.push_back(writeView(output));
+    for (auto [view, value] : llvm::zip(
+             llvm::concat<std::unique_ptr<View>>(launch.inputs, launch.outputs),
+             op.getOperands())) {
+      std::string name = std::move(view->operand);
+      view = writeView(value);
+      view->operand = std::move(name);
+    }
     if (op.getWorkspace())
       launch.workspace = writeView(op.getWorkspace());
-    for (const NamedAttribute option : op.getOptions()) {
-      if (const auto list = dyn_cast<DenseI64ArrayAttr>(option.getValue())) {
-        for (const auto [index, item] : llvm::enumerate(list.asArrayRef())) {
-          format::AttributeT &attribute = append(launch.attributes);
-          attribute.name = concat(option.getName().str(), ".", index);
-          attribute.integer = item;
-        }
-        continue;
-      }
-      format::AttributeT &attribute = append(launch.attributes);
-      attribute.name = option.getName().str();
-      if (const auto real = dyn_cast<FloatAttr>(option.getValue()))
-        attribute.real = real.getValueAsDouble();
-      else if (const auto integer = dyn_cast<IntegerAttr>(option.getValue()))
-        attribute.integer = integer.getValue().getSExtValue();
-      else
-        attribute.integer = 1;
-    }
     if (!op.getScalars().empty())
       launch.body = writeBody(op.getScalars().front());
     return launch;

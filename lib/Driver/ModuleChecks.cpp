@@ -23,7 +23,7 @@ using namespace graph;
 constexpr int64_t kLoopDepth = 8;
 constexpr int64_t kMostTurns = int64_t{1} << 26;
 
-void require(bool holds, Operation *op, const auto &...rule) {
+void requireOf(bool holds, Operation *op, const auto &...rule) {
   if (holds)
     return;
   const auto line = dyn_cast<FileLineColLoc>(op->getLoc());
@@ -68,8 +68,8 @@ void checkLimits(ModuleOp module) {
       fail("it has more ops than the limit of ", limits::kOps);
     for (const Type type : op->getResultTypes())
       if (const auto shaped = dyn_cast<ShapedType>(type))
-        require(!shaped.hasRank() || shaped.getRank() <= limits::kRank, op,
-                "has more axes than the limit of ", limits::kRank);
+        requireOf(!shaped.hasRank() || shaped.getRank() <= limits::kRank, op,
+                  "has more axes than the limit of ", limits::kRank);
   });
 }
 
@@ -78,14 +78,15 @@ void checkVariables(ModuleOp module) {
   int64_t constantElements = 0;
   for (VariableOp variable : module.getOps<VariableOp>()) {
     bytes += bytesOf(variable.getWholeType());
-    require(bytes <= limits::kBytes, variable, "makes the variables take more ",
-            "than the limit of ", describeBytes(limits::kBytes));
+    requireOf(bytes <= limits::kBytes, variable,
+              "makes the variables take more ", "than the limit of ",
+              describeBytes(limits::kBytes));
     constantElements += variable.getValue() ? variable.countValues() : 0;
-    require(constantElements <= limits::kAllFoldedElements, variable,
-            "gives the constants more elements than the limit of ",
-            limits::kAllFoldedElements);
-    require(variable.getOffset().value_or(0) >= 0, variable,
-            "has a negative offset");
+    requireOf(constantElements <= limits::kAllFoldedElements, variable,
+              "gives the constants more elements than the limit of ",
+              limits::kAllFoldedElements);
+    requireOf(variable.getOffset().value_or(0) >= 0, variable,
+              "has a negative offset");
   }
 }
 
@@ -96,17 +97,18 @@ void checkImportedVariable(VariableOp variable) {
       variable.getType() ==
           RankedTensorType::get({},
                                 IntegerType::get(variable.getContext(), 64));
-  require(!variable.getOnHost() && !variable.getWhole() &&
-              !variable.getEncoding() &&
-              (isRandomKey || (variable.getRole() <= VariableRole::Buffer &&
-                               !variable.getSymName().starts_with("control/"))),
-          variable, "is of a kind that only planning makes");
+  requireOf(
+      !variable.getOnHost() && !variable.getWhole() &&
+          !variable.getEncoding() &&
+          (isRandomKey || (variable.getRole() <= VariableRole::Buffer &&
+                           !variable.getSymName().starts_with("control/"))),
+      variable, "is of a kind that only planning makes");
 }
 
 void checkImported(ModuleOp module) {
   for (Operation &op : *module.getBody())
-    require(isa<VariableOp, AdapterOp, EntryOp>(op), &op,
-            "cannot stand in a module that has no plan");
+    requireOf(isa<VariableOp, AdapterOp, EntryOp>(op), &op,
+              "cannot stand in a module that has no plan");
   llvm::for_each(module.getOps<VariableOp>(), checkImportedVariable);
   const auto entries = module.getOps<EntryOp>();
   if (!llvm::hasSingleElement(entries) ||
@@ -115,16 +117,18 @@ void checkImported(ModuleOp module) {
 
   DenseMap<Operation *, int64_t> views;
   for (Operation &op : *(*entries.begin()).getBody()) {
-    require(isa<InputOp, OutputOp, ReadOp, AssignOp, ConstantOp, IotaOp,
-                MomentsOp, Differentiable>(op) &&
-                !isa<Collective, ShareOp>(op),
-            &op, "cannot stand in an imported model");
+    requireOf(
+        isa<InputOp, OutputOp, ReadOp, AssignOp, ConstantOp, IotaOp, MomentsOp,
+            TapOp, CotangentOp, CustomGradientOp, ByModeOp, Differentiable>(
+            op) &&
+            !isa<Collective, ShareOp>(op),
+        &op, "cannot stand in an imported model");
     if (!isa<ViewLike>(op))
       continue;
     const int64_t before = views.lookup(op.getOperand(0).getDefiningOp());
     views[&op] = before + 1;
-    require(before < limits::kChain, &op,
-            "ends a chain of more views than the limit of ", limits::kChain);
+    requireOf(before < limits::kChain, &op,
+              "ends a chain of more views than the limit of ", limits::kChain);
   }
 }
 
@@ -135,13 +139,13 @@ void checkScalars(Block &body) {
              type.isSignlessInteger(1);
     });
   };
-  require(areScalars(body.getArgumentTypes()) && isa<YieldOp>(body.back()),
-          body.getParentOp(), "needs a body that takes and yields scalars");
-  require(llvm::hasNItemsOrLess(body, limits::kChain), body.getParentOp(),
-          "has more ops than the limit of ", limits::kChain);
+  requireOf(areScalars(body.getArgumentTypes()) && isa<YieldOp>(body.back()),
+            body.getParentOp(), "needs a body that takes and yields scalars");
+  requireOf(llvm::hasNItemsOrLess(body, limits::kChain), body.getParentOp(),
+            "has more ops than the limit of ", limits::kChain);
   for (Operation &op : body.without_terminator())
-    require(op.getNumResults() == 1 && areScalars(op.getResultTypes()), &op,
-            "must give one f32, i64 or i1");
+    requireOf(op.getNumResults() == 1 && areScalars(op.getResultTypes()), &op,
+              "must give one f32, i64 or i1");
 }
 
 /// Each figure is bounded together with its turns, since reports add them up.
@@ -150,19 +154,19 @@ public:
   void checkBlock(Block &block, int64_t turns = 1, int64_t depth = 0) {
     for (Operation &op : block) {
       if (auto loop = dyn_cast<exec::LoopOp>(op)) {
-        require(depth < kLoopDepth && loop.getCount() <= kMostTurns / turns,
-                loop, "passes the limit of ", kLoopDepth, " loops or ",
-                kMostTurns, " turns");
+        requireOf(depth < kLoopDepth && loop.getCount() <= kMostTurns / turns,
+                  loop, "passes the limit of ", kLoopDepth, " loops or ",
+                  kMostTurns, " turns");
         checkBlock(*loop.getBody(), turns * loop.getCount(), depth + 1);
       } else if (auto launch = dyn_cast<exec::LaunchOp>(op)) {
         checkLaunch(launch, turns);
       } else if (auto buffer = dyn_cast<exec::BufferOp>(op)) {
         add(&op, bytes, buffer.getSize(), turns, 16 * limits::kBytes);
       } else if (auto stream = dyn_cast<exec::StreamOp>(op)) {
-        require(isStorable(stream.getType()), &op, "needs a storable type");
+        requireOf(isStorable(stream.getType()), &op, "needs a storable type");
       } else {
-        require(isa<exec::ViewOp, exec::InputOp, exec::OutputOp>(op), &op,
-                "cannot stand in a planned entry");
+        requireOf(isa<exec::ViewOp, exec::InputOp, exec::OutputOp>(op), &op,
+                  "cannot stand in a planned entry");
       }
     }
   }
@@ -170,30 +174,29 @@ public:
 private:
   static void add(Operation *op, int64_t &total, int64_t each, int64_t turns,
                   int64_t most) {
-    require(each >= 0 && each <= (most - total) / turns, op,
-            "has a size or a count that is negative or too large");
+    requireOf(each >= 0 && each <= (most - total) / turns, op,
+              "has a size or a count that is negative or too large");
     total += each * turns;
   }
 
   void checkLaunch(exec::LaunchOp launch, int64_t turns) {
     constexpr double kMostSeconds = 1e9;
     const double seconds = launch.getSeconds().convertToDouble();
-    require(seconds >= 0 && seconds <= kMostSeconds, launch,
-            "has seconds that are out of range");
+    requireOf(seconds >= 0 && seconds <= kMostSeconds, launch,
+              "has seconds that are out of range");
     const DictionaryAttr options = launch.getOptions();
     for (const NamedAttribute option : options) {
       const auto integer = dyn_cast<IntegerAttr>(option.getValue());
-      require(integer ? integer.getType().isSignlessInteger(64) ||
-                            integer.getType().isSignlessInteger(32)
-                      : isa<FloatAttr, UnitAttr, DenseI64ArrayAttr>(
-                            option.getValue()),
-              launch, "has an option '", option.getName().str(),
-              "' of a wrong type");
+      requireOf(integer ? integer.getType().isSignlessInteger(64) ||
+                              integer.getType().isSignlessInteger(32)
+                        : isa<FloatAttr, UnitAttr, DenseI64ArrayAttr>(
+                              option.getValue()),
+                launch, "has an option '", option.getName().str(),
+                "' of a wrong type");
     }
-    const auto each = options.getAs<IntegerAttr>("launches");
-    add(launch, launches, each ? each.getInt() : 1, turns, INT32_MAX);
-    if (const auto sent = options.getAs<IntegerAttr>("sent"))
-      add(launch, bytes, sent.getInt(), turns, 16 * limits::kBytes);
+    add(launch, launches, launch.getLaunches(), turns, INT32_MAX);
+    add(launch, bytes, launch.getSent().value_or(0), turns,
+        16 * limits::kBytes);
     if (!launch.getScalars().empty())
       checkScalars(launch.getScalars().front());
   }
@@ -204,8 +207,8 @@ private:
 
 void checkPlanned(ModuleOp module) {
   for (Operation &op : *module.getBody())
-    require(isa<VariableOp, AdapterOp, exec::PlaceOp, exec::EntryOp>(op), &op,
-            "cannot stand in a planned module");
+    requireOf(isa<VariableOp, AdapterOp, exec::PlaceOp, exec::EntryOp>(op), &op,
+              "cannot stand in a planned module");
   if (module.getOps<exec::EntryOp>().empty())
     fail("its plan has no entry");
   for (exec::EntryOp entry : module.getOps<exec::EntryOp>())
@@ -219,6 +222,7 @@ void checkModule(ModuleOp module) {
   checkLimits(module);
   if (failed(verify(module)))
     fail("it is not a valid module");
+  migrateModule(module);
   checkVariables(module);
   if (isPlanned(module))
     checkPlanned(module);

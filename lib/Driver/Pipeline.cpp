@@ -1,12 +1,13 @@
-#include "memopt/Driver/Pipeline.h"
+// The order of the passes. A verifier closes each phase.
 
-#include "memopt/Transforms/Passes.h"
+#include "memopt/Driver/Pipeline.h"
 
 using namespace mlir;
 
 namespace memopt {
+namespace {
 
-void addAdaptingPasses(OpPassManager &passes, const PlanOptions &options) {
+void addAdaptPhase(OpPassManager &passes, const PlanOptions &options) {
   const auto listOf = [](ArrayRef<std::string> texts) {
     return SmallVector<std::string>(texts);
   };
@@ -14,30 +15,47 @@ void addAdaptingPasses(OpPassManager &passes, const PlanOptions &options) {
   if (options.loraRank)
     frozen.emplace_back("*");
   passes.addPass(createSetTarget({options.target}));
+  // Before the adapters exist, so that no glob freezes them.
   passes.addPass(createSelectParameters({listOf(options.train), frozen}));
   if (!options.loss.empty())
     passes.addPass(createAttachLoss({options.loss}));
+  // Layers are told by the names and ops that the exporter gave them.
   passes.addPass(createFindLayers());
   if (const std::optional<int64_t> rank = options.loraRank)
     passes.addPass(createInsertLora(
         {*rank, options.loraAlpha.value_or(*rank), options.loraDropout,
          listOf(options.loraTargets), /*freeze=*/false}));
+  passes.addPass(createVerifyPhase({"adapt"}));
+}
+
+void addRaisePhase(OpPassManager &passes) {
+  // The patterns need to see along which axes a value is constant.
   passes.addPass(createSimplifyGraph());
   passes.addPass(createRaiseComposites());
   passes.addPass(createRaiseAttention());
+  // The layers' masks are now equal ops, which merge.
   passes.addPass(createSimplifyGraph());
+  // A slice moves through a raised norm, and not through its reductions.
   passes.addPass(createSkipUnreadRows());
   passes.addPass(createChooseLayouts());
+  passes.addPass(createVerifyPhase({"raise"}));
+}
+
+void startTrainPhase(OpPassManager &passes, const PlanOptions &options) {
   passes.addPass(createDeriveEntries({options.predictOnly}));
+  // Every later pass then sees an ordinary model with a smaller batch.
   passes.addPass(createSplitRanks({options.gpus}));
 }
 
-void addTrainingPasses(OpPassManager &passes, const PlanOptions &options,
-                       const PlanChoices &choices) {
+void finishTrainPhase(OpPassManager &passes, const PlanOptions &options,
+                      const PlanChoices &choices) {
+  // Padding goes in before differentiation, which then pads the gradient too.
   passes.addPass(
       createFlattenLogits({choices.logitRows, choices.microBatches}));
   passes.addPass(createCountHits());
+  // A gradient takes the types of its forward op.
   passes.addPass(createAssignPrecisions({options.precision}));
+  // Weights expand straight to the type of their products.
   if (options.quantize != "none")
     passes.addPass(createQuantizeWeights(
         {options.quantize, options.doubleQuant, choices.quantizationSaving}));
@@ -49,23 +67,75 @@ void addTrainingPasses(OpPassManager &passes, const PlanOptions &options,
     passes.addPass(createDifferentiateLoss());
     passes.addPass(createPruneGradients());
   }
+  passes.addPass(createVerifyPhase({"train"}));
+}
+
+void addSplitPhase(OpPassManager &passes, const PlanOptions &options,
+                   const PlanChoices &choices) {
+  // The outer loop comes first, and the others are built inside it.
   passes.addPass(createSplitBatch({choices.microBatches}));
   passes.addPass(createChunkLogits({choices.logitRows}));
   passes.addPass(createChunkLayers({choices.rowParts, choices.headParts}));
+  // After the loops, so that a gradient can be scattered in each micro-batch.
   const Sharding sharding = options.sharding.value_or(choices.sharding);
   passes.addPass(
       createShardState({kShardings[static_cast<size_t>(sharding)].str(),
                         options.optimizer == "adamw8bit", choices.offloads}));
+  // After sharding, so that ranks gather the codes and not the expanded weight.
   passes.addPass(createSinkDequantize());
+  // A rank updates the share of the gradient that it was left with.
   if (!options.predictOnly)
     passes.addPass(createAddOptimizer({options.optimizer, options.clip}));
+  passes.addPass(createVerifyPhase({"split"}));
+}
+
+void addFusePhase(OpPassManager &passes) {
+  // Not earlier: a whole composite keeps less for its gradient, and has axes.
   passes.addPass(createDecomposeComposites());
   passes.addPass(createDelayAssignments());
-  passes.addPass(createResolveLayouts());
+  // The copies that this adds are elementwise, and so fuse.
+  addLayoutPasses(passes);
   passes.addPass(createFuseRegions());
   passes.addPass(createBucketCollectives());
+  // An update can move up only to where its collective has landed.
   passes.addPass(createHoistUpdates());
+  // Last, since a merged kernel waits for the operands of all its parts.
   passes.addPass(createMergeSmallKernels());
+  passes.addPass(createVerifyPhase({"fuse"}));
+}
+
+} // namespace
+
+void addLayoutPasses(OpPassManager &passes) {
+  // What an op can read in place depends on its kernel.
+  passes.addPass(createChooseKernels());
+  passes.addPass(createInsertCopies());
+}
+
+void addAdaptingPasses(OpPassManager &passes, const PlanOptions &options) {
+  addAdaptPhase(passes, options);
+  addRaisePhase(passes);
+  startTrainPhase(passes, options);
+}
+
+void addTrainingPasses(OpPassManager &passes, const PlanOptions &options,
+                       const PlanChoices &choices) {
+  finishTrainPhase(passes, options, choices);
+  addSplitPhase(passes, options, choices);
+  addFusePhase(passes);
+}
+
+void addSchedulingPasses(OpPassManager &passes, int64_t offloadedBytes,
+                         const ScheduleKernelsOptions &limits) {
+  // The scheduler places these copies with its own.
+  if (offloadedBytes > 0)
+    passes.addPass(createOffloadVariables({offloadedBytes}));
+  passes.addPass(createScheduleKernels(limits));
+}
+
+void addPlacingPasses(OpPassManager &passes) {
+  passes.addPass(createShareBuffers());
+  passes.addPass(createVerifyPlan());
 }
 
 } // namespace memopt

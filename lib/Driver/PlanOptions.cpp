@@ -10,13 +10,6 @@ using namespace mlir;
 
 namespace memopt {
 
-std::optional<Sharding> findSharding(StringRef name) {
-  const auto *const found = llvm::find(kShardings, name);
-  if (found == kShardings.end())
-    return std::nullopt;
-  return static_cast<Sharding>(found - kShardings.begin());
-}
-
 std::string describeOptions(const PlanOptions &options) {
   std::string text =
       options.predictOnly ? "--predict" : "--optimizer=" + options.optimizer;

@@ -150,12 +150,8 @@ const PlanSearch::Way &PlanSearch::prepare(size_t index) {
   if (failed(verify(*way.fused)))
     throw PassFailed();
   way.unscheduled = measure(*way.fused);
-  way.fused->walk([&](Operation *op) {
-    if (auto loop = dyn_cast<graph::LoopOp>(op))
-      way.turns.push_back(loop.getCount());
-    else if (isa<graph::RecurrenceOp>(op))
-      way.turns.push_back(shapeOf(op->getOperand(0))[0]);
-  });
+  way.fused->walk(
+      [&](graph::Sequential op) { way.turns.push_back(op.countSteps()); });
   return way;
 }
 
@@ -197,9 +193,8 @@ OwningOpRef<ModuleOp> PlanSearch::schedule(const Candidate &candidate,
                                            int64_t limit, bool quick) const {
   OwningOpRef<ModuleOp> module = ways[candidate.way].fused.get().clone();
   runPasses(*module, [&](PassManager &passes) {
-    if (candidate.offloadedBytes > 0)
-      passes.addPass(createOffloadVariables({candidate.offloadedBytes}));
-    passes.addPass(createScheduleKernels({limit, hostBudget, quick}));
+    addSchedulingPasses(passes, candidate.offloadedBytes,
+                        {limit, hostBudget, quick});
   });
   return module;
 }
@@ -302,15 +297,13 @@ OwningOpRef<ModuleOp> PlanSearch::finish(const Candidate &candidate,
   OwningOpRef<ModuleOp> module = schedule(candidate, limit, /*quick=*/false);
   runPasses(*module, [](PassManager &passes) {
     passes.enableVerifier();
-    passes.addPass(createShareBuffers());
-    passes.addPass(createVerifyPlan());
+    addPlacingPasses(passes);
   });
   const auto record = [&](StringRef bytes, StringRef time,
                           const Footprint &footprint) {
     setInteger(*module, bytes, footprint.bytes);
     setInteger(*module, time, std::llround(1e9 * footprint.seconds));
   };
-  setInteger(*module, attributes::kVersion, kModuleVersion);
   setText(*module, attributes::kOptions, describeOptions(options));
   const Way &plain = prepare(ways[candidate.way].plain);
   setInteger(*module, attributes::kUnoptimized,

@@ -41,14 +41,12 @@ Amounts measurePeak(exec::EntryOp entry) {
 }
 
 bool hasDenseMask(exec::LaunchOp launch) {
-  if (launch.getKernel() !=
-          graph::AttentionOp::getOperationName().split('.').second ||
-      launch.getInputs().size() < 4 || rankOf(launch.getInputs()[3]) != 4)
+  const Value bias = launch.findInput("bias");
+  if (launch.getKernel() != "attention" || !bias || rankOf(bias) != 4)
     return false;
-  const auto type = cast<MemRefType>(launch.getInputs()[3].getType());
+  const auto type = cast<MemRefType>(bias.getType());
   const SmallVector<int64_t> strides = type.getStridesAndOffset().first;
-  return isa<FloatType>(type.getElementType()) && strides[2] != 0 &&
-         strides[3] != 0;
+  return strides[2] != 0 && strides[3] != 0;
 }
 
 void noteFrozenHead(ModuleOp planned, std::vector<std::string> &notes) {
@@ -76,15 +74,13 @@ void MemoryReport::countLaunches(exec::EntryOp train) {
     if (launch.getKernel() == StringRef(kAwait))
       return;
     const int64_t turns = exec::turnsOf(launch);
-    // A library's call may launch many kernels.
-    const auto each = launch.getOptions().getAs<IntegerAttr>("launches");
-    const int64_t count = turns * (each ? each.getInt() : 1);
+    const int64_t count = turns * launch.getLaunches();
     launches += count;
     recomputedLaunches += launch.getRecomputed() ? count : 0;
     const double seconds =
         static_cast<double>(turns) * launch.getSeconds().convertToDouble();
     stepSeconds += seconds;
-    if (const auto sent = launch.getOptions().getAs<IntegerAttr>("sent")) {
+    if (const auto sent = launch.getSentAttr()) {
       sentBytes += turns * sent.getInt();
       sendingSeconds += seconds;
     }

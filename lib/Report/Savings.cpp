@@ -90,13 +90,13 @@ struct Work {
   explicit Work(exec::EntryOp train) {
     train->walk([&](Operation *op) {
       if (auto loop = dyn_cast<exec::LoopOp>(op)) {
-        int64_t &most = turns[getText(loop, attributes::kOver)];
+        int64_t &most = turns[loop.getOver()];
         most = std::max(most, loop.getCount());
       }
       // The largest buffer of a loop over logits would be whole.
       auto buffer = dyn_cast<exec::BufferOp>(op);
       if (auto loop = dyn_cast<exec::LoopOp>(op->getParentOp());
-          buffer && loop && getText(loop, attributes::kOver) == "logits" &&
+          buffer && loop && loop.getOver() == graph::LoopKind::Logits &&
           buffer.getCategory() == exec::categories::kActivations)
         wholeLogits =
             std::max(wholeLogits, exec::turnsOf(buffer) * buffer.getSize());
@@ -112,16 +112,17 @@ struct Work {
 
   std::string describeChunks() const {
     std::vector<std::string> parts;
-    for (const auto &[over, noun] : {std::pair("batch", " micro-batches"),
-                                     std::pair("rows", " chunks of each MLP"),
-                                     std::pair("heads", " groups of heads"),
-                                     std::pair("logits", " chunks of logits")})
+    using enum graph::LoopKind;
+    for (const auto &[over, noun] : {std::pair(Batch, " micro-batches"),
+                                     std::pair(Rows, " chunks of each MLP"),
+                                     std::pair(Heads, " groups of heads"),
+                                     std::pair(Logits, " chunks of logits")})
       if (const auto found = turns.find(over); found != turns.end())
         parts.push_back(concat(found->second, noun));
     return llvm::join(parts, ", ");
   }
 
-  std::map<StringRef, int64_t> turns;
+  std::map<std::optional<graph::LoopKind>, int64_t> turns;
   int64_t wholeLogits = 0;
   double computing = 0;
   double recomputing = 0;
@@ -139,8 +140,9 @@ void addLosslessSavings(ModuleOp planned, int64_t runningBytes,
   const auto seconds = [&](StringRef name) {
     return 1e-9 * static_cast<double>(getInteger(planned, name));
   };
-  const int64_t logitTurns =
-      work.turns.contains("logits") ? work.turns.at("logits") : 1;
+  const int64_t logitTurns = work.turns.contains(graph::LoopKind::Logits)
+                                 ? work.turns.at(graph::LoopKind::Logits)
+                                 : 1;
   const int64_t scheduled =
       std::max<int64_t>(bytes(attributes::kChunked) - runningBytes, 0);
   const int64_t offloaded = std::min(bytes(attributes::kHost), scheduled);

@@ -175,9 +175,9 @@ LoopOp LoopBuilder::finish(Operation *after) {
   eraseDeadOps(*body);
   b.setInsertionPointAfter(after);
   auto loop = b.make<LoopOp>(types, captures.getArrayRef(), chunking.parts,
-                             std::ssize(sums));
+                             std::ssize(sums),
+                             LoopKindAttr::get(b.getContext(), chunking.over));
   loop.getContents().push_back(body.release());
-  setText(loop, attributes::kOver, chunking.over);
   for (auto [result, output] :
        llvm::zip(llvm::concat<Result>(sums, stacks), loop.getOutputs())) {
     if (result.axis == kWhole) {

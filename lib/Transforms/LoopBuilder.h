@@ -39,8 +39,7 @@ struct Chunking {
   bool roundsWeights = false;
   /// Whether a sum goes back to its op's type, which takes less room than f32.
   bool roundsSums = false;
-  /// What the report calls the parts.
-  llvm::StringRef over;
+  graph::LoopKind over = graph::LoopKind::Batch;
 };
 
 /// Builds one loop, which computes the members that its results need.

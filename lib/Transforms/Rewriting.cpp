@@ -49,8 +49,8 @@ void rewriteEach(ModuleOp module,
 }
 
 bool isBatchLoop(Operation *op) {
-  return isa_and_nonnull<LoopOp>(op) &&
-         getText(op, attributes::kOver) == "batch";
+  auto loop = dyn_cast_or_null<graph::LoopOp>(op);
+  return loop && loop.getOver() == graph::LoopKind::Batch;
 }
 
 void mergeEqualOps(ModuleOp module) {

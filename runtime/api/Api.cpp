@@ -55,6 +55,24 @@ Struct withDefaults(const Struct *given) {
   return complete;
 }
 
+memopt::HostTensor readTensor(const memopt_tensor *given) {
+  using namespace memopt;
+  const memopt_tensor tensor = withDefaults(given);
+  require(tensor.name && tensor.dtype && tensor.rank >= 0 &&
+              (tensor.shape || tensor.rank == 0),
+          "a tensor needs a name, a type and a shape");
+  const std::optional<DType> dtype = parseDType(tensor.dtype);
+  if (!dtype)
+    fail("'", tensor.name, "' has the unknown type ", tensor.dtype);
+  const std::span shape(tensor.shape, tensor.rank);
+  const int64_t bytes = checkedProduct(countElements(shape), sizeOf(*dtype));
+  require(tensor.data || bytes == 0, "'", tensor.name, "' has no data");
+  return {tensor.name,
+          *dtype,
+          {shape.begin(), shape.end()},
+          std::span(static_cast<std::byte *>(tensor.data), bytes)};
+}
+
 memopt::WeightOptions findWeights(const char *program,
                                   const memopt_options &options) {
   return {options.weights ? options.weights : "",
@@ -64,14 +82,17 @@ memopt::WeightOptions findWeights(const char *program,
 
 } // namespace
 
+const char *const memopt_checkpoint_file = "checkpoint.safetensors";
+const char *const memopt_metrics_file = "metrics.jsonl";
+
 const char *memopt_last_error() { return lastError.c_str(); }
 
 memopt_status memopt_get_job(const char *program, memopt_job *job) {
-  return guard({program, job}, [&] {
+  return guard({job}, [&] {
     const auto placement = memopt::Placement::find();
     copyShared(memopt_job{sizeof(memopt_job),
-                          memopt::loadProgram(program).ranks, placement.ranks,
-                          placement.rank},
+                          program ? memopt::loadProgram(program).ranks : 0,
+                          placement.ranks, placement.rank},
                *job);
   });
 }
@@ -105,6 +126,18 @@ memopt_status memopt_dataset_open(const char *path, memopt_dataset **dataset) {
                [&] { *dataset = new memopt_dataset{memopt::Dataset(path)}; });
 }
 
+memopt_status memopt_dataset_wrap(const memopt_tensor *tensors, int64_t count,
+                                  memopt_dataset **dataset) {
+  return guard({tensors, static_cast<void *>(dataset)}, [&] {
+    std::vector<memopt::HostTensor> all;
+    // The caller's struct may be of another size than ours.
+    for (const auto *next = reinterpret_cast<const char *>(tensors);
+         std::ssize(all) < count; next += tensors->size)
+      all.push_back(readTensor(reinterpret_cast<const memopt_tensor *>(next)));
+    *dataset = new memopt_dataset{memopt::Dataset(all)};
+  });
+}
+
 void memopt_dataset_close(memopt_dataset *dataset) { delete dataset; }
 
 int64_t memopt_dataset_rows(const memopt_dataset *dataset) {
@@ -125,6 +158,32 @@ memopt_status memopt_train_step(memopt_session *session,
     copyShared(session->session.trainStep(dataset->dataset, withDefaults(step)),
                *result);
   });
+}
+
+memopt_status memopt_train_batch(memopt_session *session, memopt_dataset *batch,
+                                 const memopt_step *step,
+                                 memopt_result *result) {
+  return guard({session, batch, step, result}, [&] {
+    const memopt_step own = withDefaults(step);
+    copyShared(
+        session->session.trainBatch(
+            batch->dataset, own.next ? &own.next->dataset : nullptr, own),
+        *result);
+  });
+}
+
+memopt_status memopt_shuffle_rows(uint64_t seed, int64_t epoch, int64_t count,
+                                  int64_t *order) {
+  return guard({order}, [&] {
+    memopt::shuffleRows(seed, epoch,
+                        std::span(order, std::max<int64_t>(count, 0)));
+  });
+}
+
+memopt_status memopt_set_hyperparameter(memopt_session *session,
+                                        const char *name, double value) {
+  return guard({session, name},
+               [&] { session->session.setHyperparameter(name, value); });
 }
 
 memopt_status memopt_get_profile(memopt_session *session,
@@ -183,5 +242,46 @@ memopt_status memopt_probe(const char **profile) {
     thread_local std::string text;
     text = memopt::probeGpu();
     *profile = text.c_str();
+  });
+}
+
+memopt_status memopt_describe(memopt_session *session, const char **json) {
+  return guard({session, static_cast<void *>(json)}, [&] {
+    session->text = session->session.describe();
+    *json = session->text.c_str();
+  });
+}
+
+memopt_status memopt_bind(memopt_session *session, const char *entry,
+                          const memopt_tensor *input) {
+  return guard({session, entry, input}, [&] {
+    memopt::Executor &executor = session->session.executor();
+    executor.bind(executor.getEntry(entry), readTensor(input));
+  });
+}
+
+memopt_status memopt_run(memopt_session *session, const char *entry) {
+  return guard({session, entry}, [&] { session->session.runEntry(entry); });
+}
+
+memopt_status memopt_read_output(memopt_session *session, const char *entry,
+                                 const memopt_tensor *output) {
+  return guard({session, entry, output}, [&] {
+    memopt::Executor &executor = session->session.executor();
+    executor.readOutput(executor.getEntry(entry), readTensor(output));
+  });
+}
+
+memopt_status memopt_read_variable(memopt_session *session,
+                                   const memopt_tensor *variable) {
+  return guard({session, variable}, [&] {
+    session->session.executor().readVariable(readTensor(variable));
+  });
+}
+
+memopt_status memopt_write_variable(memopt_session *session,
+                                    const memopt_tensor *variable) {
+  return guard({session, variable}, [&] {
+    session->session.executor().writeVariable(readTensor(variable));
   });
 }

@@ -7,60 +7,23 @@
 #include <sys/mman.h>
 
 namespace memopt {
+
+#define MEMOPT_FAMILY(name)                                                    \
+  namespace cpu::name {                                                        \
+  void run(const Call &call);                                                  \
+  }
+#include "Families.inc"
+
 namespace {
 
 using Kernel = void (*)(const cpu::Call &);
 
-/// Here a copy ends at once.
-void runCopy(const cpu::Call &call) {
-  std::memcpy(call.outputs[0].data, call.inputs[0].data,
-              bytesOf(*call.inputs[0].view));
-}
-
-/// A collective does too.
-void runCollective(const cpu::Call &call) {
-  for (size_t index = 0; index < call.inputs.size(); ++index) {
-    const cpu::Tensor &input = call.inputs[index];
-    const cpu::Tensor &output = call.outputs[index];
-    const std::span from(input.data, bytesOf(*input.view));
-    const std::span to(output.data, bytesOf(*output.view));
-    if (call.launch.kernel == kAllGather)
-      call.peers.allGather(from, to);
-    else
-      call.peers.sum(from, to, input.view->dtype);
-  }
-}
-
-Kernel findKernel(const std::string &name) {
-  static const std::map<std::string, Kernel> kernels = {
-      {"all_gather", runCollective},
-      {"all_reduce", runCollective},
-      {"attention", cpu::runAttention},
-      {"attention_grad", cpu::runAttention},
-      {"await", [](const cpu::Call &) {}},
-      {"concat", cpu::runConcat},
-      {"convolution", cpu::runConvolution},
-      {"cumsum", cpu::runCumulativeSum},
-      {"dequantize", cpu::runDequantize},
-      {"fetch", runCopy},
-      {"filter_grad", cpu::runConvolution},
-      {"fused", cpu::runFused},
-      {"gather", cpu::runGather},
-      {"matmul", cpu::runMatmul},
-      {"pool", cpu::runPool},
-      {"pool_grad", cpu::runPool},
-      {"recurrence", cpu::runRecurrence},
-      {"recurrence_grad", cpu::runRecurrence},
-      {"reduce_scatter", runCollective},
-      {"scatter_add", cpu::runScatterAdd},
-      {"spill", runCopy},
-      {"squared_norm", cpu::runSquaredNorm},
-      {"transposed_convolution", cpu::runConvolution},
+Kernel findKernel(const Launch &launch) {
+  static const std::map<std::string_view, Kernel> families = {
+#define MEMOPT_FAMILY(name) {#name, cpu::name::run},
+#include "Families.inc"
   };
-  const auto found = kernels.find(name);
-  if (found == kernels.end())
-    fail("the program needs the kernel '", name, "', which this memopt lacks");
-  return found->second;
+  return families.at(kernels::contractOf(launch.kernel).family);
 }
 
 class CpuBackend final : public Backend {
@@ -69,10 +32,6 @@ public:
       : Backend(peers), arenaBytes(std::max<int64_t>(program.arena_bytes, 1)),
         hostStart(checkedSum(arenaBytes, kAlignment) / kAlignment * kAlignment),
         size(checkedSum(hostStart, program.host_bytes)) {
-    for (const auto &entry : program.entries)
-      for (const Launch *launch : launchesOf(*entry))
-        if (launch->kernel != kEmit)
-          findKernel(launch->kernel);
     void *memory = mmap(nullptr, size, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED)
@@ -135,7 +94,7 @@ public:
                            shiftOf(*view, step.turn, peers().rank())});
       return tensors;
     };
-    findKernel(launch.kernel)(
+    findKernel(launch)(
         {launch, bind(launch.inputs), bind(launch.outputs), threads, peers()});
   }
 

@@ -70,7 +70,7 @@ public:
     timed.clear();
     training.clear();
     std::erase_if(libraries, [](const auto &library) {
-      return library.first == createCopyKernels;
+      return library.second->waitsForPeers();
     });
   }
 
@@ -142,32 +142,21 @@ private:
 
   KernelProvider &providerOf(const Launch &launch) {
     using Factory = std::unique_ptr<KernelProvider> (*)(Device &);
-    static const std::map<std::string, Factory> factories = {
-        {"all_gather", createCopyKernels},
-        {"all_reduce", createCopyKernels},
-        {"attention", createAttentionKernels},
-        {"attention_grad", createAttentionKernels},
-        {"await", createCopyKernels},
-        {"convolution", createCudnnKernels},
-        {"fetch", createCopyKernels},
-        {"filter_grad", createCudnnKernels},
-        {"matmul", createMatmulKernels},
-        {"recurrence", createCudnnKernels},
-        {"recurrence_grad", createCudnnKernels},
-        {"reduce_scatter", createCopyKernels},
-        {"spill", createCopyKernels},
-        {"transposed_convolution", createCudnnKernels},
+    static const std::map<std::string_view, Factory> factories = {
+#define MEMOPT_FAMILY(name) {#name, name::createProvider},
+#include "LibraryFamilies.inc"
     };
     if (!launch.dispatches.empty())
       return *generated;
-    const auto found = factories.find(launch.kernel);
-    if (found == factories.end())
-      fail("the program needs the kernel '", launch.kernel,
-           "', which this memopt lacks");
-    for (const auto &[factory, provider] : libraries)
-      if (factory == found->second)
+    const std::string_view family =
+        memopt::kernels::contractOf(launch.kernel).family;
+    for (const auto &[name, provider] : libraries)
+      if (name == family)
         return *provider;
-    return *libraries.emplace_back(found->second, found->second(device)).second;
+    require(factories.contains(family),
+            "the program is corrupt: it has no GPU code for '", launch.kernel,
+            "'");
+    return *libraries.emplace_back(family, factories.at(family)(device)).second;
   }
 
   /// The arena holds nothing yet, so these runs spoil nothing.
@@ -266,8 +255,7 @@ private:
       add(*output, true);
     if (launch.workspace && provider.usesWorkspace(launch))
       add(*launch.workspace, true);
-    if (const auto state = std::bit_cast<uintptr_t>(&provider);
-        !provider.isReentrant())
+    if (const auto state = std::bit_cast<uintptr_t>(provider.sharedState()))
       accesses.push_back({state, state + 1, true});
     return accesses;
   }
@@ -285,8 +273,7 @@ private:
   bool separateBuffers;
   Device device;
   std::unique_ptr<KernelProvider> generated;
-  std::vector<std::pair<std::unique_ptr<KernelProvider> (*)(Device &),
-                        std::unique_ptr<KernelProvider>>>
+  std::vector<std::pair<std::string_view, std::unique_ptr<KernelProvider>>>
       libraries;
   std::map<const Launch *, Kernel> kernels;
   std::map<const Entry *, Recording> training;

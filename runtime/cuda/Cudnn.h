@@ -6,6 +6,7 @@
 #include "cuda/Kernel.h"
 
 #include <cudnn.h>
+#include <map>
 
 #define MEMOPT_CUDNN(function, ...)                                            \
   checkCudnn(MEMOPT_FUNCTION(Cudnn, function)(__VA_ARGS__), #function)
@@ -17,17 +18,38 @@ void checkCudnn(cudnnStatus_t status, const char *call);
 cudnnHandle_t createCudnnHandle(CUstream stream, Cleanups &cleanups);
 cudnnDataType_t toCudnnDataType(DType type);
 
-/// The descriptors for launches of one signature.
-class CudnnPlan {
-public:
-  virtual ~CudnnPlan() = default;
-  virtual void run(std::span<Address> addresses, CUstream stream) = 0;
+/// Each handle takes device memory, so families share one.
+struct SharedCudnn {
+  explicit SharedCudnn(Device &device)
+      : handle(createCudnnHandle(device.stream(), cleanups)) {}
+
+  Cleanups cleanups;
+  cudnnHandle_t handle;
 };
 
-std::unique_ptr<CudnnPlan> planConvolution(cudnnHandle_t handle,
-                                           const Launch &launch);
-std::unique_ptr<CudnnPlan> planRecurrence(cudnnHandle_t handle,
-                                          const Launch &launch);
+/// A `Plan` holds the descriptors for launches of one signature.
+template <typename Plan>
+class CudnnKernels final : public KernelProvider {
+public:
+  explicit CudnnKernels(Device &device)
+      : stream(device.stream()), handle(device.share<SharedCudnn>().handle) {}
+
+  Kernel prepare(const Launch &launch) override {
+    Plan &plan =
+        plans.try_emplace(signatureOf(launch), handle, launch).first->second;
+    return [this, &plan](std::span<Address> addresses) {
+      plan.run(addresses, stream);
+    };
+  }
+
+  bool needsRehearsal() const override { return true; }
+  const void *sharedState() const override { return handle; }
+
+private:
+  CUstream stream;
+  cudnnHandle_t handle;
+  std::map<std::string, Plan> plans;
+};
 
 } // namespace memopt::cuda
 

@@ -6,6 +6,8 @@
 #include "executor/Backend.h"
 
 #include <functional>
+#include <map>
+#include <typeindex>
 
 struct nvmlDevice_st; // NOLINT(readability-identifier-naming): NVML's name
 
@@ -60,6 +62,15 @@ public:
   /// Called while a rank waits for its GPU, to fail if that will never end.
   std::function<void()> checkLink = [] {};
 
+  /// The device's one `State`, which is made when it is first asked for.
+  template <typename State>
+  State &share() {
+    std::shared_ptr<void> &state = states[typeid(State)];
+    if (!state)
+      state = std::make_shared<State>(*this);
+    return *static_cast<State *>(state.get());
+  }
+
   /// The memory lives as long as the device.
   Address allocate(int64_t size);
   /// Kernels can read pinned memory at the same address. There is one such
@@ -85,6 +96,7 @@ private:
   bool shared = false;
   Gpu description;
   Cleanups cleanups;
+  std::map<std::type_index, std::shared_ptr<void>> states;
   CUcontext context = nullptr;
   CUstream queue = nullptr;
   nvmlDevice_st *monitor = nullptr;

@@ -64,7 +64,7 @@ public:
     };
   }
 
-  bool isReentrant() const override { return true; }
+  const void *sharedState() const override { return nullptr; }
 
 private:
   Device &device;

@@ -14,11 +14,13 @@ uint32_t alignmentOf(const View &view) {
 std::string signatureOf(const Launch &launch) {
   std::string text = launch.kernel;
   for (const View *view : viewsOf(launch))
-    text += concat(" ", nameOf(view->dtype), describeShape(view->shape),
-                   describeShape(view->strides), alignmentOf(*view));
+    text += concat(" ", view->operand, ":", nameOf(view->dtype),
+                   describeShape(view->shape), describeShape(view->strides),
+                   alignmentOf(*view));
   for (const auto &attribute : launch.attributes)
     text += concat(" ", attribute->name, "=", attribute->integer, ",",
-                   std::hexfloat, attribute->real);
+                   describeShape(attribute->integers), std::hexfloat,
+                   attribute->real);
   return text;
 }
 

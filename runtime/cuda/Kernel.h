@@ -2,6 +2,7 @@
 #define MEMOPT_CUDA_KERNEL_H
 
 #include "cuda/Device.h"
+#include "kernels/Contract.h"
 
 namespace memopt::cuda {
 
@@ -18,19 +19,25 @@ public:
   /// Whether a kernel sets itself up in its first run, which therefore must not
   /// be captured. Such a kernel can run on any bytes.
   virtual bool needsRehearsal() const { return false; }
-  /// Whether two of its kernels may run at once.
-  virtual bool isReentrant() const { return false; }
+  /// Kernels that give the same address here may not run at once; null if any
+  /// may.
+  virtual const void *sharedState() const { return this; }
+  /// Whether a kernel can wait for a rank that is gone.
+  virtual bool waitsForPeers() const { return false; }
   /// Whether a prepared launch touches the workspace that was planned for it.
   virtual bool usesWorkspace(const Launch & /*launch*/) const { return true; }
 };
 
 std::unique_ptr<KernelProvider> createGeneratedKernels(Device &device,
                                                        const Program &program);
-std::unique_ptr<KernelProvider> createMatmulKernels(Device &device);
-std::unique_ptr<KernelProvider> createAttentionKernels(Device &device);
-/// Convolutions and recurrences.
-std::unique_ptr<KernelProvider> createCudnnKernels(Device &device);
-std::unique_ptr<KernelProvider> createCopyKernels(Device &device);
+
+// A family with a Library.cpp has a provider for the launches that have no
+// generated code.
+#define MEMOPT_FAMILY(name)                                                    \
+  namespace name {                                                             \
+  std::unique_ptr<KernelProvider> createProvider(Device &device);              \
+  }
+#include "LibraryFamilies.inc"
 
 inline int64_t workspaceBytesOf(const Launch &launch) {
   return launch.workspace ? bytesOf(*launch.workspace) : 0;

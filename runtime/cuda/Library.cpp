@@ -32,16 +32,23 @@ std::string fileOf(Library library) {
   return "libcudnn.so.9";
 }
 
-/// The loader's own search comes first, then toolkits, then the folders that
-/// this build took its headers from.
+/// The folders that the user names come first, then the loader's own search,
+/// toolkits, and the folders that this build took its headers from.
 std::vector<std::string> searchPrefixes() {
-  std::vector<std::string> prefixes = {""};
+  std::vector<std::string> prefixes;
+  const auto addFolders = [&](const char *list) {
+    std::istringstream folders(list);
+    for (std::string folder; std::getline(folders, folder, ':');)
+      prefixes.push_back(folder + "/");
+  };
+  // Unlike LD_LIBRARY_PATH, a process that is running can still set this.
+  if (const char *list = std::getenv("MEMOPT_CUDA_LIBRARIES"))
+    addFolders(list);
+  prefixes.emplace_back();
   if (const char *home = std::getenv("CUDA_HOME"))
     prefixes.push_back(concat(home, "/lib64/"));
   prefixes.emplace_back("/usr/local/cuda/lib64/");
-  std::istringstream folders(MEMOPT_CUDA_LIBRARY_DIRS);
-  for (std::string folder; std::getline(folders, folder, ':');)
-    prefixes.push_back(folder + "/");
+  addFolders(MEMOPT_CUDA_LIBRARY_DIRS);
   return prefixes;
 }
 

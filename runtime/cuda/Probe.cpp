@@ -29,27 +29,34 @@ std::unique_ptr<View> makeView(DType dtype, const Shape &shape) {
       View{.dtype = dtype, .shape = shape, .strides = strides});
 }
 
-Launch makeProduct(DType dtype, int64_t size) {
+/// With the first operands of a kernel's contract, a scale of 1, and other
+/// attributes of 0.
+Launch makeLaunch(std::string_view kernel, DType dtype, const Shape &shape,
+                  size_t inputs) {
+  const kernels::Contract &contract = kernels::contractOf(kernel);
   Launch launch;
-  launch.kernel = "matmul";
-  for (auto *views : {&launch.inputs, &launch.inputs, &launch.outputs})
-    views->push_back(makeView(dtype, {size, size}));
+  launch.kernel = std::string(kernel);
+  for (const kernels::Operand &input : std::span(contract.inputs).first(inputs))
+    launch.inputs.emplace_back(makeView(dtype, shape))->operand = input.name;
+  for (const kernels::Operand &output : contract.outputs)
+    launch.outputs.emplace_back(makeView(dtype, shape))->operand = output.name;
+  for (const auto &[name, kind] : contract.attributes)
+    launch.attributes.emplace_back(
+        new format::AttributeT{.name = std::string(name),
+                               .real = name == "scale" ? 1.0 : 0.0,
+                               .kind = kind});
   launch.workspace = makeView(DType::U8, {kSliceBytes});
   return launch;
 }
 
+Launch makeProduct(DType dtype, int64_t size) {
+  return makeLaunch("matmul", dtype, {size, size}, 2);
+}
+
 Launch makeAttentionGradient() {
-  const Shape tensor = {2, 512, 8, 64};
-  Launch launch;
-  launch.kernel = "attention_grad";
-  for (int input = 0; input < 6; ++input)
-    launch.inputs.push_back(input == 4 ? makeView(DType::F32, {2, 8, 512})
-                                       : makeView(DType::BF16, tensor));
-  for (int output = 0; output < 3; ++output)
-    launch.outputs.push_back(makeView(DType::BF16, tensor));
-  launch.workspace = makeView(DType::U8, {kSliceBytes});
-  launch.attributes.emplace_back(
-      new format::AttributeT{.name = "scale", .real = 1});
+  Launch launch = makeLaunch("attention_grad", DType::BF16, {2, 512, 8, 64}, 6);
+  launch.inputs[findOperand(launch.inputs, "log_sum_exp")] =
+      makeView(DType::F32, {2, 8, 512});
   return launch;
 }
 
@@ -65,7 +72,7 @@ double sustain(double rate) { return shorten(0.88 * rate); }
 class Probe {
 public:
   Probe()
-      : products(createMatmulKernels(device)),
+      : products(matmul::createProvider(device)),
         memory(device.allocate(kSlices * kSliceBytes)) {
     // A card multiplies zeros faster than data, since it then draws less power.
     std::vector<uint16_t> noise(kSliceBytes / 2);
@@ -85,7 +92,7 @@ public:
     const double singleFlops = measureFlops(DType::F32, 2048);
     const double hostBandwidth = measureLink();
     const auto attention =
-        isAmpereOrLater ? createAttentionKernels(device) : nullptr;
+        isAmpereOrLater ? attention::createProvider(device) : nullptr;
     if (attention)
       time(*attention, makeAttentionGradient(), 1);
     const int64_t runtimeBytes =

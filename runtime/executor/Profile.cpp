@@ -1,7 +1,7 @@
 #include "executor/Profile.h"
 
 #include "base/Error.h"
-#include "kernels/Work.h"
+#include "kernels/Contract.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -78,12 +78,12 @@ std::string Profile::describe(const Program &program) const {
       if (found == runs.end())
         continue;
       const double count = found->second.count / static_cast<double>(steps);
-      const Work work(*launch);
+      const kernels::Work work = kernels::workOf(*launch);
       const Json figures = {
           {"launches", count},
           {"seconds", found->second.seconds / static_cast<double>(steps)},
           {"floor_seconds", count * work.floorSeconds(program)},
-          {"bytes", count * work.bytes},
+          {"bytes", count * (work.readBytes + work.writtenBytes)},
           {"flops", count * work.flops}};
       whole.add({{"target", program.target}, {"steps", steps}}, figures);
       kinds.add({{"kernel", launch->kernel}}, figures);

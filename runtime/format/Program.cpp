@@ -3,6 +3,7 @@
 #include "base/Checksum.h"
 #include "base/Error.h"
 #include "base/Files.h"
+#include "format/Migrate.h"
 #include "format/Verify.h"
 
 #include <algorithm>
@@ -23,14 +24,6 @@ void addSteps(const Instructions &instructions, int64_t turn, bool unrolls,
          ++inner)
       addSteps(loop->instructions, inner, unrolls, steps);
   }
-}
-
-const format::AttributeT *findAttribute(const Launch &launch,
-                                        std::string_view name) {
-  for (const auto &attribute : launch.attributes)
-    if (attribute->name == name)
-      return attribute.get();
-  return nullptr;
 }
 
 } // namespace
@@ -65,6 +58,7 @@ Program parseProgram(std::string_view bytes, const std::string &name) {
   Program program;
   stored->UnPackTo(&program);
   try {
+    migrateProgram(program);
     verifyProgram(program);
   } catch (const Error &error) {
     fail(name, " is corrupt: ", error.what());
@@ -125,6 +119,17 @@ const Variable *findVariable(const Program &program, std::string_view name) {
   return nullptr;
 }
 
+std::vector<bool> findWrittenVariables(const Program &program) {
+  std::vector<bool> written(program.variables.size());
+  for (const auto &entry : program.entries)
+    for (const Launch *launch : launchesOf(*entry))
+      for (const auto &output : launch->outputs)
+        if (const int32_t index = entry->buffers.at(output->buffer)->variable;
+            index >= 0)
+          written[index] = true;
+  return written;
+}
+
 bool hasAdapters(const Program &program) {
   return program.model && !program.model->adapters.empty();
 }
@@ -183,16 +188,6 @@ std::vector<const View *> viewsOf(const Launch &launch) {
   if (launch.workspace)
     views.push_back(launch.workspace.get());
   return views;
-}
-
-int64_t integerAttribute(const Launch &launch, std::string_view name) {
-  const auto *attribute = findAttribute(launch, name);
-  return attribute ? attribute->integer : 0;
-}
-
-double realAttribute(const Launch &launch, std::string_view name) {
-  const auto *attribute = findAttribute(launch, name);
-  return attribute ? attribute->real : 0;
 }
 
 } // namespace memopt

@@ -19,9 +19,10 @@ using LowRank = format::LowRankT;
 using Port = format::PortT;
 using Variable = format::VariableT;
 using View = format::ViewT;
+using format::AttributeKind;
 using format::Role;
 
-constexpr uint32_t kProgramVersion = 1;
+constexpr uint32_t kProgramVersion = 2;
 
 /// Every buffer starts at a multiple of this, which cuBLASLt assumes.
 constexpr int64_t kAlignment = 256;
@@ -95,6 +96,16 @@ namespace control {
 constexpr std::string_view kRandomKey = "control/random_key";
 constexpr std::string_view kLearningRate = "control/learning_rate";
 constexpr std::string_view kWeightDecay = "control/weight_decay";
+// Written when they change. One minus a beta keeps its digits in f32.
+constexpr std::string_view kOneMinusBeta1 = "control/one_minus_beta1";
+constexpr std::string_view kOneMinusBeta2 = "control/one_minus_beta2";
+constexpr std::string_view kEpsilon = "control/epsilon";
+constexpr std::string_view kClipNorm = "control/clip_norm";
+// Their first values, which are those of the Hugging Face Trainer.
+constexpr double kUsualBeta1 = 0.9;
+constexpr double kUsualBeta2 = 0.999;
+constexpr double kUsualEpsilon = 1e-8;
+constexpr double kUsualClipNorm = 1;
 // Written by the program.
 constexpr std::string_view kLabelCount = "control/label_count";
 constexpr std::string_view kGradientNorm = "control/gradient_norm";
@@ -121,6 +132,8 @@ bool isParameter(const Variable &variable);
 /// A variable's name, then its aliases.
 std::vector<std::string> namesOf(const Variable &variable);
 const Variable *findVariable(const Program &program, std::string_view name);
+/// For each variable, whether a launch writes it.
+std::vector<bool> findWrittenVariables(const Program &program);
 bool hasAdapters(const Program &program);
 /// The adapter that a variable is a factor of, or null.
 const LowRank *findLowRank(const Program &program, const Variable &variable);
@@ -152,10 +165,6 @@ inline int64_t shiftOf(const View &view, int64_t turn, int64_t rank) {
 
 /// The inputs, the outputs and the workspace, in that order.
 std::vector<const View *> viewsOf(const Launch &launch);
-
-/// An attribute that is absent is zero.
-int64_t integerAttribute(const Launch &launch, std::string_view name);
-double realAttribute(const Launch &launch, std::string_view name);
 
 } // namespace memopt
 

@@ -1,7 +1,6 @@
 #include "format/Quantization.h"
 
 #include "base/Error.h"
-#include "kernels/Contract.h"
 
 #include <algorithm>
 #include <cmath>
@@ -52,19 +51,6 @@ float scaleOf(const QuantizedLayout &layout, const std::byte *stored,
   return deviation + floatAt(stored + layout.meanScale, 0);
 }
 
-QuantizedLayout layoutOfLaunch(const Launch &launch) {
-  requireForm(launch, launch.inputs.size() == 1 && launch.outputs.size() == 1 &&
-                          launch.outputs[0]->shape.size() == 2);
-  const std::vector<int64_t> &shape = launch.outputs[0]->shape;
-  const QuantizedLayout layout(
-      static_cast<Encoding>(integerAttribute(launch, "encoding")), shape[0],
-      shape[1]);
-  const View &stored = *launch.inputs[0];
-  requireForm(launch, isDense(stored) && stored.offset == 0 &&
-                          stored.step == 0 && bytesOf(stored) == layout.bytes);
-  return layout;
-}
-
 } // namespace
 
 const std::array<float, 256> &getScaleBook() {
@@ -95,9 +81,6 @@ QuantizedLayout::QuantizedLayout(Encoding encoding, int64_t rows,
 
 QuantizedLayout::QuantizedLayout(const Variable &variable)
     : QuantizedLayout(variable.encoding, variable.rows, variable.columns) {}
-
-QuantizedLayout::QuantizedLayout(const Launch &launch)
-    : QuantizedLayout(layoutOfLaunch(launch)) {}
 
 void dequantize(const QuantizedLayout &layout, const std::byte *stored,
                 int64_t first, std::span<float> weights) {

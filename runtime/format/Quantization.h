@@ -46,8 +46,6 @@ constexpr float kInt8Step = 1.0F / 127;
 struct QuantizedLayout {
   QuantizedLayout(Encoding encoding, int64_t rows, int64_t columns);
   explicit QuantizedLayout(const Variable &variable);
-  /// That of the operand of a `dequantize` launch.
-  explicit QuantizedLayout(const Launch &launch);
 
   Encoding encoding;
   int64_t count;

@@ -2,6 +2,7 @@
 
 #include "base/Error.h"
 #include "format/Quantization.h"
+#include "kernels/Contract.h"
 
 #include <flatbuffers/util.h>
 
@@ -10,11 +11,6 @@
 
 namespace memopt {
 namespace {
-
-void require(bool holds, std::string_view rule) {
-  if (!holds)
-    fail(rule);
-}
 
 /// A name that a safetensors header cannot hold would fail only when the
 /// results are saved.
@@ -104,16 +100,15 @@ void verifyStored(const View &view, const Entry &entry, int64_t turns) {
 
 void verifyEmit(const Launch &launch, const Entry &entry) {
   const int64_t port = integerAttribute(launch, "port");
-  require(launch.inputs.size() == 1 && isDense(*launch.inputs[0]) &&
-              port >= 0 && port < std::ssize(entry.outputs) &&
+  require(isDense(*launch.inputs[0]) && port >= 0 &&
+              port < std::ssize(entry.outputs) &&
               entry.outputs[port]->streamed &&
               entry.outputs[port]->view->dtype == launch.inputs[0]->dtype,
           "a part does not belong to a streamed output");
 }
 
 void verifyCopy(const Launch &launch, const Entry &entry) {
-  require(launch.inputs.size() == 1 && launch.outputs.size() == 1 &&
-              isDense(*launch.inputs[0]) &&
+  require(isDense(*launch.inputs[0]) &&
               bytesOf(*launch.inputs[0]) == bytesOf(*launch.outputs[0]),
           "a copy needs a dense source and a destination of its size");
   const bool fromHost = entry.buffers[launch.inputs[0]->buffer]->on_host;
@@ -141,8 +136,6 @@ void verifyCollective(const Launch &launch, int64_t ranks) {
 
 void verifyLaunch(const Launch &launch, const Entry &entry,
                   const Program &program, int64_t turns) {
-  if (launch.kernel == kEmit)
-    verifyEmit(launch, entry);
   for (const auto &input : launch.inputs) {
     verifyView(*input, entry, turns, program.ranks);
     require(input->buffer != kSequence ||
@@ -153,6 +146,9 @@ void verifyLaunch(const Launch &launch, const Entry &entry,
     verifyStored(*output, entry, turns);
   if (launch.workspace)
     verifyStored(*launch.workspace, entry, turns);
+  kernels::verify(launch);
+  if (launch.kernel == kEmit)
+    verifyEmit(launch, entry);
   if (needsAwait(launch.kernel) || launch.kernel == kAwait)
     require(!launch.inputs.empty() && !launch.workspace,
             "a copy or a collective has no operand, or a workspace");

@@ -51,10 +51,15 @@ void Peers::requireSame(std::string_view text, std::string_view what) {
       fail("rank ", peer, " differs from rank 0 in its ", what);
 }
 
-std::unique_ptr<Peers> joinPeers(int64_t ranks, const std::string &rendezvous) {
+std::unique_ptr<Peers> joinPeers(int64_t ranks, const std::string &rendezvous,
+                                 std::optional<int64_t> ownRank) {
   if (ranks == 1)
     return std::make_unique<Peers>();
-  Placement placement = Placement::find();
+  Placement placement =
+      ownRank ? Placement{"the caller", *ownRank, ranks, *ownRank, ranks}
+              : Placement::find();
+  require(placement.rank >= 0 && placement.rank < placement.ranks,
+          "there is no rank ", placement.rank, " of ", ranks);
   if (placement.ranks == 1)
     fail("the program is for ", ranks,
          " GPUs, and needs a process for each; start them with memopt-run, "

@@ -5,6 +5,7 @@
 #include "ranks/Placement.h"
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -50,8 +51,10 @@ private:
 };
 
 /// Joins the other ranks of a program that has that many. A `rendezvous`
-/// overrides the launcher's.
-std::unique_ptr<Peers> joinPeers(int64_t ranks, const std::string &rendezvous);
+/// overrides the launcher's. With `ownRank`, there is no launcher, and all are
+/// on this machine.
+std::unique_ptr<Peers> joinPeers(int64_t ranks, const std::string &rendezvous,
+                                 std::optional<int64_t> ownRank);
 
 std::unique_ptr<Peers> connectSockets(const Placement &placement);
 /// Null if Open MPI's library is absent.

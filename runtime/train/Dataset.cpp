@@ -12,53 +12,89 @@ namespace memopt {
 
 static std::atomic<uint64_t> opened;
 
-static std::string describeEnds(const SafetensorsFile &file) {
+static std::string
+describeEnds(const std::map<std::string, StoredTensor> &tensors) {
   std::string ends;
-  for (const auto &[name, tensor] : file.tensors())
+  for (const auto &[name, tensor] : tensors)
     ends += concat(describeShape(tensor.shape), fingerprintOf(tensor.data));
   return ends;
 }
 
-Dataset::Dataset(const std::filesystem::path &path)
-    : path(path), file(path), serial(++opened), ends(describeEnds(file)),
-      changed(file.mapping().changeStamp()) {
-  for (const auto &[name, tensor] : file.tensors())
+static int64_t countRows(const std::map<std::string, StoredTensor> &tensors) {
+  for (const auto &[name, tensor] : tensors)
     if (!tensor.shape.empty())
-      rowCount = tensor.shape[0];
+      return tensor.shape[0];
+  return 0;
+}
+
+void shuffleRows(uint64_t seed, int64_t epoch, std::span<int64_t> order) {
+  const uint64_t key = mixBits(mixBits(~seed) + epoch);
+  std::iota(order.begin(), order.end(), 0);
+  // std::shuffle differs between libraries, and a resumed run must not.
+  for (size_t left = order.size(); left > 1; --left)
+    std::swap(order[left - 1], order[mixBits(key + left) % left]);
+}
+
+Dataset::Dataset(const std::filesystem::path &path)
+    : label(concat(path)), serial(++opened) {
+  const SafetensorsFile &mapped = file.emplace(path);
+  tensors = mapped.tensors();
+  ends = describeEnds(tensors);
+  changed = mapped.mapping().changeStamp();
+  rowCount = countRows(tensors);
+}
+
+Dataset::Dataset(std::span<const HostTensor> given)
+    : label("the data"), serial(++opened) {
+  for (const auto &[name, dtype, shape, data] : given)
+    require(tensors
+                .try_emplace(name,
+                             StoredTensor{{name, dtype, shape}, nullptr, data})
+                .second,
+            label, " has two tensors '", name, "'");
+  ends = describeEnds(tensors);
+  rowCount = countRows(tensors);
+}
+
+const StoredTensor *Dataset::find(const std::string &name) const {
+  const auto found = tensors.find(name);
+  return found == tensors.end() ? nullptr : &found->second;
 }
 
 /// A newer time alone is no fault: people touch files to keep them on scratch
 /// disks.
 void Dataset::noticeChanges() {
-  file.mapping().checkSize();
-  const int64_t time = file.mapping().changeStamp();
+  if (!file)
+    return;
+  file->mapping().checkSize();
+  const int64_t time = file->mapping().changeStamp();
   if (time == changed)
     return;
-  if (describeEnds(file) != ends)
-    fail(path, " was written anew while it was in use");
+  if (describeEnds(tensors) != ends)
+    fail(label, " was written anew while it was in use");
   changed = time;
   checked.clear();
 }
 
 bool Dataset::isOneBatchOf(const Entry &entry) const {
   return std::ranges::all_of(entry.inputs, [&](const auto &port) {
-    const StoredTensor *tensor = file.find(port->name);
+    const StoredTensor *tensor = find(port->name);
     return tensor && tensor->shape == port->view->shape;
   });
 }
 
 void Dataset::checkRows(const Entry &entry) {
   const StoredTensor *first = nullptr;
-  for (const auto &[name, tensor] : file.tensors()) {
+  for (const auto &[name, tensor] : tensors) {
     if (tensor.shape.empty())
       continue;
     first = first ? first : &tensor;
     if (tensor.shape[0] != first->shape[0])
-      fail(path, " has ", first->shape[0], " rows of '", first->name, "' and ",
+      fail(label, " has ", first->shape[0], " rows of '", first->name, "' and ",
            tensor.shape[0], " rows of '", name, "'");
   }
   if (rowCount == 0)
-    fail(path, " has no rows");
+    fail(label, " has no rows");
   check(entry);
 }
 
@@ -79,12 +115,12 @@ void Dataset::check(const Entry &entry) {
 }
 
 void Dataset::checkShape(const Port &port) const {
-  const StoredTensor *tensor = file.find(port.name);
+  const StoredTensor *tensor = find(port.name);
   if (!tensor) {
     std::string present;
-    for (const auto &[name, stored] : file.tensors())
+    for (const auto &[name, stored] : tensors)
       present += concat(present.empty() ? "'" : ", '", name, "'");
-    fail(path, " has no tensor '", port.name,
+    fail(label, " has no tensor '", port.name,
          "', which the model reads; it has ", present);
   }
   const auto rowOf = [](const std::vector<int64_t> &shape) {
@@ -93,17 +129,17 @@ void Dataset::checkShape(const Port &port) const {
   const std::vector<int64_t> &needed = port.view->shape;
   if (tensor->shape.size() != needed.size() ||
       !std::ranges::equal(rowOf(tensor->shape), rowOf(needed)))
-    fail(path, ": a row of '", port.name, "' has shape ",
+    fail(label, ": a row of '", port.name, "' has shape ",
          describeShape(rowOf(tensor->shape)),
          ", and the program was compiled for ", describeShape(rowOf(needed)),
          "; pad or cut the rows, or export the model at their size");
   if (isFloat(tensor->dtype) && !isFloat(port.view->dtype))
-    fail(path, ": '", port.name, "' has type ", nameOf(tensor->dtype),
+    fail(label, ": '", port.name, "' has type ", nameOf(tensor->dtype),
          ", and the model takes ", nameOf(port.view->dtype));
 }
 
 void Dataset::checkValues(const Port &port) const {
-  const StoredTensor &tensor = *file.find(port.name);
+  const StoredTensor &tensor = *find(port.name);
   const DType needed = port.view->dtype;
   const bool narrows = needed != DType::Bool && !isFloat(needed) &&
                        needed != tensor.dtype && sizeOf(needed) < 8;
@@ -122,7 +158,7 @@ void Dataset::checkValues(const Port &port) const {
             DType::I64, std::ssize(values));
     for (const int64_t value : values)
       if ((value < lowest || value >= limit) && port.ignored != value)
-        fail(path, ": row ", row, " of '", port.name, "' holds ", value,
+        fail(label, ": row ", row, " of '", port.name, "' holds ", value,
              ", and the model takes ", lowest, " to ", limit - 1);
   }
 }
@@ -130,7 +166,7 @@ void Dataset::checkValues(const Port &port) const {
 void Dataset::checkMarks(const Port &port) const {
   if (port.most_nonzero < 0)
     return;
-  const StoredTensor &tensor = *file.find(port.name);
+  const StoredTensor &tensor = *find(port.name);
   const int64_t rows = tensor.shape.empty() ? 1 : tensor.shape[0];
   std::vector<float> values(countElements(tensor.shape) / rows);
   const int64_t rowBytes = std::ssize(tensor.data) / rows;
@@ -139,7 +175,7 @@ void Dataset::checkMarks(const Port &port) const {
             DType::F32, std::ssize(values));
     const int64_t marks = std::ssize(values) - std::ranges::count(values, 0.0F);
     if (marks > port.most_nonzero)
-      fail(path, ": row ", row, " of '", port.name, "' marks ", marks,
+      fail(label, ": row ", row, " of '", port.name, "' marks ", marks,
            " tokens, and the program takes ", port.most_nonzero,
            "; export the model with global_tokens=", marks, " or more");
   }
@@ -149,16 +185,16 @@ std::span<const int64_t>
 Dataset::selectRows(int64_t step, int64_t batchRows,
                     std::optional<uint64_t> shuffleSeed) {
   const int64_t stepsPerEpoch = ceilDiv(rowCount, batchRows);
-  std::optional<uint64_t> key;
+  decltype(orderKey) key;
   if (shuffleSeed)
-    key = mixBits(mixBits(~*shuffleSeed) + step / stepsPerEpoch);
+    key.emplace(*shuffleSeed, step / stepsPerEpoch);
   if (order.empty() || key != orderKey) {
     orderKey = key;
     order.resize(rowCount);
-    std::iota(order.begin(), order.end(), 0);
-    // std::shuffle differs between libraries, and a resumed run must not.
-    for (size_t left = order.size(); key && left > 1; --left)
-      std::swap(order[left - 1], order[mixBits(*key + left) % left]);
+    if (key)
+      shuffleRows(key->first, key->second, order);
+    else
+      std::iota(order.begin(), order.end(), 0);
   }
   const int64_t first = step % stepsPerEpoch * batchRows;
   return std::span(order).subspan(first, std::min(batchRows, rowCount - first));
@@ -166,11 +202,11 @@ Dataset::selectRows(int64_t step, int64_t batchRows,
 
 std::vector<int64_t>
 Dataset::lengthsOf(std::span<const int64_t> selected) const {
-  const StoredTensor *tensor = file.find("memopt.length");
+  const StoredTensor *tensor = find("memopt.length");
   if (!tensor)
     return {};
   if (tensor->shape.size() != 1 || isFloat(tensor->dtype))
-    fail(path, ": 'memopt.length' must have one integer for each row");
+    fail(label, ": 'memopt.length' must have one integer for each row");
   std::vector<int64_t> lengths;
   for (const int64_t row : selected)
     convert(tensor->data.data() + row * sizeOf(tensor->dtype), tensor->dtype, 1,
@@ -220,7 +256,7 @@ int64_t countCopyingThreads(int64_t bytes) {
 void Dataset::gatherInto(const Port &port, std::span<const int64_t> selected,
                          int64_t rank, std::span<std::byte> batch) const {
   const DType type = port.view->dtype;
-  const BatchRows rows(*file.find(port.name), *port.view, selected, rank);
+  const BatchRows rows(*find(port.name), *port.view, selected, rank);
   const int64_t threads = countCopyingThreads(bytesOf(*port.view));
   const auto copyShare = [&](int64_t share) {
     for (int64_t row = share; row < rows.count; row += threads) {
@@ -246,7 +282,7 @@ void Dataset::gather(const Port &port, std::span<const int64_t> selected,
                      int64_t rank, const PieceWriter &write) const {
   constexpr int64_t kLargeRowBytes = int64_t{64} << 10;
   const DType type = port.view->dtype;
-  const BatchRows rows(*file.find(port.name), *port.view, selected, rank);
+  const BatchRows rows(*find(port.name), *port.view, selected, rank);
   const int64_t rowBytes = rows.width * sizeOf(type);
   // Rows as large as images go straight from the file, with no copy between.
   if (rowBytes >= kLargeRowBytes && rows.tensor.dtype == type &&
@@ -261,7 +297,7 @@ void Dataset::gather(const Port &port, std::span<const int64_t> selected,
 }
 
 std::vector<std::byte> Dataset::readWhole(const Port &port) const {
-  const StoredTensor &tensor = *file.find(port.name);
+  const StoredTensor &tensor = *find(port.name);
   std::vector<std::byte> bytes(bytesOf(*port.view));
   convert(tensor.data.data(), tensor.dtype, 1, bytes.data(), port.view->dtype,
           countElements(tensor.shape));

@@ -1,7 +1,7 @@
 #ifndef MEMOPT_TRAIN_DATASET_H
 #define MEMOPT_TRAIN_DATASET_H
 
-#include "format/Program.h"
+#include "executor/Executor.h"
 #include "weights/Safetensors.h"
 
 #include <functional>
@@ -9,10 +9,16 @@
 
 namespace memopt {
 
-/// The rows of a safetensors file that has one tensor per input of a model.
+/// The order of an epoch's rows, which depends on nothing else.
+void shuffleRows(uint64_t seed, int64_t epoch, std::span<int64_t> order);
+
+/// Rows, with one tensor per input of a model.
 class Dataset {
 public:
+  /// Of a safetensors file.
   explicit Dataset(const std::filesystem::path &path);
+  /// Their data must outlive it.
+  explicit Dataset(std::span<const HostTensor> given);
 
   int64_t rows() const { return rowCount; }
   /// Of the sizes and both ends of its tensors.
@@ -20,10 +26,10 @@ public:
   /// Unlike its address, no later dataset has the same.
   uint64_t identity() const { return serial; }
 
-  /// Whether the file holds just the inputs of one run, rows or not.
+  /// Whether it holds just the inputs of one run, rows or not.
   bool isOneBatchOf(const Entry &entry) const;
 
-  /// Checks that the file has rows, and the inputs too.
+  /// Checks that it has rows, and the inputs too.
   void checkRows(const Entry &entry);
   /// Checks the name, shape, type and every index of each input, once.
   void check(const Entry &entry);
@@ -34,7 +40,7 @@ public:
                                       std::optional<uint64_t> shuffleSeed);
 
   /// The number of leading positions that matter in each of some rows; none if
-  /// the file does not say.
+  /// it does not say.
   std::vector<int64_t> lengthsOf(std::span<const int64_t> selected) const;
 
   /// One rank's rows of a batch of an input. A short batch is filled up with
@@ -52,20 +58,23 @@ public:
   std::vector<std::byte> readWhole(const Port &port) const;
 
 private:
+  const StoredTensor *find(const std::string &name) const;
   void noticeChanges();
   void checkShape(const Port &port) const;
   void checkValues(const Port &port) const;
   void checkMarks(const Port &port) const;
 
-  std::filesystem::path path;
-  SafetensorsFile file;
+  /// What messages call it.
+  std::string label;
+  std::optional<SafetensorsFile> file;
+  std::map<std::string, StoredTensor> tensors;
   uint64_t serial;
   std::string ends;
-  int64_t changed;
+  int64_t changed = 0;
   int64_t rowCount = 0;
   std::set<std::string> checked;
   std::vector<int64_t> order;
-  std::optional<uint64_t> orderKey;
+  std::optional<std::pair<uint64_t, int64_t>> orderKey;
 };
 
 } // namespace memopt

@@ -1,6 +1,6 @@
 #include "train/Predictions.h"
 
-#include "base/Error.h"
+#include "kernels/Contract.h"
 #include "weights/Safetensors.h"
 
 #include <utility>

@@ -2,64 +2,41 @@
 
 #include "base/Error.h"
 #include "base/Random.h"
-#include "cuda/Toolkit.h"
-#include "executor/ArenaChecker.h"
 #include "weights/Adapter.h"
 #include "weights/Weights.h"
 
 #include <algorithm>
-#include <array>
+#include <cmath>
 #include <utility>
 
 namespace memopt {
 
-static bool choosesGpu(const Program &program, const memopt_options &options) {
-  return options.device == MEMOPT_DEVICE_CUDA ||
-         (options.device == MEMOPT_DEVICE_AUTO && !program.modules.empty() &&
-          cuda::findGpu());
-}
-
-static std::unique_ptr<Backend> createBackend(const Program &program,
-                                              Peers &peers,
-                                              const memopt_options &options) {
-  if (peers.count() > 1)
-    peers.requireSame(concat(serializeProgram(program),
-                             choosesGpu(program, options), options.check, " ",
-                             options.seed),
-                      "program, device, --seed or --check");
-  if (!choosesGpu(program, options))
-    return createCpuBackend(program, peers);
-  if (program.modules.empty())
-    fail("the program was compiled for the target '", program.target,
-         "' and has no GPU code; compile it for a GPU, or use --device=cpu");
-  return createCudaBackend(program, peers, options.check == MEMOPT_CHECK_ON);
-}
-
 Session::Session(Program loaded, const WeightOptions &weights,
                  const memopt_options &options)
     : program(std::move(loaded)),
-      peers(joinPeers(program.ranks,
-                      options.rendezvous ? options.rendezvous : "")),
+      peers(joinPeers(
+          program.ranks, options.rendezvous ? options.rendezvous : "",
+          options.starts_ranks ? std::optional(options.rank) : std::nullopt)),
       source(program, weights),
-      backend(createBackend(program, *peers, options)), feeder(*backend),
-      deviceName(backend->name()),
-      checksArena(options.check == MEMOPT_CHECK_ON
-                      ? !choosesGpu(program, options)
-                      : options.check != MEMOPT_CHECK_OFF),
+      device(program, *peers, options.device, options.check),
+      backend(device.backend()), feeder(backend), deviceName(backend.name()),
       progress{options.seed, 0} {
+  peers->requireSame(concat(options.seed),
+                     "program, device, --seed or --check");
   if (program.ranks > 1)
     deviceName +=
         concat(" as ", program.ranks, " ranks over ", peers->linkName());
-  progress.frozenWeights = initializeVariables(*backend, program, source);
+  progress.frozenWeights = initializeVariables(backend, program, source);
   for (std::string &warning : source.takeWarnings())
     warnings.push_back(std::move(warning));
 }
 
 memopt_info Session::info() {
-  const MemoryUse use = backend->memoryUse();
+  const MemoryUse use = backend.memoryUse();
   return {.size = sizeof(memopt_info),
           .device_name = deviceName.c_str(),
-          .batch_rows = trains() ? batchRowsOf(*program.entries[0]) : 0,
+          .batch_rows =
+              canTrain(program) ? batchRowsOf(*program.entries[0]) : 0,
           .steps_done = progress.stepsDone,
           .arena_bytes = program.arena_bytes + program.inbox_bytes,
           .peak_bytes = program.peak_bytes,
@@ -77,22 +54,6 @@ std::optional<std::string> Session::takeWarning() {
   return warning;
 }
 
-const Entry &Session::getEntry(std::string_view name) const {
-  for (const auto &entry : program.entries)
-    if (entry->name == name)
-      return *entry;
-  fail("the program has no entry '", name, "'",
-       trains()
-           ? ""
-           : "; one that was compiled with --predict runs only with --predict");
-}
-
-bool Session::trains() const {
-  return std::ranges::any_of(program.entries, [](const auto &entry) {
-    return entry->name != entries::kPredict;
-  });
-}
-
 int64_t Session::batchRowsOf(const Entry &entry) const {
   const Port *first = nullptr;
   for (const auto &port : entry.inputs) {
@@ -108,22 +69,7 @@ int64_t Session::batchRowsOf(const Entry &entry) const {
 }
 
 void Session::check(Dataset &dataset) {
-  dataset.checkRows(getEntry(entries::kTrain));
-}
-
-void Session::run(const Entry &entry, PredictionWriter *predictions) {
-  const auto runStep = [&](const Step &step) {
-    if (step.launch->kernel == kEmit)
-      predictions->takePart(step);
-    else
-      backend->runStep(entry, step);
-  };
-  if (checksArena)
-    runChecked(*backend, program, entry, runStep);
-  else if (isStreamed(entry))
-    std::ranges::for_each(stepsOf(entry), runStep);
-  else
-    backend->run(entry);
+  dataset.checkRows(device.getEntry(entries::kTrain));
 }
 
 void Session::runInOrder(
@@ -157,71 +103,22 @@ void Session::warnIfRowsRepeat(const Entry &entry, const Dataset &dataset) {
     warnings.push_back(warning);
 }
 
-const Variable *Session::findControl(std::string_view name) const {
-  for (const auto &variable : program.variables) {
-    if (variable->role != Role::Control)
-      break;
-    if (variable->name == name && variable->shape.empty())
-      return variable.get();
-  }
-  return nullptr;
-}
-
-void Session::writeControl(std::string_view name, const void *value,
-                           DType dtype) {
-  if (const Variable *variable = findControl(name))
-    uploadVariable(*backend, *variable,
-                   viewValues({static_cast<const std::byte *>(value),
-                               static_cast<size_t>(sizeOf(dtype))},
-                              dtype));
-}
-
-double Session::readScalar(Address address, DType dtype) {
-  std::array<std::byte, sizeof(double)> stored{};
-  backend->read(address, std::span(stored).first(sizeOf(dtype)));
-  double value = 0;
-  convert(stored.data(), dtype, 1, &value, DType::F64, 1);
-  return value;
-}
-
-double Session::readControl(std::string_view name, double absent) {
-  const Variable *variable = findControl(name);
-  return variable ? readScalar(backend->addressOf(*variable), variable->dtype)
-                  : absent;
-}
-
-std::optional<double> Session::readOutput(const Entry &entry,
-                                          std::string_view name) {
-  for (const auto &port : entry.outputs)
-    if (port->name == name)
-      return readScalar(backend->addressOf(entry, *port->view),
-                        port->view->dtype);
-  return std::nullopt;
-}
-
 memopt_result Session::readLoss(const Entry &entry) {
-  const std::optional<double> loss = readOutput(entry, entries::kLoss);
+  const std::optional<double> loss = device.readScalar(entry, entries::kLoss);
   if (!loss)
     fail("the entry '", entry.name, "' has no loss");
   return {.size = sizeof(memopt_result),
           .loss = *loss,
-          .label_count = readControl(control::kLabelCount,
-                                     static_cast<double>(batchRowsOf(entry))),
-          .hits = readOutput(entry, entries::kHits).value_or(0),
-          .scored_labels = readOutput(entry, entries::kScored).value_or(0)};
+          .label_count = device.readControl(control::kLabelCount)
+                             .value_or(static_cast<double>(batchRowsOf(entry))),
+          .hits = device.readScalar(entry, entries::kHits).value_or(0),
+          .scored_labels =
+              device.readScalar(entry, entries::kScored).value_or(0)};
 }
 
 memopt_result Session::trainStep(Dataset &dataset, const memopt_step &step) {
-  const Entry &entry = getEntry(entries::kTrain);
+  const Entry &entry = device.getEntry(entries::kTrain);
   dataset.checkRows(entry);
-  warnIfRowsRepeat(entry, dataset);
-
-  if (program.ranks > 1)
-    peers->requireSame(concat(dataset.fingerprint(), std::hexfloat,
-                              step.learning_rate, step.weight_decay,
-                              step.keep_order),
-                       "data, schedule, weight decay or shuffling");
-
   const uint64_t batches =
       Checksum()
           .add(concat(dataset.fingerprint(), " ", batchRowsOf(entry), " ",
@@ -234,32 +131,64 @@ memopt_result Session::trainStep(Dataset &dataset, const memopt_step &step) {
         "shuffling, so the run does not go on as it would have");
   progress.batches = batches;
 
-  const uint64_t randomKey =
-      mixBits(mixBits(progress.seed) + progress.stepsDone);
-  writeControl(control::kRandomKey, &randomKey, DType::I64);
-  writeControl(control::kLearningRate, &step.learning_rate, DType::F64);
-  writeControl(control::kWeightDecay, &step.weight_decay, DType::F64);
   const auto nextRows = [&] {
     return dataset.selectRows(progress.stepsDone, batchRowsOf(entry),
                               step.keep_order ? std::nullopt
                                               : std::optional(progress.seed));
   };
-  const Entry &bucket = chooseBucket(entry, dataset, nextRows());
-  const std::vector<int64_t> lengths = dataset.lengthsOf(nextRows());
-  feeder.feed(bucket, dataset, nextRows());
+  return trainOn(dataset, nextRows(), step, [&] {
+    feeder.prepare(chooseBucket(entry, dataset, nextRows()), dataset,
+                   nextRows());
+  });
+}
+
+memopt_result Session::trainBatch(Dataset &batch, Dataset *next,
+                                  const memopt_step &step) {
+  const Entry &entry = device.getEntry(entries::kTrain);
+  const auto takeAll = [&](Dataset &rows) {
+    rows.checkRows(entry);
+    require(rows.rows() <= batchRowsOf(entry), "the batch has ", rows.rows(),
+            " rows, and the step was compiled for ", batchRowsOf(entry));
+    return rows.selectRows(0, rows.rows(), std::nullopt);
+  };
+  const std::span nextRows = next ? takeAll(*next) : std::span<const int64_t>();
+  return trainOn(batch, takeAll(batch), step, [&] {
+    if (next)
+      feeder.prepare(chooseBucket(entry, *next, nextRows), *next, nextRows);
+  });
+}
+
+memopt_result Session::trainOn(Dataset &dataset, std::span<const int64_t> rows,
+                               const memopt_step &step,
+                               const std::function<void()> &meanwhile) {
+  const Entry &entry = device.getEntry(entries::kTrain);
+  warnIfRowsRepeat(entry, dataset);
+  if (program.ranks > 1)
+    peers->requireSame(concat(dataset.fingerprint(), std::hexfloat,
+                              step.learning_rate, step.weight_decay,
+                              step.keep_order),
+                       "data, schedule, weight decay or shuffling");
+  const uint64_t randomKey =
+      mixBits(mixBits(progress.seed) + progress.stepsDone);
+  device.writeControl(control::kRandomKey, &randomKey, DType::I64);
+  device.writeControl(control::kLearningRate, &step.learning_rate, DType::F64);
+  device.writeControl(control::kWeightDecay, &step.weight_decay, DType::F64);
+  const Entry &bucket = chooseBucket(entry, dataset, rows);
+  const std::vector<int64_t> lengths = dataset.lengthsOf(rows);
+  feeder.feed(bucket, dataset, rows);
   isMidStep = true;
   if (step.profiles)
-    profile.add(bucket, backend->runTimed(bucket));
+    profile.add(bucket, backend.runTimed(bucket));
   else
-    run(bucket);
+    device.run(bucket);
   ++progress.stepsDone;
-  feeder.prepare(chooseBucket(entry, dataset, nextRows()), dataset, nextRows());
+  meanwhile();
 
   memopt_result result = readLoss(bucket);
   result.tokens = std::reduce(lengths.begin(), lengths.end());
   result.stops = peers->any(step.wants_stop != 0);
-  result.gradient_norm = readControl(control::kGradientNorm, 0);
-  result.skipped = readControl(control::kSkip, 0) != 0;
+  result.gradient_norm = device.readControl(control::kGradientNorm).value_or(0);
+  result.skipped = device.readControl(control::kSkip).value_or(0) != 0;
   if (result.skipped)
     stopIfPartlyApplied();
   else
@@ -268,10 +197,43 @@ memopt_result Session::trainStep(Dataset &dataset, const memopt_step &step) {
   return result;
 }
 
+void Session::runEntry(std::string_view name) {
+  device.run(device.getEntry(name));
+  updates = device.readControl(control::kUpdates).value_or(0);
+}
+
+void Session::setHyperparameter(std::string_view name, double value) {
+  const auto write = [&](std::string_view scalar, double stored,
+                         bool isAsCompiled) {
+    require(
+        device.hasControl(scalar) || isAsCompiled, "this program cannot set ",
+        name,
+        ": it was compiled with --no-clip, for SGD, or by an earlier memopt");
+    device.writeControl(scalar, &stored, DType::F64);
+  };
+  if (name == "adam_beta1" || name == "adam_beta2") {
+    require(value >= 0 && value < 1, name, " is ", value,
+            ", and must be at least 0 and below 1");
+    if (name == "adam_beta1")
+      write(control::kOneMinusBeta1, 1 - value, value == control::kUsualBeta1);
+    else
+      write(control::kOneMinusBeta2, 1 - value, value == control::kUsualBeta2);
+  } else if (name == "adam_epsilon") {
+    require(value > 0 && std::isfinite(value), name, " is ", value,
+            ", and must be above 0");
+    write(control::kEpsilon, value, value == control::kUsualEpsilon);
+  } else if (name == "max_grad_norm") {
+    require(value >= 0, name, " is ", value, ", and must be at least 0");
+    write(control::kClipNorm, value > 0 ? value : HUGE_VAL, false);
+  } else {
+    fail("there is no hyperparameter '", name, "'");
+  }
+}
+
 /// With early updates, a gradient can prove not finite after others were used.
 void Session::stopIfPartlyApplied() {
-  const double before =
-      std::exchange(updates, readControl(control::kUpdates, updates));
+  const double before = std::exchange(
+      updates, device.readControl(control::kUpdates).value_or(updates));
   if (updates != before)
     fail("a gradient of step ", progress.stepsDone,
          " is not finite. Its parameter is unchanged, but with --no-clip "
@@ -280,13 +242,13 @@ void Session::stopIfPartlyApplied() {
 }
 
 memopt_result Session::evaluate(Dataset &dataset) {
-  const Entry &entry = getEntry(entries::kEvaluate);
+  const Entry &entry = device.getEntry(entries::kEvaluate);
   warnIfRowsRepeat(entry, dataset);
   memopt_result total = MEMOPT_INIT(memopt_result);
   runInOrder(entry, dataset, [&](std::span<const int64_t> rows) {
     const Entry &bucket = chooseBucket(entry, dataset, rows);
     feeder.feed(bucket, dataset, rows);
-    run(bucket);
+    device.run(bucket);
     const memopt_result batch = readLoss(bucket);
     total.hits += batch.hits;
     total.scored_labels += batch.scored_labels;
@@ -303,28 +265,28 @@ void Session::predictOnce(const Entry &entry, Dataset &dataset,
                           const std::filesystem::path &path) {
   dataset.check(entry);
   for (const auto &port : entry.inputs)
-    backend->write(backend->addressOf(entry, *port->view),
-                   dataset.readWhole(*port));
-  PredictionWriter writer(*backend, entry, 0, 0, path);
+    backend.write(backend.addressOf(entry, *port->view),
+                  dataset.readWhole(*port));
+  PredictionWriter writer(backend, entry, 0, 0, path);
   writer.startBatch(0);
-  run(entry, &writer);
+  device.run(entry, [&](const Step &step) { writer.takePart(step); });
   writer.finishBatch();
   writer.commit();
 }
 
 void Session::predict(Dataset &dataset, const std::filesystem::path &path) {
-  const Entry &entry = getEntry(entries::kPredict);
-  if (!trains() && program.ranks == 1 && dataset.isOneBatchOf(entry))
+  const Entry &entry = device.getEntry(entries::kPredict);
+  if (!canTrain(program) && program.ranks == 1 && dataset.isOneBatchOf(entry))
     return predictOnce(entry, dataset, path);
   const int64_t batchRows = batchRowsOf(entry);
   const bool isOneBatch =
-      !trains() && program.ranks > 1 && dataset.rows() == batchRows;
-  PredictionWriter writer(*backend, entry, isOneBatch ? 0 : batchRows,
+      !canTrain(program) && program.ranks > 1 && dataset.rows() == batchRows;
+  PredictionWriter writer(backend, entry, isOneBatch ? 0 : batchRows,
                           dataset.rows(), path);
   runInOrder(entry, dataset, [&](std::span<const int64_t> rows) {
     writer.startBatch(std::ssize(rows));
     feeder.feed(entry, dataset, rows);
-    run(entry, &writer);
+    device.run(entry, [&](const Step &step) { writer.takePart(step); });
     writer.finishBatch();
   });
   writer.commit();
@@ -334,24 +296,24 @@ void Session::saveWeights(const std::filesystem::path &path) {
   std::vector<PendingTensor> tensors;
   for (const auto &variable : program.variables)
     if (isModelState(program, *variable))
-      tensors.push_back(exportParameter(*backend, source, *variable));
+      tensors.push_back(exportParameter(backend, source, *variable));
   saveTogether(*peers, tensors, {{"format", "pt"}}, path);
 }
 
 void Session::saveAdapter(const std::filesystem::path &folder) {
-  memopt::saveAdapter(*backend, program, source, folder);
+  memopt::saveAdapter(backend, program, source, folder);
 }
 
 void Session::saveCheckpoint(const std::filesystem::path &path) {
   if (isMidStep)
     fail("the last step failed half way, so it cannot be a checkpoint");
-  memopt::saveCheckpoint(*backend, program, progress, path);
+  memopt::saveCheckpoint(backend, program, progress, path);
 }
 
 void Session::loadCheckpoint(const std::filesystem::path &path) {
   progress =
-      memopt::loadCheckpoint(*backend, program, progress.frozenWeights, path);
-  updates = readControl(control::kUpdates, 0);
+      memopt::loadCheckpoint(backend, program, progress.frozenWeights, path);
+  updates = device.readControl(control::kUpdates).value_or(0);
   isResuming = true;
   isMidStep = false;
 }

@@ -1,6 +1,7 @@
 #ifndef MEMOPT_TRAIN_SESSION_H
 #define MEMOPT_TRAIN_SESSION_H
 
+#include "executor/Executor.h"
 #include "executor/Profile.h"
 #include "memopt/memopt.h"
 #include "train/Checkpoint.h"
@@ -13,7 +14,8 @@
 
 namespace memopt {
 
-/// A program with its state on a device. memopt.h documents the operations.
+/// Training on an executor: weights, rows, steps and checkpoints. memopt.h
+/// documents the operations.
 class Session {
 public:
   Session(Program program, const WeightOptions &weights,
@@ -22,8 +24,15 @@ public:
   memopt_info info();
   std::optional<std::string> takeWarning();
 
+  Executor &executor() { return device; }
+  std::string describe() const { return describeInterface(program); }
+  void runEntry(std::string_view name);
+  void setHyperparameter(std::string_view name, double value);
+
   void check(Dataset &dataset);
   memopt_result trainStep(Dataset &dataset, const memopt_step &step);
+  memopt_result trainBatch(Dataset &batch, Dataset *next,
+                           const memopt_step &step);
   memopt_result evaluate(Dataset &dataset);
   void predict(Dataset &dataset, const std::filesystem::path &path);
 
@@ -35,11 +44,12 @@ public:
   void loadCheckpoint(const std::filesystem::path &path);
 
 private:
-  const Entry &getEntry(std::string_view name) const;
-  bool trains() const;
   int64_t batchRowsOf(const Entry &entry) const;
 
-  void run(const Entry &entry, PredictionWriter *predictions = nullptr);
+  /// `meanwhile` is called while the device is busy.
+  memopt_result trainOn(Dataset &dataset, std::span<const int64_t> rows,
+                        const memopt_step &step,
+                        const std::function<void()> &meanwhile);
   void
   runInOrder(const Entry &entry, Dataset &dataset,
              const std::function<void(std::span<const int64_t>)> &runBatch);
@@ -50,21 +60,16 @@ private:
   void warnIfRowsRepeat(const Entry &entry, const Dataset &dataset);
   void stopIfPartlyApplied();
 
-  const Variable *findControl(std::string_view name) const;
-  void writeControl(std::string_view name, const void *value, DType dtype);
-  double readScalar(Address address, DType dtype);
-  double readControl(std::string_view name, double absent);
-  std::optional<double> readOutput(const Entry &entry, std::string_view name);
   memopt_result readLoss(const Entry &entry);
 
   Program program;
   /// Joined first, so that the others notice if this rank cannot start.
   std::unique_ptr<Peers> peers;
   WeightSource source;
-  std::unique_ptr<Backend> backend;
+  Executor device;
+  Backend &backend;
   Feeder feeder;
   std::string deviceName;
-  bool checksArena = false;
   Profile profile;
   Progress progress;
   /// What the control block's count is after steps that applied whole.

@@ -1,8 +1,8 @@
 #ifndef MEMOPT_WEIGHTS_NAMEDWEIGHTS_H
 #define MEMOPT_WEIGHTS_NAMEDWEIGHTS_H
 
+#include "executor/Values.h"
 #include "weights/Safetensors.h"
-#include "weights/Values.h"
 
 namespace memopt {
 

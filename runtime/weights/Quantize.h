@@ -2,7 +2,7 @@
 #define MEMOPT_WEIGHTS_QUANTIZE_H
 
 #include "base/ThreadPool.h"
-#include "weights/Values.h"
+#include "executor/Values.h"
 
 namespace memopt {
 

@@ -4,7 +4,7 @@
 // Moves variables between a device and files, in pieces, so that host memory
 // stays small and the device needs none beside the variables.
 
-#include "executor/Backend.h"
+#include "executor/Variables.h"
 #include "weights/WeightSource.h"
 
 namespace memopt {
@@ -18,13 +18,6 @@ uint64_t initializeVariables(Backend &backend, const Program &program,
 bool isStatistic(const Program &program, const Variable &variable);
 /// Whether a file of the whole model's weights holds it.
 bool isModelState(const Program &program, const Variable &variable);
-
-/// Takes what this rank stores of the values, which for a quantized variable
-/// are its bytes.
-void uploadVariable(Backend &backend, const Variable &variable,
-                    const Values &values);
-/// Every rank must call this. Only rank 0 may read the values, on one thread.
-Values downloadVariable(Backend &backend, const Variable &variable);
 
 /// A tensor to be saved, whose values are not read before its turn.
 struct PendingTensor {

@@ -116,6 +116,7 @@ case("integer_cumsum", lambda x, k: x * k.cumsum(1), ODD, integers(2, *ODD), ker
 case("log_sum_exp", lambda x: (30 * x).logsumexp(1), ODD)
 case("product_with_zeros", lambda x, k: (x * k).prod(1), (6, 5), integers(6, 6, 5))
 case("top_few", lambda x: x.topk(2, 0).values, (5, 7), smooth=False, kernel="gather")
+case("sort", lambda x: x.sort(descending=True).values, (2, 1100), smooth=False, kernel="sort")
 case("top_many", lambda x: x.topk(12, largest=False).values, EVEN, smooth=False, kernel="gather")
 
 case("transpose", lambda x, y: x.permute(2, 0, 1) * y, (2, 3, 8), (8, 2, 3))

@@ -45,9 +45,9 @@ private:
     add(launch.kernel, launch.inputs, launch.outputs, launch.attributes);
     for (const auto *views : {&launch.inputs, &launch.outputs})
       for (const auto &view : *views)
-        add(*view);
+        add(*view, view->operand);
     for (const auto &attribute : launch.attributes)
-      add(attribute->name, attribute->integer);
+      add(attribute->name, attribute->integer, attribute->integers);
     if (!launch.body)
       return;
     add(launch.body->results);

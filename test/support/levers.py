@@ -1,11 +1,21 @@
 """Plans with levers that a test chooses, where a budget would choose the fastest."""
 
 import json
+import os
 import re
+import subprocess
 
-from tools import call, compile_model
+from tools import call, command, compile_model
 
 PLENTY = 2**40
+
+
+def list_passes(options, *flags):
+    """Those of the pipeline up to offload, with `options` in place of their own."""
+    line = command("opt", "--memopt-prepare-step", "--dump-pass-pipeline", *flags, os.devnull)
+    listed = subprocess.run(line, capture_output=True, text=True, check=False).stderr
+    passes = re.findall(r"^  memopt-([\w-]+)(?:\{(.*)\})?", listed, re.MULTILINE)
+    return [f"{name}={options.get(name, own)}".strip("= ") for name, own in passes]
 
 
 def plan_with(
@@ -28,44 +38,21 @@ def plan_with(
     without=(),
 ):
     """Returns the report, and the planned module's text."""
-    passes = [
-        f"set-target=target={target}",
-        "find-layers",
-        *before,
-        "simplify-graph",
-        "raise-composites",
-        "raise-attention",
-        "simplify-graph",
-        "skip-unread-rows",
-        "derive-entries",
-        f"split-ranks=count={ranks}",
-    ]
-    passes += [
-        f"flatten-logits=rows={logits} batches={batches}",
-        "count-hits",
-        f"assign-precisions=precision={precision}",
-    ]
-    passes += ["quantize-weights"] * any("insert-lora" in name for name in before)
-    passes += [
-        "differentiate-loss",
-        "prune-gradients",
-        f"split-batch=count={batches}",
-        f"chunk-logits=rows={logits}",
-        f"chunk-layers=rows={rows} heads={heads}",
-        f"shard-state=level={sharding}",
-        "sink-dequantize",
-    ]
-    passes += [
-        f"add-optimizer=optimizer={optimizer}",
-        "decompose-composites",
-        "delay-assignments",
-        "resolve-layouts",
-        "fuse-regions",
-        "bucket-collectives",
-        "hoist-updates",
-        "merge-small-kernels",
-        f"offload-variables=bytes={variables}",
-    ]
+    options = {
+        "set-target": f"target={target}",
+        "split-ranks": f"count={ranks}",
+        "flatten-logits": f"rows={logits} batches={batches}",
+        "assign-precisions": f"precision={precision}",
+        "split-batch": f"count={batches}",
+        "chunk-logits": f"rows={logits}",
+        "chunk-layers": f"rows={rows} heads={heads}",
+        "shard-state": f"level={sharding}",
+        "add-optimizer": f"optimizer={optimizer}",
+    }
+    passes = list_passes(options, *["--quantize=nf4"] * any("insert-lora" in x for x in before))
+    place = passes.index("find-layers") + 1
+    passes[place:place] = before
+    passes += [f"offload-variables=bytes={variables}"]
     passes += [f"schedule-kernels=budget={budget} host-budget={host}", "share-buffers"]
     imported, planned = program.with_suffix(".in.mlir"), program.with_suffix(".mlir")
     call("import", model, "-o", imported)
@@ -93,5 +80,5 @@ def find_levers(text):
         and "matmul" in launches[launches.index("squared_norm") :],
     }
     return {name for name, sign in signs.items() if sign} | set(
-        re.findall(r'memopt.over = "(\w+)"', train)
+        re.findall(r"exec.loop \d+ over (\w+)", train)
     )

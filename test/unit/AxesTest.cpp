@@ -4,7 +4,7 @@
 #include "executor/Backend.h"
 #include "memopt/Codegen/ProgramWriter.h"
 #include "memopt/Dialect/Graph/Builder.h"
-#include "memopt/Transforms/Passes.h"
+#include "memopt/Driver/Pipeline.h"
 #include "weights/Weights.h"
 
 #include "mlir/Parser/Parser.h"
@@ -67,8 +67,10 @@ graph.entry @train {
   %state = graph.slice %corner {axis = 0, start = 0} : (tensor<4x6x4xf32>) -> !state
   %recalled, %reserve, %last = graph.recurrence lstm %normed, %gates, %state, %state
       : (!x, tensor<448xf32>, !state, !state) -> (!x, tensor<6x160xf32>, !state)
+  %order = graph.sort %recalled {descending} : (!x) -> tensor<4x6x8xi64>
   %i = graph.softmax %recalled : (!x) -> !x
-  %j = graph.concat %i, %a, %b {axis = 2} : (!x, !x, !x) -> tensor<4x6x24xf32>
+  %ranks = graph.map sin %order : (tensor<4x6x8xi64>) -> !x
+  %j = graph.concat %i, %ranks, %b {axis = 2} : (!x, !x, !x) -> tensor<4x6x24xf32>
   %l = graph.cross_entropy %j, %ids {ignored = 3} : (tensor<4x6x24xf32>, tensor<4x6xi64>) -> tensor<4x6xf32>
   %m = graph.reduce max %l : (tensor<4x6xf32>) -> tensor<4x1xf32>
   %n = graph.reduce sum %m : (tensor<4x1xf32>) -> tensor<1x1xf32>
@@ -139,7 +141,7 @@ TEST(LoopAxes, PartsGiveTheWhole) {
 
   PassManager after(&context);
   after.addPass(createDecomposeComposites());
-  after.addPass(createResolveLayouts());
+  addLayoutPasses(after);
   after.addPass(createFuseRegions());
   after.addPass(createShareBuffers());
   after.addPass(createVerifyPlan());

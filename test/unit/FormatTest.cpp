@@ -26,8 +26,8 @@ std::string errorAfter(const std::function<void(Program &, Launch &)> &change) {
 
 TEST(ProgramFile, IsVerifiedOnLoad) {
   EXPECT_EQ(errorAfter([](Program &, Launch &) {}), "");
-  EXPECT_EQ(errorAfter([](Program &program, Launch &) { program.version = 2; }),
-            "p has format version 2, and this memopt reads up to version 1");
+  EXPECT_EQ(errorAfter([](Program &program, Launch &) { program.version = 3; }),
+            "p has format version 3, and this memopt reads up to version 2");
   EXPECT_EQ(
       errorAfter([](Program &program, Launch &) { program.arena_bytes = 511; }),
       "p is corrupt: a buffer lies outside the transient region");
@@ -79,6 +79,35 @@ float roundThrough(DType type, float value) {
   return value;
 }
 
+TEST(ProgramFile, KeepsEachKernelsContract) {
+  const auto faultAfter = [](const std::function<void(Launch &)> &change) {
+    const std::string error =
+        errorAfter([&](Program &, Launch &launch) { change(launch); });
+    return error.substr(
+        std::string("p is corrupt: a launch of 'cumsum' ").size());
+  };
+  EXPECT_EQ(faultAfter([](Launch &launch) { launch.inputs.clear(); }),
+            "lacks the input 'input'");
+  EXPECT_EQ(
+      faultAfter([](Launch &launch) { launch.outputs[0]->operand = "sums"; }),
+      "has the unknown output 'sums'");
+  EXPECT_EQ(faultAfter([](Launch &launch) {
+              launch.inputs.emplace_back(new View(*launch.inputs[0]));
+            }),
+            "has the input 'input' twice, or out of order");
+  EXPECT_EQ(faultAfter([](Launch &launch) { launch.attributes.clear(); }),
+            "lacks the attribute 'reverse'");
+  EXPECT_EQ(
+      faultAfter([](Launch &launch) { launch.attributes[0]->name = "axis"; }),
+      "has the unknown attribute 'axis'");
+  EXPECT_EQ(faultAfter([](Launch &launch) {
+              launch.attributes[0]->kind = AttributeKind::Real;
+            }),
+            "needs the attribute 'reverse' once, as Flag");
+  EXPECT_EQ(faultAfter([](Launch &launch) { launch.inputs[0]->shape = {32}; }),
+            "needs an input of its own shape, with an axis");
+}
+
 TEST(Convert, RoundsToNearestEven) {
   EXPECT_EQ(roundThrough(DType::BF16, 257), 256);
   EXPECT_EQ(roundThrough(DType::BF16, 259), 260);
@@ -100,7 +129,8 @@ TEST(QuantizedLayout, HasNoPaddingInARaggedNf4Weight) {
 TEST(Philox, MatchesItsAuthors) {
   const std::array<uint32_t, 4> expected = {0x6627E8D5, 0xE169C58D, 0xBC57AC4C,
                                             0x9B00DBD8};
-  EXPECT_EQ(philox(0, 0, 10), expected);
+  const Philox<10> words(0, 0);
+  EXPECT_EQ((std::array{words.a, words.b, words.c, words.d}), expected);
 }
 
 } // namespace

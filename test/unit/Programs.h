@@ -25,8 +25,10 @@ inline Program makeSmallProgram() {
   }
   Launch launch;
   launch.kernel = "cumsum";
-  launch.inputs.push_back(makeView(0));
-  launch.outputs.push_back(makeView(1));
+  launch.inputs.emplace_back(makeView(0))->operand = "input";
+  launch.outputs.emplace_back(makeView(1))->operand = "result";
+  launch.attributes.emplace_back(
+      new format::AttributeT{.name = "reverse", .kind = AttributeKind::Flag});
   entry.instructions.emplace_back(new format::InstructionT)
       ->operation.Set(std::move(launch));
   return program;

@@ -44,6 +44,9 @@ int main(int argc, char **argv) {
         addAdaptingPasses(passes, planFlags.get());
         addTrainingPasses(passes, planFlags.get());
       });
+  const mlir::PassPipelineRegistration<> layouts(
+      "memopt-resolve-layouts",
+      "Run memopt-choose-kernels and memopt-insert-copies", addLayoutPasses);
   mlir::DialectRegistry registry = tools::makeRegistry();
   mlir::MlirOptMainConfig::registerCLOptions(registry);
   mlir::registerAsmPrinterCLOptions();

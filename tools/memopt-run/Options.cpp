@@ -78,6 +78,18 @@ std::variant<Options, int> parseOptions(int argc, char **argv) {
   app.add_option("--weight-decay", options.weightDecay,
                  "Decay of parameters with two or more axes (default 0)")
       ->check(atLeast(0));
+  for (const auto &[name, help] :
+       {std::pair("adam_beta1", "Default 0.9"),
+        std::pair("adam_beta2", "Default 0.999"),
+        std::pair("adam_epsilon", "Default 1e-8"),
+        std::pair("max_grad_norm",
+                  "The norm to clip gradients to; 0 for none (default 1)")})
+    app.add_option_function<double>(
+        "--" + CLI::detail::find_and_replace(name, "_", "-"),
+        [&options, name](double value) {
+          options.hyperparameters[name] = value;
+        },
+        help);
   app.add_option("--save-every", options.saveEvery,
                  "Write a checkpoint every so many steps")
       ->check(atLeast(1));
@@ -86,9 +98,6 @@ std::variant<Options, int> parseOptions(int argc, char **argv) {
   app.add_flag("--predict", options.predict,
                "Only write the model's outputs for --data")
       ->excludes(resume);
-  app.add_flag("--predict-eval", options.predictEval,
-               "After training, write the model's outputs for --eval-data")
-      ->needs("--eval-data");
   app.add_flag(
          "--merge", options.merge,
          "Only add --adapter to the weights, as a transformers checkpoint")

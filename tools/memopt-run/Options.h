@@ -4,6 +4,7 @@
 #include "memopt/memopt.h"
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <variant>
@@ -30,10 +31,11 @@ struct Options {
   Schedule schedule = Schedule::Linear;
   int64_t warmup = 0;
   double weightDecay = 0;
+  /// Those that were given, by their names in the C API.
+  std::map<std::string, double> hyperparameters;
   int64_t saveEvery = 0;
   bool resume = false;
   bool predict = false;
-  bool predictEval = false;
   bool merge = false;
   bool check = false;
   bool profile = false;

@@ -10,7 +10,7 @@
 namespace memopt::run {
 
 void checkOutputFolder(const Options &options) {
-  const bool hasCheckpoint = exists(options.out / kCheckpoint);
+  const bool hasCheckpoint = exists(options.out / memopt_checkpoint_file);
   if (options.resume && !hasCheckpoint)
     fail(options.out, " has no checkpoint to resume from; --save-every writes "
                       "them");
@@ -31,7 +31,7 @@ void checkOutputFolder(const Options &options) {
 
 void refuseToRewind(const std::filesystem::path &folder,
                     int64_t checkpointSteps, int64_t totalSteps) {
-  const std::filesystem::path metrics = folder / "metrics.jsonl";
+  const std::filesystem::path metrics = folder / memopt_metrics_file;
   std::ifstream lines(metrics);
   const int64_t logged = std::count(std::istreambuf_iterator<char>(lines),
                                     std::istreambuf_iterator<char>(), '\n');

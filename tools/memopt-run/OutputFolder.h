@@ -5,7 +5,6 @@
 
 namespace memopt::run {
 
-constexpr const char *kCheckpoint = "checkpoint.safetensors";
 constexpr const char *kWeights = "model.safetensors";
 constexpr const char *kAdapter = "adapter_model.safetensors";
 constexpr const char *kPredictions = "predictions.safetensors";

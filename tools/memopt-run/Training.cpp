@@ -42,10 +42,10 @@ void runSteps(const Options &options, int64_t rank, memopt_session *session,
   if (start.steps_done >= total)
     std::clog << "the run is finished, at step " << start.steps_done << "\n";
 
-  MetricsFile metrics(
-      options.out /
-          concat("metrics", rank == 0 ? "" : concat(".rank-", rank), ".jsonl"),
-      start.steps_done);
+  std::filesystem::path log = options.out / memopt_metrics_file;
+  if (rank > 0)
+    log.replace_extension(concat("rank-", rank, log.extension().string()));
+  MetricsFile metrics(log, start.steps_done);
   Monitor monitor(start.steps_done, total);
   catchStopSignals();
   for (int64_t done = start.steps_done; done < total;) {
@@ -73,8 +73,8 @@ void runSteps(const Options &options, int64_t rank, memopt_session *session,
     const bool hasCheckpoint = options.resume || options.saveEvery > 0;
     if (stops || (hasCheckpoint && done == total) ||
         (options.saveEvery > 0 && done % options.saveEvery == 0))
-      check(
-          memopt_save_checkpoint(session, (options.out / kCheckpoint).c_str()));
+      check(memopt_save_checkpoint(
+          session, (options.out / memopt_checkpoint_file).c_str()));
     if (stops) {
       monitor.clearBar();
       throw Stopped(concat("stopped after step ", done, " of ", total,
@@ -98,8 +98,8 @@ void tryToSave(const Options &options, memopt_session *session,
   memopt_info info = MEMOPT_INIT(memopt_info);
   if (memopt_get_info(session, &info) == MEMOPT_OK &&
       info.steps_done > firstStep &&
-      memopt_save_checkpoint(session, (options.out / kCheckpoint).c_str()) ==
-          MEMOPT_OK)
+      memopt_save_checkpoint(
+          session, (options.out / memopt_checkpoint_file).c_str()) == MEMOPT_OK)
     std::clog << "\nsaved a checkpoint of step " << info.steps_done
               << "; add --resume to go on\n";
 }
@@ -110,13 +110,13 @@ void train(const Options &options, const memopt_job &job,
            memopt_session *session, memopt_dataset *data,
            memopt_dataset *evalData) {
   if (options.resume)
-    check(memopt_load_checkpoint(session, (options.out / kCheckpoint).c_str()));
+    check(memopt_load_checkpoint(
+        session, (options.out / memopt_checkpoint_file).c_str()));
+  for (const auto &[name, value] : options.hyperparameters)
+    check(memopt_set_hyperparameter(session, name.c_str(), value));
   const int64_t firstStep = infoOf(session).steps_done;
   try {
     runSteps(options, job.rank, session, data, evalData);
-    if (options.predictEval)
-      check(memopt_predict(session, evalData,
-                           (options.out / kPredictions).c_str()));
     saveResult(options, session);
   } catch (const Stopped &) {
     throw;

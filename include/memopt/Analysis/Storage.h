@@ -13,6 +13,9 @@ int64_t alignSize(int64_t bytes);
 /// traffic, whichever is slower.
 double estimateSeconds(graph::Kernel kernel, const Target &target);
 
+/// Whether an op is a kernel that accepts its operands, or needs no launch.
+bool isReadyToPlan(mlir::Operation *op);
+
 /// What a spill or a fetch of that size costs, as a node without tensors.
 planning::Node describeCopy(planning::Task task, int64_t bytes,
                             const Target &target);

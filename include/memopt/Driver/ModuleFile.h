@@ -25,6 +25,9 @@ void screenText(llvm::StringRef text);
 /// granted beyond that: which ops stand where, and the ranges of attributes.
 void checkModule(mlir::ModuleOp module);
 
+/// Brings a valid module of an earlier version to the current one.
+void migrateModule(mlir::ModuleOp module);
+
 } // namespace memopt::tools
 
 #endif

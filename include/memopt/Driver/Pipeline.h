@@ -2,17 +2,12 @@
 #define MEMOPT_DRIVER_PIPELINE_H
 
 #include "memopt/Analysis/Storage.h"
+#include "memopt/Support/Sharding.h"
+#include "memopt/Transforms/Passes.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/PassManager.h"
 
 namespace memopt {
-
-/// What ranks divide among themselves. Each level includes those before it.
-enum class Sharding : uint8_t { Replicated, Optimizer, Gradients, Parameters };
-constexpr std::array<llvm::StringLiteral, 4> kShardings = {
-    "replicated", "optimizer", "gradients", "parameters"};
-
-std::optional<Sharding> findSharding(llvm::StringRef name);
 
 struct PlanOptions {
   /// As typed: a size or "min". Empty plans for speed in the target's memory.
@@ -63,12 +58,21 @@ std::string describeOptions(const PlanOptions &options);
 /// power of 1024. Throws Error.
 int64_t parseSize(llvm::StringRef text, int64_t least = 1);
 
-/// The passes that apply the options, which no choice changes.
+/// The passes that no choice changes: the phases `adapt` and `raise`, and the
+/// start of `train`.
 void addAdaptingPasses(mlir::OpPassManager &passes, const PlanOptions &options);
 
-/// The passes that then make a fused training step.
+/// The rest of `train`, and the phases `split` and `fuse`.
 void addTrainingPasses(mlir::OpPassManager &passes, const PlanOptions &options,
                        const PlanChoices &choices = {});
+
+/// The phase `schedule`, which a search repeats up to the placing of buffers.
+void addSchedulingPasses(mlir::OpPassManager &passes, int64_t offloadedBytes,
+                         const ScheduleKernelsOptions &limits);
+void addPlacingPasses(mlir::OpPassManager &passes);
+
+/// Gives a kernel to each op, and operands that it can read.
+void addLayoutPasses(mlir::OpPassManager &passes);
 
 bool isPlanned(mlir::ModuleOp module);
 

@@ -6,9 +6,9 @@
 namespace memopt {
 
 /// The version of the dialects' text. A module without one has version 1.
-constexpr int64_t kModuleVersion = 1;
+constexpr int64_t kModuleVersion = 2;
 
-/// Attributes of the module, except the last two.
+/// Attributes of the module, except the last.
 namespace attributes {
 constexpr llvm::StringLiteral kVersion = "memopt.version";
 constexpr llvm::StringLiteral kTarget = "memopt.target";
@@ -44,8 +44,6 @@ constexpr llvm::StringLiteral kSharedTime = "memopt.shared_nanoseconds";
 constexpr llvm::StringLiteral kChunked = "memopt.chunked_bytes";
 constexpr llvm::StringLiteral kChunkedTime = "memopt.chunked_nanoseconds";
 constexpr llvm::StringLiteral kStepTime = "memopt.step_nanoseconds";
-/// On a loop: what it runs over.
-constexpr llvm::StringLiteral kOver = "memopt.over";
 /// Marks a kernel that repeats an earlier one.
 constexpr llvm::StringLiteral kRecomputed = "memopt.recomputed";
 } // namespace attributes

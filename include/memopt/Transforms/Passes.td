@@ -275,11 +275,12 @@ def AddOptimizer : ModulePass<"add-optimizer"> {
     gradients are not finite, changes neither parameters nor their state.
     Without clipping, and unless the loss is scaled, no update depends on the
     gradients of other layers. A gradient that is not finite under a finite loss
-    then stops only its own layer's update.
+    then stops only its own layer's update. The rate, the decay, Adam's betas and
+    epsilon, and the norm to clip to are read from the control block.
   }];
   let options = [
     Option<"optimizer", "optimizer", "std::string", [{"adamw"}], "adamw, adamw8bit or sgd">,
-    Option<"clip", "clip", "bool", "true", "Clip gradients to norm 1">];
+    Option<"clip", "clip", "bool", "true", "Clip the gradients' norm">];
 }
 
 def DecomposeComposites : ModulePass<"decompose-composites"> {
@@ -299,10 +300,19 @@ def DelayAssignments : ModulePass<"delay-assignments"> {
   }];
 }
 
-def ResolveLayouts : ModulePass<"resolve-layouts"> {
-  let summary = "Choose kernels, and copy what they cannot read in place";
+def ChooseKernels : ModulePass<"choose-kernels"> {
+  let summary = "Choose each op's kernel for the target, and size its workspace";
   let description = [{
-    Needs decomposed ops. Guarantees that strides express every view, that each
+    Needs decomposed ops. Attention gets cuDNN's kernel, our tiles or our plain
+    one, and its gradient the same. `--memopt-resolve-layouts` stands for this
+    pass and the next.
+  }];
+}
+
+def InsertCopies : ModulePass<"insert-copies"> {
+  let summary = "Copy what kernels cannot read in place";
+  let description = [{
+    Needs chosen kernels. Guarantees that strides express every view, that each
     kernel accepts its operands, that constants are splats or variables, and that
     each output and assignment has a value of its own.
   }];
@@ -311,7 +321,7 @@ def ResolveLayouts : ModulePass<"resolve-layouts"> {
 def FuseRegions : ModulePass<"fuse-regions"> {
   let summary = "Group elementwise ops and reductions into kernels";
   let description = [{
-    Needs resolved layouts. A group takes in ops until something else needs one
+    Needs the inserted copies. A group takes in ops until something else needs one
     of its results, so nothing is computed earlier than it was written, and a
     backward op never joins the forward pass. Every value is rounded to its type
     whether it is stored or not.
@@ -382,4 +392,17 @@ def VerifyPlan : ModulePass<"verify-plan"> {
     Replays the writes of each Exec entry over the arena. It shares no code with
     the planner, and trusts nothing that the planner computed.
   }];
+}
+
+def VerifyPhase : ModulePass<"verify-phase"> {
+  let summary = "Check what a phase of the pipeline guarantees";
+  let description = [{
+    After `adapt`, there is a target and one entry. After `raise`, that entry has
+    no gradient, loop or collective yet. After `train`, each trained parameter has
+    one gradient, and no tap is left. After `split`, updates have replaced the
+    gradients. After `fuse`, each op is a view, or a kernel that accepts its
+    operands. `memopt-verify-plan` closes the last phase, `schedule`.
+  }];
+  let options = [Option<"phase", "phase", "std::string", "",
+                        "adapt, raise, train, split or fuse">];
 }

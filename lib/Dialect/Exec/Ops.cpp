@@ -1,5 +1,7 @@
 #include "memopt/Dialect/Exec/Ops.h"
 
+#include "memopt/Dialect/Graph/Launches.h"
+
 using namespace mlir;
 
 #include "memopt/Dialect/Exec/Dialect.cpp.inc"
@@ -57,7 +59,60 @@ LogicalResult InputOp::verify() { return verifyViews(*this, getView()); }
 
 LogicalResult OutputOp::verify() { return verifyViews(*this, getView()); }
 
+void LaunchOp::describeAs(const Launch &launch) {
+  mlir::Builder b(getContext());
+  SmallVector<StringRef> names;
+  for (const View *view : viewsOf(launch))
+    names.push_back(view->operand);
+  setNamesAttr(b.getStrArrayAttr(names));
+  NamedAttrList options;
+  for (const auto &each : launch.attributes) {
+    if (each->kind == AttributeKind::Integer)
+      options.set(each->name, b.getI64IntegerAttr(each->integer));
+    else if (each->kind == AttributeKind::Real)
+      options.set(each->name, b.getF64FloatAttr(each->real));
+    else if (each->kind == AttributeKind::Integers)
+      options.set(each->name, b.getDenseI64ArrayAttr(each->integers));
+    else if (each->integer != 0)
+      options.set(each->name, b.getUnitAttr());
+  }
+  setOptionsAttr(options.getDictionary(getContext()));
+}
+
+Launch LaunchOp::describe() {
+  Launch launch;
+  launch.kernel = getKernel().str();
+  const size_t inputs = getInputs().size();
+  for (size_t index = 0; index < inputs + getOutputs().size(); ++index) {
+    View &view = *(index < inputs ? launch.inputs : launch.outputs)
+                      .emplace_back(new View);
+    if (const ArrayAttr names = getNamesAttr())
+      view.operand = cast<StringAttr>(names[index]).str();
+  }
+  for (const NamedAttribute option : getOptions())
+    launch.attributes.push_back(
+        graph::toLaunchAttribute(option.getName(), option.getValue()));
+  // In MLIR a flag that is not set is absent.
+  for (const auto &[name, kind] : kernels::contractOf(launch.kernel).attributes)
+    if (kind == AttributeKind::Flag && !findAttribute(launch, name))
+      launch.attributes.emplace_back(
+          new format::AttributeT{.name = std::string(name), .kind = kind});
+  return launch;
+}
+
+Value LaunchOp::findInput(StringRef name) {
+  if (const ArrayAttr names = getNamesAttr())
+    for (const auto [own, input] :
+         llvm::zip(names.getAsValueRange<StringAttr>(), getInputs()))
+      if (own == name)
+        return input;
+  return nullptr;
+}
+
 LogicalResult LaunchOp::verify() {
+  if (const ArrayAttr names = getNamesAttr();
+      names && names.size() != getInputs().size() + getOutputs().size())
+    return emitOpError("needs a name for each input and output");
   return verifyViews(*this, getOperands().drop_front(getInputs().size()));
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/Random.h"
 #include "format/Program.h"
+#include "kernels/indexing/Contract.h"
 #include "memopt/Dialect/Graph/Functions.h"
 #include "memopt/Support/Module.h"
 
@@ -141,7 +142,7 @@ Value Builder::slice(Value source, int64_t axis, int64_t start,
 Value Builder::concat(ValueRange inputs, int64_t axis) {
   if (inputs.size() == 1)
     return inputs[0];
-  if (inputs.size() > ConcatOp::kMaxInputs) {
+  if (inputs.size() > kMostConcatInputs) {
     const size_t half = inputs.size() / 2;
     const Value front = concat(inputs.take_front(half), axis);
     return concat({front, concat(inputs.drop_front(half), axis)}, axis);

@@ -145,6 +145,8 @@ LogicalResult FusedOp::verifyRegions() {
   return success();
 }
 
+bool FusedOp::skipsUnreadResults() { return true; }
+
 bool FusedOp::acceptsLayout(unsigned /*operand*/, const Layout & /*layout*/) {
   return true;
 }

@@ -4,18 +4,6 @@ using namespace mlir;
 
 namespace memopt::graph {
 
-static LogicalResult verifyIndexing(Operation *op, Value table, Value indices,
-                                    Value rows, int64_t axis) {
-  if (axis < 0 || axis >= rankOf(table) || isFloat(indices))
-    return op->emitOpError("needs an axis of the table and integer indices");
-  Shape shape(shapeOf(table).take_front(axis));
-  llvm::append_range(shape, shapeOf(indices));
-  llvm::append_range(shape, shapeOf(table).drop_front(axis + 1));
-  if (ArrayRef(shape) != shapeOf(rows))
-    return op->emitOpError("needs rows with the indices' axes in place of one");
-  return success();
-}
-
 namespace {
 struct IndexingAxis {
   int64_t table;
@@ -38,11 +26,6 @@ static SmallVector<IndexingAxis> traceAxes(Value rows, Value indices,
   return axes;
 }
 
-LogicalResult GatherOp::verify() {
-  return verifyIndexing(*this, getTable(), getIndices(), getResult(),
-                        getAxis());
-}
-
 void GatherOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
   out.add(getTable(), [&]() -> Value {
     return b.make<ScatterAddOp>(getTable().getType().clone(b.getF32Type()),
@@ -59,6 +42,12 @@ SmallVector<LoopAxis> GatherOp::getLoopAxes() {
                                                getType().getDimSize(axis.rows)};
                              });
 }
+
+bool GatherOp::looksUp(unsigned operand) {
+  return operand == 0 && getAxis() == 0 && rankOf(getTable()) == 2;
+}
+
+void GatherOp::readFromHost() { setFromHost(true); }
 
 int64_t GatherOp::getLinkBytes() {
   return getFromHost() ? bytesOf(getType()) : 0;
@@ -81,12 +70,6 @@ std::optional<Numbers> GatherOp::evaluate(ArrayRef<const Numbers *> operands) {
   return numbers;
 }
 
-LogicalResult ScatterAddOp::verify() {
-  if (!elementOf(getResult()).isF32())
-    return emitOpError("gives f32");
-  return verifyIndexing(*this, getResult(), getIndices(), getRows(), getAxis());
-}
-
 void ScatterAddOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
   out.add(getRows(), [&] {
     if (getPaddingIndex() >= 0) {
@@ -95,6 +78,11 @@ void ScatterAddOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
     }
     return b.gather(cotangent, getIndices(), getAxis());
   });
+}
+
+/// Its sum cannot grow in place.
+bool ScatterAddOp::prefersWhole() {
+  return countOf(getRows()) < 2 * countOf(getResult());
 }
 
 PrecisionRule ScatterAddOp::getPrecisionRule() { return PrecisionRule::Wide; }
@@ -106,25 +94,6 @@ SmallVector<LoopAxis> ScatterAddOp::getLoopAxes() {
                                                {axis.table},
                                                shapeOf(getRows())[axis.rows]};
                              });
-}
-
-LogicalResult ConcatOp::verify() {
-  const int64_t axis = getAxis();
-  if (axis < 0 || axis >= rankOf(getResult()) ||
-      getInputs().size() > kMaxInputs)
-    return emitOpError() << "needs an axis of the result, and at most "
-                         << kMaxInputs << " inputs";
-  int64_t length = 0;
-  for (const Value input : getInputs()) {
-    Shape shape(shapeOf(input));
-    if (axis < std::ssize(shape))
-      length += std::exchange(shape[axis], getType().getDimSize(axis));
-    if (ArrayRef(shape) != getType().getShape())
-      return emitOpError("needs inputs that agree on the other axes");
-  }
-  if (length != getType().getDimSize(axis))
-    return emitOpError("must be as long as its inputs together");
-  return success();
 }
 
 void ConcatOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {

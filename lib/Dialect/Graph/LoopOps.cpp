@@ -40,4 +40,8 @@ std::optional<Layout> PartOp::applyTo(Layout source) {
   return source.takeRun(getAxis(), count, &Layout::step);
 }
 
+int64_t LoopOp::countSteps() { return getCount(); }
+
+bool EmitOp::isRepeatable() { return false; }
+
 } // namespace memopt::graph

@@ -1,33 +1,9 @@
+#include "kernels/fused/Registers.h"
 #include "memopt/Dialect/Graph/Builder.h"
-#include "memopt/Support/Registers.h"
-
-#include "base/Error.h"
 
 using namespace mlir;
 
 namespace memopt::graph {
-
-LogicalResult MatmulOp::verify() {
-  const int64_t rank = rankOf(getResult());
-  if (rank < 2 || rankOf(getLhs()) != rank || !isFloat(getResult()))
-    return emitOpError("needs float operands of one rank, at least 2");
-  Shape lhs(getType().getShape());
-  Shape rhs = lhs;
-  lhs[rank - 1] = rhs[rank - 2] = shapeOf(getLhs()).back();
-  if (shapeOf(getLhs()) != ArrayRef(lhs) || shapeOf(getRhs()) != ArrayRef(rhs))
-    return emitOpError("multiplies [..., m, k] by [..., k, n] to [..., m, n]");
-  if (elementOf(getResult()) != elementOf(getLhs()) &&
-      !(isFloat(getLhs()) && elementOf(getResult()).isF32()))
-    return emitOpError("gives its factors' type, or f32");
-  if (getBias() &&
-      (rank != 2 || elementOf(getBias()) != elementOf(getResult()) ||
-       shapeOf(getBias()) !=
-           getType().getShape().take_back(hasAddend() ? 2 : 1)))
-    return emitOpError(
-        "takes a bias only for one matrix, of the result's type, "
-        "with a value per column or per element");
-  return success();
-}
 
 Value MatmulOp::buildSumWith(Builder &b, MatmulOp thin) {
   if (rankOf(getResult()) != 2 || getType() != thin.getType() || hasAddend() ||
@@ -125,34 +101,6 @@ bool MatmulOp::acceptsLayout(unsigned operand, const Layout &layout) {
 
 bool MatmulOp::mayOverwrite(unsigned operand, Value /*result*/) {
   return operand == 2 && hasAddend();
-}
-
-/// cuBLASLt takes the best algorithm that fits the cap. It needs much only to
-/// split a deep product whose result is too small to fill the chip.
-void MatmulOp::specialize(const Target &target) {
-  const int64_t partialBytes = countOf(getResult()) * int64_t{sizeof(float)};
-  const bool maySplit =
-      shapeOf(getLhs()).back() >= 1024 && partialBytes <= 16 * kMiB;
-  const int64_t cap = maySplit ? std::min(32 * kMiB, 16 * partialBytes)
-                               : std::min(2 * kMiB, partialBytes);
-  setWorkspace(target.isGpu() ? cap : 0);
-}
-
-int64_t MatmulOp::getWorkspaceBytes() { return getWorkspace(); }
-
-double MatmulOp::getFlops() {
-  const auto hasUnalignedRows = [](Value matrix) {
-    const std::optional<Shape> strides = layoutOf(matrix).strides();
-    return strides && std::max(strides->back(), strides->end()[-2]) % 8 != 0;
-  };
-  // The fast kernels for 16 bits need rows that start at multiples of 16 bytes.
-  const bool isSlow =
-      !elementOf(getLhs()).isF32() &&
-      (hasUnalignedRows(getLhs()) || hasUnalignedRows(getRhs()) ||
-       hasUnalignedRows(getResult()));
-  return (isSlow ? 2.7 : 1.0) * 2.0 *
-         static_cast<double>(countOf(getResult())) *
-         static_cast<double>(shapeOf(getLhs()).back());
 }
 
 } // namespace memopt::graph

@@ -18,14 +18,6 @@ RankedTensorType getEncodedType(MLIRContext *context, Encoding encoding,
   return RankedTensorType::get(layout.bytes, byte);
 }
 
-LogicalResult DequantizeOp::verify() {
-  if (!isFloat(getResult()) ||
-      getStored().getType() !=
-          getEncodedType(getContext(), getEncoding(), getType().getShape()))
-    return emitOpError("needs the bytes that encode its matrix of floats");
-  return success();
-}
-
 bool DequantizeOp::isFleeting() { return true; }
 
 } // namespace memopt::graph

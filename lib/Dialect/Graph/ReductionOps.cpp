@@ -108,12 +108,6 @@ std::optional<Numbers> ReduceOp::evaluate(ArrayRef<const Numbers *> operands) {
 
 PrecisionRule ReduceOp::getPrecisionRule() { return PrecisionRule::Wide; }
 
-LogicalResult CumSumOp::verify() {
-  if (rankOf(getInput()) == 0 || shapeOf(getInput()) != getType().getShape())
-    return emitOpError("needs an input of its own shape, with an axis");
-  return success();
-}
-
 void CumSumOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
   out.add(getInput(), [&]() -> Value {
     return b.make<CumSumOp>(getType().clone(b.getF32Type()), cotangent,
@@ -140,21 +134,5 @@ std::optional<Numbers> CumSumOp::evaluate(ArrayRef<const Numbers *> operands) {
 }
 
 PrecisionRule CumSumOp::getPrecisionRule() { return PrecisionRule::Wide; }
-
-LogicalResult SquaredNormOp::verify() {
-  if (getInputs().empty() || getInputs().size() > kMaxInputs)
-    return emitOpError() << "takes 1 to " << kMaxInputs << " tensors";
-  if (rankOf(getResult()) != 0 || !elementOf(getResult()).isF32())
-    return emitOpError("gives an f32 scalar");
-  return success();
-}
-
-void SquaredNormOp::specialize(const Target &target) {
-  // One partial sum for each block of threads.
-  constexpr int64_t kBlocks = 1024;
-  setWorkspace(target.isGpu() ? kBlocks * int64_t{sizeof(float)} : 0);
-}
-
-int64_t SquaredNormOp::getWorkspaceBytes() { return getWorkspace(); }
 
 } // namespace memopt::graph

@@ -128,22 +128,11 @@ Value pickInTurn(graph::Builder &b, Value keys, int64_t count, bool largest) {
   return b.concat(picks, last);
 }
 
-/// The same by counting the keys ahead of each, in time quadratic in the row.
-Value pickByRank(graph::Builder &b, Value keys, int64_t count, bool largest) {
-  const int64_t last = rankOf(keys) - 1;
-  const int64_t size = shapeOf(keys)[last];
-  const Value own = insertAxis(b, keys, last + 1);
-  const Value other = insertAxis(b, keys, last);
-  const Value positions = b.iota(size);
-  const Value isEarlier = b.lt(positions, b.iota({size, 1}));
-  const Value winsTie = b.map(Function::And, {b.eq(own, other), isEarlier});
-  const Value isAhead = b.map(
-      Function::Or, {winsTie, largest ? b.lt(own, other) : b.lt(other, own)});
-  const Value ranks = b.swapAxes(
-      b.reduceRows(Sum, b.cast(isAhead, b.getI64Type())), last, last + 1);
-  const Value picks = b.reduceRows(
-      Sum, b.select(b.eq(ranks, b.iota({count, 1})), positions, 0));
-  return b.reshape(picks, shapeOf(picks).drop_back());
+Value pickBySorting(graph::Builder &b, Value keys, int64_t count,
+                    bool largest) {
+  const Value order =
+      b.make<graph::SortOp>(typeOf(keys).clone(b.getI64Type()), keys, largest);
+  return b.slice(order, rankOf(keys) - 1, 0, count);
 }
 
 Value lowerTopK(const Node &n) {
@@ -159,7 +148,7 @@ Value lowerTopK(const Node &n) {
   // NaN counts as the largest, as in PyTorch.
   if (isFloat(keys))
     keys = b.select(b.ne(keys, keys), HUGE_VAL, keys);
-  const auto pick = count <= kMostTurns ? pickInTurn : pickByRank;
+  const auto pick = count <= kMostTurns ? pickInTurn : pickBySorting;
   const Value indices = b.swapAxes(
       pick(b, keys, count, n.integer("largest", 1) != 0), axis, last);
   n.setOutput(1, indices);

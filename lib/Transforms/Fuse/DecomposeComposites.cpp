@@ -1,7 +1,7 @@
 #include "memopt/Transforms/Passes.h"
 
 #include "Transforms/Rewriting.h"
-#include "memopt/Support/Registers.h"
+#include "kernels/fused/Registers.h"
 
 #include <map>
 

@@ -4,8 +4,8 @@
 
 #include "FusionGroups.h"
 
+#include "kernels/fused/Registers.h"
 #include "memopt/Dialect/Graph/Constants.h"
-#include "memopt/Support/Registers.h"
 
 #include <list>
 

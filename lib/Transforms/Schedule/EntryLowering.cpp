@@ -4,6 +4,7 @@
 #include "format/Program.h"
 #include "memopt/Dialect/Exec/Ops.h"
 #include "memopt/Dialect/Graph/Functions.h"
+#include "memopt/Dialect/Graph/Launches.h"
 #include "memopt/Support/Module.h"
 
 using namespace mlir;
@@ -125,20 +126,9 @@ private:
                                       offset, size, variable.getOnHost(), name);
   }
 
-  /// A fused kernel goes by position, so its axes are just the layout's
-  /// factors.
   Value viewOf(Value value, bool byPosition) {
     const graph::Layout layout = graph::layoutOf(value);
-    Shape shape(shapeOf(value));
-    Shape strides = layout.strides().value_or(Shape());
-    if (byPosition) {
-      shape.clear();
-      strides.clear();
-      for (const graph::Factor &factor : layout.flatten()) {
-        shape.push_back(factor.size);
-        strides.push_back(factor.stride);
-      }
-    }
+    const auto [shape, strides] = graph::findAxes(value, layout, byPosition);
     const Value buffer = bufferOf(layout.root);
     const auto type = MemRefType::get(
         shape, elementOf(value),
@@ -160,7 +150,8 @@ private:
     const Location location = sum.getLoc();
     auto launch = exec::LaunchOp::create(
         b, location, "fused", ValueRange(), viewOf(sum, true), nullptr,
-        b.getDictionaryAttr(options), APFloat(seconds), false);
+        b.getDictionaryAttr(options), APFloat(seconds), false,
+        b.getStrArrayAttr({"outputs"}), 1, nullptr);
     OpBuilder body = OpBuilder::atBlockEnd(&launch.getScalars().emplaceBlock());
     graph::YieldOp::create(
         body, location,
@@ -187,8 +178,8 @@ private:
     }
     for (const Value sum : sums)
       clear(sum);
-    auto lowered = exec::LoopOp::create(b, loop.getLoc(), loop.getCount());
-    lowered->setDiscardableAttrs(loop->getDiscardableAttrDictionary());
+    auto lowered = exec::LoopOp::create(b, loop.getLoc(), loop.getCount(),
+                                        loop.getOverAttr());
     const OpBuilder::InsertionGuard guard(b);
     b.setInsertionPointToEnd(&lowered.getContents().emplaceBlock());
     lowerBlock(*loop.getBody());
@@ -213,9 +204,11 @@ private:
     llvm::append_range(ends, started->getResults());
     for (Value &end : ends)
       end = viewOf(end, false);
-    exec::LaunchOp::create(b, started->getLoc(), kAwait, ends, ValueRange(),
-                           nullptr, b.getDictionaryAttr({}), APFloat(0.0),
-                           false);
+    exec::LaunchOp::create(
+        b, started->getLoc(), kAwait, ends, ValueRange(), nullptr,
+        b.getDictionaryAttr({}), APFloat(0.0), false,
+        b.getStrArrayAttr(SmallVector<StringRef>(ends.size(), "ends")), 1,
+        nullptr);
   }
 
   void launch(graph::Kernel kernel) {
@@ -234,24 +227,14 @@ private:
           exec::ViewOp::create(b, b.getUnknownLoc(), buffer.getType(), buffer);
     }
 
-    NamedAttrList options;
-    kernel->getName().populateInherentAttrs(kernel, options);
-    options.erase("operandSegmentSizes");
-    options.erase("workspace");
-    // A default of zero may be stored or not, and an absent option is zero.
-    for (const NamedAttribute option : llvm::to_vector(options))
-      if (const auto integer = dyn_cast<IntegerAttr>(option.getValue());
-          integer && integer.getValue().isZero())
-        options.erase(option.getName());
-    if (const int64_t launches = kernel.getLaunches(); launches > 1)
-      options.set("launches", b.getI64IntegerAttr(launches));
-    if (auto collective = dyn_cast<graph::Collective>(*kernel))
-      options.set("sent", b.getI64IntegerAttr(collective.getSentBytes()));
+    auto collective = dyn_cast<graph::Collective>(*kernel);
     auto launch = exec::LaunchOp::create(
         b, kernel.getLoc(), kernel->getName().stripDialect(), inputs, outputs,
-        workspace, options.getDictionary(b.getContext()),
+        workspace, b.getDictionaryAttr({}),
         APFloat(estimateSeconds(kernel, target)),
-        kernel->hasAttr(attributes::kRecomputed));
+        kernel->hasAttr(attributes::kRecomputed), nullptr, kernel.getLaunches(),
+        collective ? b.getI64IntegerAttr(collective.getSentBytes()) : nullptr);
+    launch.describeAs(graph::describeLaunch(kernel));
     if (isFused)
       launch.getScalars().takeBody(kernel->getRegion(0));
   }

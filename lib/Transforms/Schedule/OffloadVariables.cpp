@@ -21,8 +21,8 @@ void addCopies(Kernel kernel, const DenseSet<StringRef> &moved) {
     auto read = outerSourceOf(operand.get()).getDefiningOp<ReadOp>();
     if (!read || !moved.contains(read.getVariable()) || isa<LoopOp>(kernel))
       continue;
-    if (auto gather = dyn_cast<GatherOp>(*kernel)) {
-      gather.setFromHost(true);
+    if (auto lookup = dyn_cast<Lookup>(*kernel)) {
+      lookup.readFromHost();
       continue;
     }
     Value &copy = fetched[read.getVariable()];

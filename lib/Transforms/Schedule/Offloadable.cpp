@@ -28,10 +28,9 @@ Offloadable::Offloadable(ModuleOp module) {
         auto read = outerSourceOf(operand.get()).getDefiningOp<ReadOp>();
         if (!read || isa<LoopOp>(kernel) || assigns(kernel, read.getVariable()))
           continue;
-        auto gather = dyn_cast<GatherOp>(*kernel);
-        const bool isLookup = gather && operand.getOperandNumber() == 0 &&
-                              gather.getAxis() == 0 &&
-                              rankOf(gather.getTable()) == 2;
+        auto lookup = dyn_cast<Lookup>(*kernel);
+        const bool isLookup =
+            lookup && lookup.looksUp(operand.getOperandNumber());
         (isLookup ? lookedUp : readWhole).insert(read.getVariable());
       }
     }

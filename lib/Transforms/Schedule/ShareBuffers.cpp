@@ -94,6 +94,7 @@ struct ShareBuffers : impl::ShareBuffersBase<ShareBuffers> {
       setInteger(module, attributes::kHostPersistent, persistent.hostSize);
       setInteger(module, attributes::kHost, hostBytes);
     }
+    setInteger(module, attributes::kVersion, kModuleVersion);
     setInteger(module, attributes::kPersistent, persistent.size);
     setInteger(module, attributes::kArena, persistent.size + transient);
   }

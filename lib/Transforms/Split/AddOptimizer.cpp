@@ -3,7 +3,7 @@
 #include "Moment.h"
 #include "Shares.h"
 #include "Transforms/Rewriting.h"
-#include "format/Program.h"
+#include "kernels/reduction/Contract.h"
 
 #include <cmath>
 
@@ -17,10 +17,6 @@ namespace {
 
 using namespace graph;
 
-// PyTorch's defaults.
-constexpr double kBeta1 = 0.9;
-constexpr double kBeta2 = 0.999;
-constexpr double kEpsilon = 1e-8;
 constexpr double kClipEpsilon = 1e-6;
 constexpr int64_t kStepsBeforeLossScaleGrows = 2000;
 
@@ -61,6 +57,12 @@ public:
 private:
   VariableOp realControl(StringRef name) {
     return b.control(name, b.getF32Type());
+  }
+
+  Value readSetting(StringRef name, double initial) {
+    VariableOp setting = realControl(name);
+    setting.setInitialAttr(b.getF64FloatAttr(initial));
+    return b.read(setting);
   }
 
   void updateAll(ArrayRef<GradientOp> group) {
@@ -117,11 +119,11 @@ private:
 
   Value sumSquares(ArrayRef<Value> values) {
     Value sum = b.splat(0, {}, b.getF32Type());
-    for (size_t first = 0; first < values.size();
-         first += SquaredNormOp::kMaxInputs)
-      sum = b.add(sum, b.make<SquaredNormOp>(
-                           sum.getType(), values.drop_front(first).take_front(
-                                              SquaredNormOp::kMaxInputs)));
+    for (size_t first = 0; first < values.size(); first += kMostNormInputs)
+      sum =
+          b.add(sum, b.make<SquaredNormOp>(
+                         sum.getType(),
+                         values.drop_front(first).take_front(kMostNormInputs)));
     return sum;
   }
 
@@ -135,8 +137,12 @@ private:
       gain = b.div(1, b.read(lossScale));
       norm = b.mul(norm, gain);
     }
-    if (clip)
-      gain = b.div(gain, b.map(Function::Max, {b.add(norm, kClipEpsilon), 1}));
+    if (clip) {
+      const Value most =
+          readSetting(control::kClipNorm, control::kUsualClipNorm);
+      gain = b.div(gain, b.map(Function::Max,
+                               {b.div(b.add(norm, kClipEpsilon), most), 1}));
+    }
 
     const Value loss =
         b.map(Function::Abs, {findFirstOutput(entry).getValue()});
@@ -160,9 +166,14 @@ private:
         b.sub(1, b.mul(stepSize, b.read(realControl(control::kWeightDecay))));
     if (!isAdam)
       return;
-    stepSize = b.div(stepSize, b.sub(1, b.map(Function::Pow, {kBeta1, count})));
-    deviationGain = b.map(Function::Rsqrt,
-                          {b.sub(1, b.map(Function::Pow, {kBeta2, count}))});
+    meanRate = readSetting(control::kOneMinusBeta1, 1 - control::kUsualBeta1);
+    squareRate = readSetting(control::kOneMinusBeta2, 1 - control::kUsualBeta2);
+    epsilon = readSetting(control::kEpsilon, control::kUsualEpsilon);
+    const auto correctBias = [&](Value rate) {
+      return b.sub(1, b.map(Function::Pow, {b.sub(1, rate), count}));
+    };
+    stepSize = b.div(stepSize, correctBias(meanRate));
+    deviationGain = b.map(Function::Rsqrt, {correctBias(squareRate)});
   }
 
   /// As PyTorch's GradScaler: halve on overflow, double after a quiet stretch.
@@ -176,10 +187,10 @@ private:
   }
 
   Value updateAverage(VariableOp parameter, Moment::Order order, Value term,
-                      double beta, int64_t share) {
+                      Value rate, int64_t share) {
     Moment moment(b, parameter, order, hasEightBits, share);
-    const Value kept = b.mul(moment.read(), beta);
-    const Value after = b.add(kept, b.mul(term, 1 - beta));
+    const Value before = moment.read();
+    const Value after = b.add(before, b.mul(b.sub(term, before), rate));
     moment.assignIf(applies, after);
     return after;
   }
@@ -189,13 +200,13 @@ private:
     Value direction = b.mul(gradient, gain);
     if (isAdam) {
       const Value mean = updateAverage(parameter, Moment::Order::Mean,
-                                       direction, kBeta1, share);
+                                       direction, meanRate, share);
       const Value square =
           updateAverage(parameter, Moment::Order::Square,
-                        b.mul(direction, direction), kBeta2, share);
+                        b.mul(direction, direction), squareRate, share);
       const Value deviation =
           b.mul(b.map(Function::Sqrt, {square}), deviationGain);
-      direction = b.div(mean, b.add(deviation, kEpsilon));
+      direction = b.div(mean, b.add(deviation, epsilon));
     }
     // Of a parameter that every rank stores whole, each updates a share.
     const bool rejoins = isShare && !parameter.getWhole();
@@ -224,6 +235,9 @@ private:
   Value applies;
   Value stepSize;
   Value decay;
+  Value meanRate;
+  Value squareRate;
+  Value epsilon;
   Value deviationGain;
 };
 

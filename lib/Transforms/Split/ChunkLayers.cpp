@@ -60,7 +60,7 @@ struct ChunkLayers : impl::ChunkLayersBase<ChunkLayers> {
   void runOnOperation() override {
     for (Block *block : blocksOf(getOperation())) {
       Operation *owner = block->getParentOp();
-      if (isa<LoopOp>(owner) && getText(owner, attributes::kOver) != "batch")
+      if (isa<LoopOp>(owner) && !isBatchLoop(owner))
         continue;
       chunkRows(*block, rowParts);
       chunkHeads(*block, headParts);

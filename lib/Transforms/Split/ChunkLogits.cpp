@@ -29,7 +29,7 @@ public:
       return;
     rows = shapeOf(products[0]->getResult(0))[0];
     chunking.parts = countChunks(rows, most);
-    chunking.over = "logits";
+    chunking.over = LoopKind::Logits;
     chunking.largeCount = countOf(products[0]->getResult(0));
     if (auto output = dyn_cast<OutputOp>(reader))
       prepareStream(output);

@@ -5,8 +5,8 @@
 #include "Shares.h"
 #include "Transforms/Rewriting.h"
 #include "base/Error.h"
-#include "memopt/Driver/Pipeline.h"
 #include "memopt/Support/Module.h"
+#include "memopt/Support/Sharding.h"
 
 using namespace mlir;
 

@@ -29,7 +29,7 @@ public:
       : entry(entry), symbols(entry->getParentOp()) {
     chunking.parts = count;
     chunking.roundsWeights = true;
-    chunking.over = "batch";
+    chunking.over = LoopKind::Batch;
     // Logits that are an output get a loop of their own, which streams them.
     for (OutputOp output : entry.getOps<OutputOp>())
       if (rankOf(output.getValue()) >= 2)
@@ -68,11 +68,10 @@ private:
     });
   }
 
-  /// A sum that cannot grow in place is made once, if its terms are smaller.
   bool belongsAfter(Operation *op) const {
+    auto sliceable = dyn_cast<Sliceable>(op);
     return outputProducts.contains(op) ||
-           (isa<ScatterAddOp>(op) &&
-            countOf(op->getOperand(0)) < 2 * countOf(op->getResult(0)));
+           (sliceable && sliceable.prefersWhole());
   }
 
   bool isLearned(Operation *op) const {

@@ -169,7 +169,7 @@ std::optional<WideRegion> WideRegion::aroundProduct(MatmulOp product,
   region.wide.roundsWeights =
       sourceOf(product.getRhs()).getDefiningOp<DequantizeOp>() != nullptr;
   region.wide.roundsSums = true;
-  region.wide.over = "rows";
+  region.wide.over = LoopKind::Rows;
   region.wide.inner[product] = 0;
   if (!region.spread(product, countOf(product)) ||
       !llvm::all_of(product->getUsers(), [&](Operation *user) {
@@ -216,7 +216,7 @@ std::optional<WideRegion> WideRegion::beforeAttention(Operation *attention,
   const int64_t smallest = countOf(attention->getOperand(1));
   region.wide.parts = parts;
   region.wide.largeCount = smallest;
-  region.wide.over = "heads";
+  region.wide.over = LoopKind::Heads;
   region.wide.members[attention] = *axis;
   region.tails = {attention};
   region.growBackward(attention, smallest);

@@ -5,6 +5,9 @@
  * their size, so that fields can be appended without breaking callers: make
  * them with MEMOPT_INIT, which zeroes the rest. Zero is every field's default.
  *
+ * The calls from memopt_describe on are the executor: they set inputs, run an
+ * entry and read what it gives. Training on datasets is built on them.
+ *
  * A program for several GPUs has a process for each, which a launcher starts.
  * All of them open a session, and make the same calls to train, evaluate,
  * predict and save, with the same data. Results are those of the whole batch,
@@ -51,6 +54,16 @@ typedef enum {
 typedef struct memopt_session memopt_session;
 typedef struct memopt_dataset memopt_dataset;
 
+/* A dense tensor in the caller's memory. */
+typedef struct {
+  size_t size;
+  const char *name;
+  const char *dtype; /* as in safetensors: "F32", "BF16", "I64", "BOOL", ... */
+  int64_t rank;
+  const int64_t *shape;
+  void *data;
+} memopt_tensor;
+
 typedef struct {
   size_t size;
   memopt_device device;
@@ -65,6 +78,10 @@ typedef struct {
   /* HOST:PORT at which rank 0 waits for the others, or NULL for the launcher's.
    */
   const char *rendezvous;
+  /* The caller has started all ranks on this machine, with no launcher. It then
+   * gives each its `rank`, and a rendezvous. */
+  int starts_ranks;
+  int64_t rank;
 } memopt_options;
 
 typedef struct {
@@ -99,6 +116,9 @@ typedef struct {
   int wants_stop; /* comes back as `stops`, on every rank */
   /* Times each launch. On a GPU that takes some memory outside the budget. */
   int profiles;
+  /* For memopt_train_batch: the next step's batch, which is then uploaded
+   * during this one if it is large; or NULL. */
+  memopt_dataset *next;
 } memopt_step;
 
 typedef struct {
@@ -118,11 +138,15 @@ typedef struct {
   double scored_labels;
 } memopt_result;
 
+/* The files of a run's folder that transformers and PEFT have no name for. */
+MEMOPT_API extern const char *const memopt_checkpoint_file;
+MEMOPT_API extern const char *const memopt_metrics_file;
+
 /* Why this thread's last call failed. */
 MEMOPT_API const char *memopt_last_error(void);
 
 /* Reads a program and the environment. It starts nothing, so fork may follow.
- */
+ * Without a program, `ranks` is 0. */
 MEMOPT_API memopt_status memopt_get_job(const char *program, memopt_job *job);
 
 /* Loads a program, takes its arena and fills in the weights. */
@@ -140,6 +164,11 @@ MEMOPT_API const char *memopt_next_warning(memopt_session *session);
 /* Opens a safetensors file with one tensor per input; axis 0 is rows. */
 MEMOPT_API memopt_status memopt_dataset_open(const char *path,
                                              memopt_dataset **dataset);
+/* The same from an array of tensors, whose data must stay as they are until the
+ * dataset is closed. */
+MEMOPT_API memopt_status memopt_dataset_wrap(const memopt_tensor *tensors,
+                                             int64_t count,
+                                             memopt_dataset **dataset);
 MEMOPT_API void memopt_dataset_close(memopt_dataset *dataset);
 MEMOPT_API int64_t memopt_dataset_rows(const memopt_dataset *dataset);
 
@@ -154,6 +183,23 @@ MEMOPT_API memopt_status memopt_train_step(memopt_session *session,
                                            memopt_dataset *dataset,
                                            const memopt_step *step,
                                            memopt_result *result);
+
+/* The same on all of a dataset's rows, which must be a batch or fewer. */
+MEMOPT_API memopt_status memopt_train_batch(memopt_session *session,
+                                            memopt_dataset *batch,
+                                            const memopt_step *step,
+                                            memopt_result *result);
+
+/* The order in which memopt_train_step takes `count` rows in an epoch. */
+MEMOPT_API memopt_status memopt_shuffle_rows(uint64_t seed, int64_t epoch,
+                                             int64_t count, int64_t *order);
+
+/* Sets "adam_beta1", "adam_beta2", "adam_epsilon" or "max_grad_norm", where 0
+ * means no clipping. They start at 0.9, 0.999, 1e-8 and 1, and a checkpoint
+ * restores them. */
+MEMOPT_API memopt_status memopt_set_hyperparameter(memopt_session *session,
+                                                   const char *name,
+                                                   double value);
 
 /* The mean of the steps that were profiled, as JSON. The text is valid until
  * the next call on the session. */
@@ -196,6 +242,29 @@ MEMOPT_API memopt_status memopt_merge_adapter(const char *program,
  * profile as JSON. Call it before any session is open. The text is valid until
  * this thread's next such call. */
 MEMOPT_API memopt_status memopt_probe(const char **profile);
+
+/* The program's entries, with their inputs and outputs, and its variables, as
+ * JSON. The text is valid until the next call on the session. */
+MEMOPT_API memopt_status memopt_describe(memopt_session *session,
+                                         const char **json);
+
+/* Copies this rank's part of an input to the device. Entries share their
+ * memory, so bind all of an entry's inputs before each run. Indices are not
+ * checked: one that is out of range gives NaN. */
+MEMOPT_API memopt_status memopt_bind(memopt_session *session, const char *entry,
+                                     const memopt_tensor *input);
+/* For "train", first write the variables of the control block that it reads. */
+MEMOPT_API memopt_status memopt_run(memopt_session *session, const char *entry);
+/* Fills the tensor's data, in its type, before the next call that binds or
+ * runs. */
+MEMOPT_API memopt_status memopt_read_output(memopt_session *session,
+                                            const char *entry,
+                                            const memopt_tensor *output);
+/* Every rank must read, and rank 0 gets the values. */
+MEMOPT_API memopt_status memopt_read_variable(memopt_session *session,
+                                              const memopt_tensor *variable);
+MEMOPT_API memopt_status memopt_write_variable(memopt_session *session,
+                                               const memopt_tensor *variable);
 
 /* NOLINTEND(readability-identifier-naming, performance-enum-size) */
 

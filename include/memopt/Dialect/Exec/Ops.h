@@ -1,6 +1,7 @@
 #ifndef MEMOPT_DIALECT_EXEC_OPS_H
 #define MEMOPT_DIALECT_EXEC_OPS_H
 
+#include "format/Program.h"
 #include "memopt/Dialect/Graph/Ops.h"
 
 #include "memopt/Dialect/Exec/Dialect.h.inc"

@@ -1,5 +1,4 @@
-include "mlir/IR/OpBase.td"
-include "mlir/IR/SymbolInterfaces.td"
+include "memopt/Dialect/Graph/Base.td"
 
 def Exec_Dialect : Dialect {
   let name = "exec";
@@ -17,10 +16,6 @@ def Exec_Dialect : Dialect {
 class Exec_Op<string mnemonic, list<Trait> traits = []>
     : Op<Exec_Dialect, mnemonic, traits>;
 
-def Exec_Int : TypedSignlessIntegerAttrBase<I64, "int64_t", "64-bit integer"> {
-  let convertFromStorage = "$_self.getInt()";
-}
-
 def EntryOp : Exec_Op<"entry", [Symbol, IsolatedFromAbove, NoTerminator,
     SingleBlock, NoRegionArguments, HasParent<"::mlir::ModuleOp">]> {
   let summary = "The launches of one entry";
@@ -31,7 +26,7 @@ def EntryOp : Exec_Op<"entry", [Symbol, IsolatedFromAbove, NoTerminator,
 
 def PlaceOp : Exec_Op<"place", [HasParent<"::mlir::ModuleOp">]> {
   let summary = "Where a variable lies in the persistent region";
-  let arguments = (ins FlatSymbolRefAttr:$variable, Exec_Int:$offset);
+  let arguments = (ins FlatSymbolRefAttr:$variable, Graph_Int:$offset);
   let assemblyFormat = "$variable `at` $offset attr-dict";
 }
 
@@ -42,7 +37,7 @@ def BufferOp : Exec_Op<"buffer"> {
     value at the start of the entry, or its new one if a launch writes it.
     The offset of one that is `on_host` counts in the host's arena.
   }];
-  let arguments = (ins StrAttr:$category, Exec_Int:$offset,
+  let arguments = (ins StrAttr:$category, Graph_Int:$offset,
                        OptionalAttr<FlatSymbolRefAttr>:$variable,
                        UnitAttr:$on_host);
   let results = (outs MemRefRankOf<[I8], [1]>:$result);
@@ -61,8 +56,8 @@ def ViewOp : Exec_Op<"view"> {
     before this one adds `rank_step`.
   }];
   let arguments = (ins Optional<MemRefRankOf<[I8], [1]>>:$buffer,
-                       DefaultValuedOptionalAttr<Exec_Int, "0">:$step,
-                       DefaultValuedOptionalAttr<Exec_Int, "0">:$rank_step);
+                       DefaultValuedOptionalAttr<Graph_Int, "0">:$step,
+                       DefaultValuedOptionalAttr<Graph_Int, "0">:$rank_step);
   let results = (outs AnyStaticShapeMemRef:$result);
   let assemblyFormat = [{
     ($buffer^ `:` type($buffer) `as`)? type($result) attr-dict
@@ -77,9 +72,9 @@ def ViewOp : Exec_Op<"view"> {
 def InputOp : Exec_Op<"input", [HasParent<"EntryOp">]> {
   let summary = "The host fills this view before the entry starts";
   let arguments = (ins StrAttr:$name, AnyStaticShapeMemRef:$view,
-                       OptionalAttr<Exec_Int>:$limit,
-                       OptionalAttr<Exec_Int>:$ignored,
-                       OptionalAttr<Exec_Int>:$most_nonzero);
+                       OptionalAttr<Graph_Int>:$limit,
+                       OptionalAttr<Graph_Int>:$ignored,
+                       OptionalAttr<Graph_Int>:$most_nonzero);
   let assemblyFormat = "$name $view attr-dict `:` type($view)";
   let hasVerifier = 1;
 }
@@ -101,19 +96,27 @@ def LoopOp : Exec_Op<"loop",
     [NoTerminator, SingleBlock, NoRegionArguments,
     ParentOneOf<["EntryOp", "LoopOp"]>]> {
   let summary = "Runs its launches `count` times";
-  let arguments = (ins ConfinedAttr<Exec_Int, [IntPositive]>:$count);
+  let arguments = (ins ConfinedAttr<Graph_Int, [IntPositive]>:$count,
+                       OptionalAttr<LoopKind>:$over);
   let regions = (region SizedRegion<1>:$contents);
-  let assemblyFormat = "$count attr-dict-with-keyword $contents";
+  let assemblyFormat = "$count (`over` $over^)? attr-dict-with-keyword $contents";
 }
 
 def LaunchOp : Exec_Op<"launch", [AttrSizedOperandSegments, IsolatedFromAbove]> {
   let summary = "Runs one kernel; a fused one carries its scalar body";
+  let description = [{
+    `names` has the contract's name for each input and output, and `options` its
+    attributes. A library's call may make several `launches`, and a collective
+    has the bytes `sent` by each rank.
+  }];
   let arguments = (ins StrAttr:$kernel,
                        Variadic<AnyStaticShapeMemRef>:$inputs,
                        Variadic<AnyStaticShapeMemRef>:$outputs,
                        Optional<AnyStaticShapeMemRef>:$workspace,
                        DictionaryAttr:$options, F64Attr:$seconds,
-                       UnitAttr:$recomputed);
+                       UnitAttr:$recomputed, OptionalAttr<StrArrayAttr>:$names,
+                       DefaultValuedOptionalAttr<Graph_Int, "1">:$launches,
+                       OptionalAttr<Graph_Int>:$sent);
   let regions = (region MaxSizedRegion<1>:$scalars);
   let assemblyFormat = [{
     $kernel $options `ins` `(` $inputs `)` `outs` `(` $outputs `)`
@@ -121,4 +124,12 @@ def LaunchOp : Exec_Op<"launch", [AttrSizedOperandSegments, IsolatedFromAbove]> 
     `:` type(operands) ($scalars^)?
   }];
   let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// Takes the names and the attributes of a launch.
+    void describeAs(const ::memopt::Launch &launch);
+    /// The reverse, with views that have only their names.
+    ::memopt::Launch describe();
+    /// The input of that name, or null.
+    ::mlir::Value findInput(::llvm::StringRef name);
+  }];
 }

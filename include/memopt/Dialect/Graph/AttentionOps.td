@@ -1,6 +1,6 @@
 class Graph_AttentionOp<string mnemonic, list<Trait> traits>
-    : Graph_TensorOp<mnemonic, traits # [Rule<Sliceable>, ProductKernel<>,
-                                         AttrSizedOperandSegments]> {
+    : Graph_KernelOp<mnemonic, traits # [Rule<Sliceable>,
+        Rule<Kernel, ["acceptsLayout"]>, AttrSizedOperandSegments]> {
   dag tensors = (ins Graph_Tensor:$query, Graph_Tensor:$key,
                      Graph_Tensor:$value);
   dag options = (ins Optional<Graph_Tensor>:$bias,
@@ -37,10 +37,10 @@ def AttentionOp : Graph_AttentionOp<"attention", [Rule<Differentiable>,
     named twice counts twice. In evaluation, the last `random_blocks` entries
     name block 0 in place of any other.
 
-    The rest is set for the target: the kernel is cuDNN's, our `tiled` one with
-    tensor-core products of `mma_depth` (0 for none), or else our plain one.
+    `memopt-choose-kernels` sets the rest: the kernel is cuDNN's, our `tiled` one
+    with tensor-core products of `mma_depth` (0 for none), or else our plain one.
   }];
-  let arguments = !con(tensors, options);
+  let arguments = !con(tensors, options, Workspace);
   let results = (outs Graph_Tensor:$output, Graph_Tensor:$log_sum_exp);
   let assemblyFormat = "$query `,` $key `,` $value" # formatTail;
 }
@@ -48,7 +48,7 @@ def AttentionOp : Graph_AttentionOp<"attention", [Rule<Differentiable>,
 def AttentionGradOp : Graph_AttentionOp<"attention_grad", []> {
   let summary = "The gradients of attention's query, key and value";
   let arguments = !con(tensors, (ins Graph_Tensor:$output,
-      Graph_Tensor:$log_sum_exp, Graph_Tensor:$output_grad), options);
+      Graph_Tensor:$log_sum_exp, Graph_Tensor:$output_grad), options, Workspace);
   let results = (outs Graph_Tensor:$query_grad, Graph_Tensor:$key_grad,
                       Graph_Tensor:$value_grad);
   let assemblyFormat = [{

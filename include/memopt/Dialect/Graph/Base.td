@@ -40,6 +40,17 @@ class Graph_Enum<string name, list<list<string>> cases>
   let cppNamespace = "::memopt::graph";
 }
 
+def Reduction : Graph_Enum<"Reduction", [
+  ["Sum", "sum"], ["Max", "max"], ["Min", "min"]]>;
+
+def Encoding : Graph_Enum<"Encoding", [
+  ["Plain", "plain"], ["Int8", "int8"], ["Nf4", "nf4"],
+  ["Nf4WideScales", "nf4_wide_scales"]]>;
+
+// What a loop runs over, in the order in which the report lists them.
+def LoopKind : Graph_Enum<"LoopKind", [
+  ["Batch", "batch"], ["Rows", "rows"], ["Heads", "heads"], ["Logits", "logits"]]>;
+
 class Rule<OpInterface interface, list<string> overridden = []>
     : DeclareOpInterfaceMethods<interface, overridden>;
 
@@ -53,5 +64,18 @@ class Graph_TensorOp<string mnemonic, list<Trait> traits = []>
   let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
   let hasVerifier = 1;
 }
+
+// Its verifier is the contract of its kernel.
+def KeepsContract : NativeOpTrait<"KeepsContract"> {
+  let cppNamespace = "::memopt::graph";
+}
+
+class Graph_KernelOp<string mnemonic, list<Trait> traits = []>
+    : Graph_TensorOp<mnemonic, traits # [KeepsContract]> {
+  let hasVerifier = 0;
+}
+
+// The bytes of scratch memory, which `memopt-choose-kernels` sets.
+defvar Workspace = (ins DefaultValuedOptionalAttr<Graph_Int, "0">:$workspace);
 
 #endif

@@ -5,10 +5,9 @@ defvar Window = (ins DenseI64ArrayAttr:$strides, DenseI64ArrayAttr:$dilations,
                      DenseI64ArrayAttr:$padding);
 
 class Graph_ConvolutionOp<string mnemonic, list<Trait> traits>
-    : Graph_TensorOp<mnemonic, traits # [Rule<Sliceable>,
-        ProductKernel<["getLibraryBytes"]>, SameOperandsAndResultElementType]> {
-  dag options = !con(Window, (ins Graph_Int:$groups,
-      DefaultValuedOptionalAttr<Graph_Int, "0">:$workspace));
+    : Graph_KernelOp<mnemonic, traits # [Rule<Sliceable>,
+        Rule<Kernel, ["acceptsLayout", "getLibraryBytes"]>]> {
+  dag options = !con(Window, (ins Graph_Int:$groups), Workspace);
 }
 
 def ConvolutionOp : Graph_ConvolutionOp<"convolution", [Rule<Differentiable>,
@@ -20,6 +19,7 @@ def ConvolutionOp : Graph_ConvolutionOp<"convolution", [Rule<Differentiable>,
   }];
   let arguments = !con((ins Graph_Tensor:$input, Graph_Tensor:$filter,
                             Optional<Graph_Tensor>:$bias), options);
+  let hasVerifier = 1;
 }
 
 def TransposedConvolutionOp : Graph_ConvolutionOp<"transposed_convolution",
@@ -28,6 +28,7 @@ def TransposedConvolutionOp : Graph_ConvolutionOp<"transposed_convolution",
   let summary = "The gradient of a convolution's input, plus a bias";
   let arguments = !con((ins Graph_Tensor:$input, Graph_Tensor:$filter,
                             Optional<Graph_Tensor>:$bias), options);
+  let hasVerifier = 1;
 }
 
 def FilterGradOp : Graph_ConvolutionOp<"filter_grad", []> {
@@ -37,7 +38,7 @@ def FilterGradOp : Graph_ConvolutionOp<"filter_grad", []> {
 }
 
 class Graph_PoolOp<string mnemonic, list<Trait> traits>
-    : Graph_TensorOp<mnemonic, traits # [Rule<Sliceable>,
+    : Graph_KernelOp<mnemonic, traits # [Rule<Sliceable>,
                                          Rule<Kernel, ["acceptsLayout"]>]> {
   dag options = !con((ins DenseI64ArrayAttr:$window), Window);
 }

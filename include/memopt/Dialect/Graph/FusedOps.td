@@ -1,5 +1,5 @@
 def FusedOp : Graph_Op<"fused", [Pure, IsolatedFromAbove, SingleBlock,
-                                 Rule<Kernel, ["acceptsLayout", "mayOverwrite"]>]> {
+    Rule<Kernel, ["acceptsLayout", "mayOverwrite", "skipsUnreadResults"]>]> {
   let summary = "A scalar body run over rows x columns elements";
   let description = [{
     Operands and results are matched by row-major position, whatever their

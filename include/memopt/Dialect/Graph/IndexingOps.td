@@ -1,6 +1,5 @@
-def GatherOp : Graph_TensorOp<"gather", [Rule<Differentiable>, Rule<Sliceable>,
-    Rule<Evaluable>, Rule<Kernel, ["getLinkBytes"]>,
-    AllElementTypesMatch<["table", "result"]>]> {
+def GatherOp : Graph_KernelOp<"gather", [Rule<Differentiable>, Rule<Sliceable>,
+    Rule<Evaluable>, Rule<Kernel, ["getLinkBytes"]>, Rule<Lookup>]> {
   let summary = "Takes entries of a table along one axis";
   let description = [{
     The indices' axes replace `axis`. A negative index counts from the end, and
@@ -12,19 +11,15 @@ def GatherOp : Graph_TensorOp<"gather", [Rule<Differentiable>, Rule<Sliceable>,
                        UnitAttr:$from_host);
 }
 
-def ScatterAddOp : Graph_TensorOp<"scatter_add", [Rule<Differentiable>,
-    Rule<Sliceable>, Rule<HasPrecisionRule>, Kernel]> {
+def ScatterAddOp : Graph_KernelOp<"scatter_add", [Rule<Differentiable>,
+    Rule<Sliceable, ["prefersWhole"]>, Rule<HasPrecisionRule>, Kernel]> {
   let summary = "Adds rows into an f32 table of zeros: the gradient of gather";
   let arguments = (ins Graph_Tensor:$rows, Graph_Tensor:$indices,
                        Graph_Int:$axis, Graph_Int:$padding_index);
 }
 
-def ConcatOp : Graph_TensorOp<"concat", [Rule<Differentiable>, Rule<Sliceable>,
+def ConcatOp : Graph_KernelOp<"concat", [Rule<Differentiable>, Rule<Sliceable>,
     Rule<Evaluable>, Rule<Kernel, ["acceptsLayout"]>]> {
   let summary = "Joins tensors along one axis";
   let arguments = (ins Variadic<Graph_Tensor>:$inputs, Graph_Int:$axis);
-  let extraClassDeclaration = [{
-    /// The generated kernel has a branch for each.
-    static constexpr size_t kMaxInputs = 32;
-  }];
 }

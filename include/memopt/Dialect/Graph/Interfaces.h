@@ -56,6 +56,16 @@ mlir::Operation *cloneOnSlice(mlir::OpBuilder &b, mlir::Operation *op,
 mlir::LogicalResult verifyRun(mlir::Operation *view, int64_t axis,
                               int64_t count, llvm::StringRef nameOfCount);
 
+mlir::LogicalResult verifyContract(mlir::Operation *kernel);
+
+template <typename Op>
+struct KeepsContract : mlir::OpTrait::TraitBase<Op, KeepsContract> {
+  /// This hook follows the checks of the operands' number and types.
+  static mlir::LogicalResult verifyRegionTrait(mlir::Operation *op) {
+    return verifyContract(op);
+  }
+};
+
 enum class PrecisionRule : uint8_t {
   /// The result has the widest type among the operands that are not splats.
   Follow,

@@ -30,7 +30,11 @@ def Sliceable : Graph_Interface<"Sliceable"> {
       (ins "::mlir::OpBuilder &":$b, "const ::memopt::graph::LoopAxis &":$axis,
            "int64_t":$parts, "::mlir::ValueRange":$operands), [{}], [{
         return ::memopt::graph::cloneOnSlice(b, $_op, axis, parts, operands);
-      }]>
+      }]>,
+    InterfaceMethod<[{
+        Whether keeping all parts of its operand, and running once, takes less
+        than summing the parts' results.
+      }], "bool", "prefersWhole", (ins), [{}], [{ return false; }]>
   ];
 }
 
@@ -84,6 +88,21 @@ def ChannelsLast : Graph_Interface<"ChannelsLast"> {
   }];
 }
 
+def Sequential : Graph_Interface<"Sequential"> {
+  let description = "An op whose steps run one after another.";
+  let methods = [InterfaceMethod<"", "int64_t", "countSteps">];
+}
+
+def Lookup : Graph_Interface<"Lookup"> {
+  let description = [{
+    A kernel that may read so little of an operand that it can leave it on the
+    host.
+  }];
+  let methods = [
+    InterfaceMethod<"", "bool", "looksUp", (ins "unsigned":$operand)>,
+    InterfaceMethod<"Makes it read that operand there.", "void", "readFromHost">];
+}
+
 def Collective : Graph_Interface<"Collective"> {
   let description = "A kernel that all ranks run together.";
   let methods = [InterfaceMethod<"What each rank sends, if they form a ring.",
@@ -92,8 +111,8 @@ def Collective : Graph_Interface<"Collective"> {
 
 def Kernel : Graph_Interface<"Kernel"> {
   let description = [{
-    An op that both back ends run as one launch, under its mnemonic and with its
-    attributes. Its results are dense.
+    An op that both back ends run as one launch, under the contract in kernels/
+    that has its mnemonic. Its results are dense. A loop plans as one too.
   }];
   let methods = [
     InterfaceMethod<"Whether an operand can be read without a copy.",
@@ -116,15 +135,22 @@ def Kernel : Graph_Interface<"Kernel"> {
         What a library holds on a GPU, beyond the target's figure, once a program
         has ops of this kind and their gradients.
       }], "int64_t", "getLibraryBytes", (ins), [{}], [{ return 0; }]>,
-    InterfaceMethod<"Records in attributes what depends on the target.",
-      "void", "specialize", (ins "const ::memopt::Target &":$target),
-      [{}], [{ return; }]>,
-    InterfaceMethod<"Scratch memory for the launch, once it is specialized.",
-      "int64_t", "getWorkspaceBytes", (ins), [{}], [{ return 0; }]>,
+    InterfaceMethod<"Scratch memory for the launch, once its kernel is chosen.",
+      "int64_t", "getWorkspaceBytes", (ins), [{}], [{
+        if constexpr (requires { $_op.getWorkspace(); })
+          return $_op.getWorkspace();
+        return 0;
+      }]>,
+    InterfaceMethod<"Whether a second run can leave out results that nothing reads.",
+      "bool", "skipsUnreadResults", (ins), [{}], [{ return false; }]>,
     InterfaceMethod<"The bytes that cross to or from the host.",
       "int64_t", "getLinkBytes", (ins), [{}], [{ return 0; }]>,
-    InterfaceMethod<"Arithmetic beyond what memory traffic hides.",
-      "double", "getFlops", (ins), [{}], [{ return 0; }]>
+    InterfaceMethod<"The values of the contract's input at that position.",
+      "::mlir::ValueRange", "getInputGroup", (ins "unsigned":$position), [{}],
+      [{ return $_op.getODSOperands(position); }]>,
+    InterfaceMethod<"The same for an output.",
+      "::mlir::ValueRange", "getOutputGroup", (ins "unsigned":$position), [{}],
+      [{ return $_op.getODSResults(position); }]>
   ];
 }
 

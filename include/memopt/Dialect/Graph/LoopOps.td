@@ -2,7 +2,8 @@
 
 def LoopOp : Graph_Op<"loop",
     [RecursiveMemoryEffects, IsolatedFromAbove, SingleBlock,
-     ParentOneOf<["EntryOp", "LoopOp"]>, Rule<Kernel, ["acceptsLayout"]>]> {
+     ParentOneOf<["EntryOp", "LoopOp"]>, Rule<Kernel, ["acceptsLayout"]>,
+     Rule<Sequential>]> {
   let summary = "Runs its body `count` times";
   let description = [{
     The body's arguments are the operands, and then the running values of the
@@ -10,12 +11,12 @@ def LoopOp : Graph_Op<"loop",
     values, and then its part of each other result; parts lie one after another.
   }];
   let arguments = (ins Variadic<Graph_Tensor>:$inputs, Graph_Int:$count,
-                       Graph_Int:$sums);
+                       Graph_Int:$sums, OptionalAttr<LoopKind>:$over);
   let results = (outs Variadic<Graph_Tensor>:$outputs);
   let regions = (region SizedRegion<1>:$contents);
   let assemblyFormat = [{
-    $inputs attr-dict-with-keyword `:` functional-type($inputs, $outputs)
-    $contents
+    (`over` $over^)? $inputs attr-dict-with-keyword
+    `:` functional-type($inputs, $outputs) $contents
   }];
   let hasRegionVerifier = 1;
 }
@@ -39,7 +40,7 @@ def StreamOp : Graph_Op<"stream", [HasParent<"EntryOp">]> {
   let assemblyFormat = "$name `:` $type attr-dict";
 }
 
-def EmitOp : Graph_Op<"emit", [Kernel]> {
+def EmitOp : Graph_Op<"emit", [Rule<Kernel, ["isRepeatable"]>]> {
   let summary = "Hands over the next part of the entry's stream number `port`";
   let arguments = (ins Graph_Tensor:$part, Graph_Int:$port);
   let assemblyFormat = "$part attr-dict `:` type($part)";

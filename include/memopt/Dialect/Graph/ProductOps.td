@@ -1,21 +1,15 @@
 // Ops that run on the tensor cores.
 
-class ProductKernel<list<string> more = []>
-    : Rule<Kernel, ["acceptsLayout", "specialize", "getWorkspaceBytes",
-                    "getFlops"] # more>;
-
-def MatmulOp : Graph_TensorOp<"matmul",
+def MatmulOp : Graph_KernelOp<"matmul",
     [Rule<Differentiable>, Rule<Sliceable>, Rule<HasPrecisionRule>,
-     Rule<Composite>, ProductKernel<["mayOverwrite"]>,
-     AllElementTypesMatch<["lhs", "rhs"]>]> {
+     Rule<Composite>, Rule<Kernel, ["acceptsLayout", "mayOverwrite"]>]> {
   let summary = "Matrix products over equal leading axes, plus a bias";
   let description = [{
     One matrix may have a bias of the result's type, with a value per column or
     per element. The result has the factors' type, or f32.
   }];
-  let arguments = (ins Graph_Tensor:$lhs, Graph_Tensor:$rhs,
-                       Optional<Graph_Tensor>:$bias,
-                       DefaultValuedOptionalAttr<Graph_Int, "0">:$workspace);
+  let arguments = !con((ins Graph_Tensor:$lhs, Graph_Tensor:$rhs,
+                            Optional<Graph_Tensor>:$bias), Workspace);
   let extraClassDeclaration = [{
     int64_t getDepth() { return shapeOf(getLhs()).back(); }
     /// Whether the bias has a value per element.
@@ -26,7 +20,7 @@ def MatmulOp : Graph_TensorOp<"matmul",
   }];
 }
 
-def DequantizeOp : Graph_TensorOp<"dequantize", [Rule<Kernel, ["isFleeting"]>]> {
+def DequantizeOp : Graph_KernelOp<"dequantize", [Rule<Kernel, ["isFleeting"]>]> {
   let summary = "The matrix that a quantized variable encodes";
   let arguments = (ins Graph_Tensor:$stored, Encoding:$encoding);
   let assemblyFormat = [{

@@ -4,19 +4,19 @@ def Cell : Graph_Enum<"Cell", [
 
 class Graph_RecurrenceOp<string mnemonic, list<Trait> traits,
                          list<string> overridden>
-    : Graph_TensorOp<mnemonic, traits # [Rule<Sliceable>,
-        ProductKernel<["getLaunches"] # overridden>,
-        SameOperandsAndResultElementType]> {
+    : Graph_KernelOp<mnemonic, traits # [Rule<Sliceable>,
+        Rule<Kernel, ["acceptsLayout", "getLaunches"] # overridden>]> {
   dag tensors = (ins Cell:$kind, Graph_Tensor:$input, Graph_Tensor:$weights,
                      Graph_Tensor:$hidden);
-  dag options = (ins UnitAttr:$cudnn);
+  dag options = !con((ins UnitAttr:$cudnn), Workspace);
   let assemblyFormat = [{
     $kind operands attr-dict `:` functional-type(operands, results)
   }];
 }
 
 def RecurrenceOp : Graph_RecurrenceOp<"recurrence", [Rule<Differentiable>,
-    Rule<HasPrecisionRule, ["narrowsAllResults"]>], ["getLibraryBytes"]> {
+    Rule<Sequential>, Rule<HasPrecisionRule, ["narrowsAllResults"]>],
+    ["getLibraryBytes"]> {
   let summary = "One recurrent layer, in one direction or in both";
   let description = [{
     The input is [step, batch, feature], states are [direction, batch, unit],
@@ -25,8 +25,8 @@ def RecurrenceOp : Graph_RecurrenceOp<"recurrence", [Rule<Differentiable>,
     then each direction's two biases, with gates in PyTorch's order.
 
     `reserve` is what the gradient needs, in a form that is the back end's own.
-    Specializing gives it the size that the target needs, which is one element
-    per row if nothing reads it.
+    Choosing the kernel gives it the size that the target needs, which is one
+    element per row if nothing reads it.
   }];
   let arguments = !con(tensors, (ins Optional<Graph_Tensor>:$cell), options);
   let results = (outs Graph_Tensor:$output, Graph_Tensor:$reserve,

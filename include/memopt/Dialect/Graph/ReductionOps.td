@@ -1,6 +1,3 @@
-def Reduction : Graph_Enum<"Reduction", [
-  ["Sum", "sum"], ["Max", "max"], ["Min", "min"]]>;
-
 def ReduceOp : Graph_TensorOp<"reduce", [Rule<Differentiable>, Rule<Sliceable>,
     Rule<Composite>, Rule<Evaluable>, Rule<HasPrecisionRule>]> {
   let summary = "Reduces the axes that have size 1 in the result";
@@ -19,19 +16,13 @@ def ReduceOp : Graph_TensorOp<"reduce", [Rule<Differentiable>, Rule<Sliceable>,
   }];
 }
 
-def CumSumOp : Graph_TensorOp<"cumsum", [Rule<Differentiable>, Rule<Sliceable>,
+def CumSumOp : Graph_KernelOp<"cumsum", [Rule<Differentiable>, Rule<Sliceable>,
     Rule<Evaluable>, Rule<HasPrecisionRule>, Kernel]> {
   let summary = "Inclusive running sums along the last axis";
   let arguments = (ins Graph_Tensor:$input, UnitAttr:$reverse);
 }
 
-def SquaredNormOp : Graph_TensorOp<"squared_norm",
-    [Rule<Kernel, ["specialize", "getWorkspaceBytes"]>]> {
+def SquaredNormOp : Graph_KernelOp<"squared_norm", [Kernel]> {
   let summary = "The sum of the squares of all elements of many tensors";
-  let arguments = (ins Variadic<Graph_Tensor>:$inputs,
-                       DefaultValuedOptionalAttr<Graph_Int, "0">:$workspace);
-  let extraClassDeclaration = [{
-    /// A CUDA kernel takes 4 KiB of arguments.
-    static constexpr size_t kMaxInputs = 256;
-  }];
+  let arguments = !con((ins Variadic<Graph_Tensor>:$inputs), Workspace);
 }

@@ -7,10 +7,6 @@ def VariableRole : Graph_Enum<"VariableRole", [
 def Layer : Graph_Enum<"Layer", [
   ["Linear", "linear"], ["Vocabulary", "vocabulary"], ["Head", "head"]]>;
 
-def Encoding : Graph_Enum<"Encoding", [
-  ["Plain", "plain"], ["Int8", "int8"], ["Nf4", "nf4"],
-  ["Nf4WideScales", "nf4_wide_scales"]]>;
-
 // The 16-bit types in place of which a weight keeps f32.
 def Shunned : Graph_Enum<"Shunned", [["F16", "f16"], ["Both", "both"]]>;
 

@@ -5,10 +5,10 @@
 // over the rows is what keeps the two loops apart.
 // CHECK-LABEL: graph.entry @train
 // CHECK-NOT: tensor<6x16xf32>
-// CHECK: graph.loop {{.*}} {count = 3 : i64, memopt.over = "rows", sums = 0 : i64}
+// CHECK: graph.loop over rows {{.*}} {count = 3 : i64, sums = 0 : i64}
 // CHECK: graph.map gelu {{.*}} -> tensor<2x16xf32>
 // CHECK-NOT: tensor<6x16xf32>
-// CHECK: graph.loop {{.*}} {count = 3 : i64, memopt.over = "rows", sums = 2 : i64}
+// CHECK: graph.loop over rows {{.*}} {count = 3 : i64, sums = 2 : i64}
 // CHECK: graph.map gelu {{.*}} -> tensor<2x16xf32>
 // CHECK-NOT: tensor<6x16xf32>
 // CHECK-LABEL: graph.entry @evaluate

@@ -9,7 +9,7 @@
 // and both gradients, and sums the head's.
 // CHECK-LABEL: graph.entry @train
 // CHECK-NOT: x100xf32>) -> tensor<2{{.}}x100
-// CHECK: graph.loop {{.*}} {count = 3 : i64, memopt.over = "logits", sums = 1 : i64}
+// CHECK: graph.loop over logits {{.*}} {count = 3 : i64, sums = 1 : i64}
 // CHECK: graph.matmul {{.*}} -> tensor<8x100xf32>
 // CHECK: graph.cross_entropy
 // CHECK: graph.matmul {{.*}} -> tensor<8x4xf32>

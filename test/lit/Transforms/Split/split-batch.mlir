@@ -4,7 +4,7 @@
 // the whole batch. The loop gives two sums: the loss and the weight's gradient.
 // CHECK-LABEL: graph.entry @train
 // CHECK: graph.reduce sum {{.*}} (tensor<8xf32>)
-// CHECK: graph.loop {{.*}} {count = 4 : i64, memopt.over = "batch", sums = 2 : i64}
+// CHECK: graph.loop over batch {{.*}} {count = 4 : i64, sums = 2 : i64}
 // CHECK: graph.matmul {{.*}} -> tensor<2x5xf32>
 // CHECK: graph.cross_entropy
 // CHECK: graph.matmul {{.*}} -> tensor<3x5xf32>

@@ -1,5 +1,5 @@
-#ifndef MEMOPT_WEIGHTS_VALUES_H
-#define MEMOPT_WEIGHTS_VALUES_H
+#ifndef MEMOPT_EXECUTOR_VALUES_H
+#define MEMOPT_EXECUTOR_VALUES_H
 
 #include "base/ThreadPool.h"
 #include "format/Quantization.h"

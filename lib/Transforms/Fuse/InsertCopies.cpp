@@ -5,7 +5,7 @@
 using namespace mlir;
 
 namespace memopt {
-#define GEN_PASS_DEF_RESOLVELAYOUTS
+#define GEN_PASS_DEF_INSERTCOPIES
 #include "memopt/Transforms/Passes.h.inc"
 
 namespace {
@@ -14,8 +14,6 @@ using namespace graph;
 
 class LayoutResolver {
 public:
-  explicit LayoutResolver(const Target &target) : target(target) {}
-
   Value resolve(graph::Builder &b, Operation *op) {
     if (auto constant = dyn_cast<ConstantOp>(op))
       return splatOf(constant) ? nullptr : readConstant(b, constant.getValue());
@@ -41,7 +39,6 @@ public:
                layoutOf(op->getResult(0)).root == op->getResult(0)) {
       op->setOperand(0, copy(b, op->getOperand(0)));
     } else if (auto kernel = dyn_cast<Kernel>(op)) {
-      kernel.specialize(target);
       for (OpOperand &operand : op->getOpOperands())
         operand.set(makeReadable(b, kernel, operand));
     }
@@ -99,13 +96,12 @@ private:
     return accepts(compact) ? compact : copy(b, value);
   }
 
-  Target target;
   DenseMap<Attribute, VariableOp> constants;
 };
 
-struct ResolveLayouts : impl::ResolveLayoutsBase<ResolveLayouts> {
+struct InsertCopies : impl::InsertCopiesBase<InsertCopies> {
   void runOnOperation() override {
-    LayoutResolver resolver(Target::of(getOperation()));
+    LayoutResolver resolver;
     rewriteEach(getOperation(), [&](graph::Builder &b, Operation *op) {
       return resolver.resolve(b, op);
     });

@@ -1,4 +1,4 @@
-#include "weights/Values.h"
+#include "executor/Values.h"
 
 #include "base/Error.h"
 #include "base/Random.h"

@@ -1,0 +1,41 @@
+#ifndef MEMOPT_KERNELS_FUSED_CONTRACT_H
+#define MEMOPT_KERNELS_FUSED_CONTRACT_H
+
+#include "kernels/Contract.h"
+
+namespace memopt {
+
+/// A scalar body run over `rows` x `columns` elements in row-major order.
+struct FusedForm {
+  explicit FusedForm(const Launch &launch);
+
+  enum class Level : uint8_t {
+    /// One value per row.
+    Row,
+    /// One value per element.
+    Element,
+    /// One sum per column and part.
+    Column,
+  };
+
+  /// Whether an input or output has one value per element, not one per row.
+  bool isPerElement(const View &view) const;
+
+  int64_t rows = 0;
+  int64_t columns = 0;
+  /// A column has this many partial sums. On the CPU each is of a run of
+  /// `rowsPerPart` rows.
+  int64_t parts = 0;
+  int64_t rowsPerPart = 0;
+  std::vector<Level> levels;
+  bool reducesRows = false;
+  bool sumsColumns = false;
+};
+
+inline bool isRowReduction(const format::ScalarOpT &op) {
+  return op.name.starts_with("row_");
+}
+
+} // namespace memopt
+
+#endif

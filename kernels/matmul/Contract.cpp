@@ -1,0 +1,89 @@
+#include "kernels/matmul/Contract.h"
+
+#include <algorithm>
+#include <array>
+
+namespace memopt {
+
+static MatmulForm::Strides stridesOf(const View &view) {
+  const size_t rank = view.shape.size();
+  MatmulForm::Strides strides{0, view.strides[rank - 2],
+                              view.strides[rank - 1]};
+  int64_t inner = 1;
+  for (size_t axis = rank - 2; axis-- > 0;) {
+    if (view.shape[axis] == 1)
+      continue;
+    if (inner == 1)
+      strides.batch = view.strides[axis];
+    require(view.strides[axis] == strides.batch * inner,
+            "needs one stride for the batch of '", view.operand, "'");
+    inner *= view.shape[axis];
+  }
+  return strides;
+}
+
+MatmulForm::MatmulForm(const Launch &launch) {
+  const View &left = *launch.inputs[0];
+  const View &right = *launch.inputs[1];
+  const View &result = *launch.outputs[0];
+  const size_t rank = result.shape.size();
+  dtype = left.dtype;
+  resultType = result.dtype;
+  require(rank >= 2 && left.shape.size() == rank && isFloat(dtype) &&
+              right.dtype == dtype,
+          "needs float operands of one rank, at least 2");
+  rows = result.shape[rank - 2];
+  columns = result.shape[rank - 1];
+  depth = left.shape[rank - 1];
+  batch = countElements(result.shape) / (rows * columns);
+  Dimensions leftShape = result.shape;
+  Dimensions rightShape = result.shape;
+  leftShape[rank - 1] = rightShape[rank - 2] = depth;
+  require(left.shape == leftShape && right.shape == rightShape,
+          "multiplies [..., m, k] by [..., k, n] to [..., m, n]");
+  require(resultType == dtype || resultType == DType::F32,
+          "gives its factors' type, or f32");
+  if (const int bias = findOperand(launch.inputs, "bias"); bias >= 0) {
+    const View &added = *launch.inputs[bias];
+    hasBias = added.shape == Dimensions{columns};
+    hasAddend = added.shape == result.shape;
+    require(rank == 2 && added.dtype == resultType && (hasBias || hasAddend),
+            "takes a bias only for one matrix, of the result's type, with a "
+            "value per column or per element");
+    require(isDense(added), "needs a dense bias");
+  }
+  lhs = stridesOf(left);
+  rhs = stridesOf(right);
+}
+
+} // namespace memopt
+
+namespace memopt::kernels::matmul {
+namespace {
+
+/// The fast kernels for 16 bits need rows that start at multiples of 16 bytes.
+bool hasUnalignedRows(const View *matrix) {
+  return std::max(matrix->strides.back(), matrix->strides.end()[-2]) % 8 != 0;
+}
+
+void amendWork(const Launch &launch, Work &work) {
+  const MatmulForm form(launch);
+  work.flops = realProduct(2, form.batch, form.rows, form.columns, form.depth);
+  const std::array matrices = {launch.inputs[0].get(), launch.inputs[1].get(),
+                               launch.outputs[0].get()};
+  if (form.dtype != DType::F32 &&
+      std::ranges::any_of(matrices, hasUnalignedRows))
+    work.slowdown = 2.7;
+}
+
+} // namespace
+
+std::vector<Contract> listContracts() {
+  return {{.name = "matmul",
+           .inputs = {{"lhs"}, {"rhs"}, {"bias", Arity::Optional}},
+           .outputs = {{"result"}},
+           .checkShapes = decode<MatmulForm>,
+           .amendWork = amendWork}};
+}
+
+} // namespace memopt::kernels::matmul

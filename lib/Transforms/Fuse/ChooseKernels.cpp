@@ -1,0 +1,158 @@
+#include "memopt/Transforms/Passes.h"
+
+#include "kernels/attention/Contract.h"
+#include "kernels/convolution/Contract.h"
+#include "kernels/recurrence/Contract.h"
+#include "memopt/Dialect/Graph/Launches.h"
+
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+
+namespace memopt {
+#define GEN_PASS_DEF_CHOOSEKERNELS
+#include "memopt/Transforms/Passes.h.inc"
+
+namespace {
+
+using namespace graph;
+
+/// cuBLASLt takes the best algorithm that fits the cap. It needs much only to
+/// split a deep product whose result is too small to fill the chip.
+int64_t capWorkspace(MatmulOp op) {
+  const int64_t partialBytes = countOf(op) * int64_t{sizeof(float)};
+  const bool maySplit = op.getDepth() >= 1024 && partialBytes <= 16 * kMiB;
+  return maySplit ? std::min(32 * kMiB, 16 * partialBytes)
+                  : std::min(2 * kMiB, partialBytes);
+}
+
+/// cuDNN takes the best engine that fits the cap. On tensor cores it needs room
+/// for partial sums of a filter's gradient, and for a copy of a tensor whose
+/// channels it must pad. Its other engines may copy all three to another order.
+int64_t capConvolutionWorkspace(const Launch &launch) {
+  const ConvolutionForm form(launch);
+  const std::vector<const View *> views = viewsOf(launch);
+  const int64_t partialBytes = 4 * countElements(views[form.filter]->shape);
+  int64_t cap = 2 * kMiB + 2 * partialBytes;
+  if (form.filter == ConvolutionForm::kResult)
+    cap += std::min(32 * kMiB, 256 * partialBytes);
+  const bool isPlain = form.groups == 1 && form.dtype != DType::F32;
+  for (const View *view : views) {
+    const int64_t channels = view->shape.back();
+    if (!isPlain || channels % 8 != 0)
+      cap += bytesOf(*view) / channels * ceilDiv(channels, 8) * 8;
+  }
+  return cap;
+}
+
+/// A gradient keeps one f32 per query. cuDNN also sums the query's gradient in
+/// f32, and with grouped heads holds those of keys and values for every head.
+/// Two lengths per batch row may be passed to it.
+int64_t measureWorkspace(const AttentionForm &n, bool usesCudnn) {
+  constexpr int64_t kCudnnBookkeeping = int64_t{16} * 1024;
+  if (!n.isGradient)
+    return usesCudnn ? kCudnnBookkeeping : 0;
+  if (!usesCudnn)
+    return 4 * n.batch * n.heads * n.queries;
+  const auto padded = [](int64_t size, int64_t tile) {
+    return ceilDiv(size, tile) * tile;
+  };
+  const int64_t features = padded(n.keySize, 64);
+  int64_t perHead = 4 * padded(n.queries, 128) * (features + 2);
+  if (n.heads != n.keyHeads)
+    perHead += 4 * padded(n.keys, 128) * features;
+  return kCudnnBookkeeping + n.batch * (8 + n.heads * perHead);
+}
+
+/// Both ops must choose alike, since cuDNN draws other masks than we do.
+template <typename Op>
+void chooseAttention(Op op, const Target &target) {
+  const AttentionForm n(describeLaunch(op, Layout::dense));
+  const bool suitsTiles = target.isGpu() && n.dtype != DType::F32 &&
+                          n.keySize == n.valueSize && n.keySize % 8 == 0 &&
+                          n.keySize <= 128;
+  // Dropout slows cuDNN more than it slows our products by warp groups.
+  const bool tilesAreFaster =
+      target.architecture == 90 && n.keySize == 64 && n.dropout > 0;
+  op.setCudnn(suitsTiles && target.hasCudnnAttention && !tilesAreFaster &&
+              n.window == 0 && n.blocks < 0 && n.queries > 1 && n.keys > 1 &&
+              (n.bias < 0 || n.keys % 8 == 0));
+  op.setTiled(suitsTiles && !op.getCudnn());
+  if (op.getTiled() && target.architecture >= 75)
+    op.setMmaDepth(target.architecture >= 80 ? 16 : 8);
+  op.setWorkspace(measureWorkspace(n, op.getCudnn()));
+}
+
+/// An upper bound on what cudnnGetRNNTempSpaceSizes gives in cuDNN 9.19. Per
+/// direction, that is a copy of the weights, buffers over the steps, and room
+/// for cuBLASLt, which is 8 MiB there.
+int64_t boundWorkspace(const RecurrenceForm &n, bool trains) {
+  const int64_t gates = n.gates() * n.units;
+  int64_t perRow =
+      n.steps * std::max(gates + 2 * n.units, 2 * n.features + n.units);
+  if (n.directions == 1)
+    perRow = std::max(
+        std::min<int64_t>(n.steps, 256) * gates,
+        trains ? n.steps * (n.units + std::max(n.units, n.features)) : 0);
+  const int64_t elements =
+      n.weightCount() + n.directions * n.batch * (perRow + 12 * n.units);
+  return n.directions * 9 * kMiB + elements * sizeOf(n.dtype);
+}
+
+LogicalResult chooseRecurrence(RecurrenceOp op, const Target &target) {
+  // cuDNN adds a few hundred bytes, to align the parts of its reserve.
+  constexpr int64_t kSpareElements = 1024;
+  const RecurrenceForm n(describeLaunch(op, Layout::dense));
+  if (target.isGpu() && n.steps > kMostCudnnSteps)
+    return op.emitError() << "a recurrence has " << n.steps
+                          << " steps, and cuDNN runs at most "
+                          << kMostCudnnSteps
+                          << "; cut the sequences, or use --target=cpu";
+  const bool trains = !op.getReserve().use_empty();
+  const int64_t width = n.reservePerRow() +
+                        (target.isGpu() ? ceilDiv(kSpareElements, n.batch) : 0);
+  op.getReserve().setType(
+      op.getReserve().getType().clone({n.batch, trains ? width : 1}));
+  op.setCudnn(target.isGpu());
+  op.setWorkspace(target.isGpu() ? boundWorkspace(n, trains) : 0);
+  return success();
+}
+
+struct ChooseKernels : impl::ChooseKernelsBase<ChooseKernels> {
+  void runOnOperation() override {
+    const Target target = Target::of(getOperation());
+    const auto onGpu = [&](int64_t bytes) {
+      return target.isGpu() ? bytes : 0;
+    };
+    getOperation().walk([&](Kernel kernel) {
+      TypeSwitch<Operation *>(kernel)
+          .Case([&](MatmulOp op) { op.setWorkspace(onGpu(capWorkspace(op))); })
+          .Case<AttentionOp, AttentionGradOp>(
+              [&](auto op) { chooseAttention(op, target); })
+          .Case<ConvolutionOp, TransposedConvolutionOp, FilterGradOp>(
+              [&](auto op) {
+                op.setWorkspace(onGpu(capConvolutionWorkspace(
+                    describeLaunch(op, Layout::dense))));
+              })
+          .Case([&](RecurrenceOp op) {
+            if (failed(chooseRecurrence(op, target)))
+              signalPassFailure();
+          })
+          .Case([&](RecurrenceGradOp op) {
+            op.setCudnn(target.isGpu());
+            op.setFrozen(op.getWeightsGrad().use_empty());
+            op.setWorkspace(onGpu(boundWorkspace(
+                RecurrenceForm(describeLaunch(op, Layout::dense)),
+                /*trains=*/true)));
+          })
+          .Case([&](SquaredNormOp op) {
+            // One partial sum for each block of threads.
+            constexpr int64_t kBlocks = 1024;
+            op.setWorkspace(onGpu(kBlocks * int64_t{sizeof(float)}));
+          });
+    });
+  }
+};
+
+} // namespace
+} // namespace memopt
