@@ -1,9 +1,39 @@
-"""The Python front of memopt. No training step goes through it."""
+"""Fine-tunes a model within a GPU memory budget."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from memopt.errors import DoesNotFitError, MemoptError
-from memopt.exporting import export
-from memopt.planning import plan
-from memopt.training.finetuning import Result, finetune
-from memopt.training.merging import merge
 
-__all__ = ["DoesNotFitError", "MemoptError", "Result", "export", "finetune", "merge", "plan"]
+if TYPE_CHECKING:
+    from memopt.exporting import export
+    from memopt.planning import plan
+    from memopt.training.finetuning import Result, finetune
+    from memopt.training.merging import merge
+    from memopt.training.steps import Step, compile
+
+__all__ = [
+    "DoesNotFitError",
+    "MemoptError",
+    "Result",
+    "Step",
+    "compile",
+    "export",
+    "finetune",
+    "merge",
+    "plan",
+]
+_HOMES = {
+    "export": "exporting",
+    "plan": "planning",
+    "merge": "training.merging",
+    **dict.fromkeys(("Result", "finetune"), "training.finetuning"),
+    **dict.fromkeys(("Step", "compile"), "training.steps"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    """A further rank needs only the runtime, and so does not wait for PyTorch to load."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'memopt' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"memopt.{_HOMES[name]}"), name)

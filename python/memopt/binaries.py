@@ -1,4 +1,4 @@
-"""Finds and runs the compiled tools."""
+"""Finds the compiled tools and the runtime's library, and runs the tools."""
 
 import ctypes
 import importlib.util
@@ -7,34 +7,44 @@ import shutil
 import signal
 import subprocess
 import sysconfig
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 from memopt.errors import DoesNotFitError, MemoptError
 
-_DOES_NOT_FIT = 3
+DOES_NOT_FIT = 3
 _PRCTL, _SET_PARENT_DEATH_SIGNAL = ctypes.CDLL(None).prctl, 1
+
+
+def _find_build() -> Path:
+    return Path(os.environ.get("MEMOPT_BUILD") or Path(__file__).resolve().parents[2] / "build")
+
+
+def find_library() -> Path:
+    """A checkout has it in its build folder, and a wheel in this package."""
+    for folder in (_find_build() / "lib", Path(__file__).parent):
+        if (path := folder / "libmemopt.so").exists():
+            return path
+    raise MemoptError("cannot find libmemopt.so; in a checkout, run `make build`")
 
 
 def find_tool(name: str) -> Path:
     """A checkout has the tools in its build folder, and a wheel puts them with its scripts."""
-    build = os.environ.get("MEMOPT_BUILD") or Path(__file__).resolve().parents[2] / "build"
-    folders = [os.fspath(Path(build, "bin")), sysconfig.get_path("scripts"), *os.get_exec_path()]
+    folders = [os.fspath(_find_build() / "bin"), sysconfig.get_path("scripts"), *os.get_exec_path()]
     if found := shutil.which(f"memopt-{name}", path=os.pathsep.join(folders)):
         return Path(found)
     raise MemoptError(f"cannot find memopt-{name}; in a checkout, run `make build`")
 
 
-def _add_cuda_libraries() -> dict[str, str]:
-    """The environment, with the libraries that PyTorch's wheels brought."""
+def offer_cuda_libraries() -> None:
+    """Tells the runtime and the tools of the libraries that PyTorch's wheels brought."""
     nvidia = importlib.util.find_spec("nvidia")
     roots = nvidia.submodule_search_locations if nvidia else None
     folders = [str(lib) for root in roots or [] for lib in sorted(Path(root).glob("*/lib"))]
     given = os.environ.get("LD_LIBRARY_PATH")
-    return {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [given, *folders]))}
+    os.environ.setdefault("MEMOPT_CUDA_LIBRARIES", os.pathsep.join(filter(None, [given, *folders])))
 
 
 def end_with_parent() -> None:
@@ -45,33 +55,26 @@ def _start(
     name: str, arguments: Sequence[object], stdout: int | None = None
 ) -> "subprocess.Popen[bytes]":
     """The tool writes its own messages, and ends with this process, even if that is killed."""
-    line, variables = [str(find_tool(name)), *map(str, arguments)], _add_cuda_libraries()
-    return subprocess.Popen(line, env=variables, stdout=stdout, preexec_fn=end_with_parent)
+    offer_cuda_libraries()
+    line = [str(find_tool(name)), *map(str, arguments)]
+    return subprocess.Popen(line, stdout=stdout, preexec_fn=end_with_parent)
 
 
 def _check_status(name: str, status: int) -> None:
     if status:
-        kind = DoesNotFitError if status == _DOES_NOT_FIT else MemoptError
+        kind = DoesNotFitError if status == DOES_NOT_FIT else MemoptError
         ending = f"signal {-status}" if status < 0 else "the error above"
         error = kind(f"memopt-{name} ended with {ending}")
         error.is_reported = status > 0
         raise error
 
 
-def run_tool(name: str, *arguments: object, meanwhile: Callable[[], None] = lambda: None) -> None:
-    """Signals that ask for an end go to the tool, so that it can save."""
-    with _start(name, arguments) as process, ExitStack() as undo:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                earlier = signal.signal(number, lambda caught, _: process.send_signal(caught))
-                undo.callback(signal.signal, number, earlier)
-        while process.returncode is None:
-            try:
-                process.wait(timeout=1)
-            except subprocess.TimeoutExpired:
-                meanwhile()
-    meanwhile()
-    _check_status(name, process.returncode)
+def run_tool(name: str, *arguments: object) -> None:
+    with _start(name, arguments) as process:
+        try:
+            _check_status(name, process.wait())
+        finally:
+            process.kill()
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from memopt import planning
 from memopt.data.tasks import Task
 from memopt.errors import DoesNotFitError, MemoptError
 from memopt.log import say
-from memopt.options import ADAPTER_RATE, InputOptions, PlanOptions, RunOptions, listed, spell_flag
+from memopt.options import InputOptions, PlanOptions, RunOptions, listed, spell_flag
 from memopt.training import finetuning, merging
 
 _HELP = {
@@ -48,10 +48,14 @@ _HELP = {
     "epochs": "passes over the data (default 3)",
     "seed": "for dropout, shuffling and new weights (default 42)",
     "no_shuffle": "take the rows in the file's order",
-    "lr": f"the peak learning rate (default 5e-5, and {ADAPTER_RATE:g} for adapters)",
+    "lr": "the peak learning rate (default 5e-5, and for adapters 1 over the hidden size)",
     "schedule": "linear, cosine or constant, after warm-up (default linear)",
     "warmup": "steps over which the rate rises (default 0)",
     "weight_decay": "for weights with two or more axes (default 0)",
+    "adam_beta1": "the decay of Adam's mean of gradients (default 0.9)",
+    "adam_beta2": "the decay of its mean of their squares (default 0.999)",
+    "adam_epsilon": "added to the root of that (default 1e-8)",
+    "max_grad_norm": "the norm to clip gradients to; 0 for none (default 1)",
     "save_every": "steps between checkpoints (default: only when stopped)",
     "resume": "go on from the checkpoint in --out, with that run's model, data and options",
     "adapter": "a saved adapter to start from, with its rank, alpha and targets",
@@ -104,7 +108,8 @@ def _make_parser() -> argparse.ArgumentParser:
         "finetune", "train a model on a table, for transformers to load", nargs="?"
     )
     finetune.add_argument(
-        "--data", help="CSV, TSV, JSON, JSON Lines, Parquet, a spreadsheet, CoNLL or text"
+        "--data",
+        help="CSV, TSV, JSON, JSON Lines, Parquet, a spreadsheet, CoNLL or text; or a Hub data set",
     )
     finetune.add_argument("--eval-data", help="rows to evaluate after each epoch")
     finetune.add_argument("--out", required=True, help="the output folder")

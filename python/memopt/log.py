@@ -4,10 +4,10 @@ import sys
 from contextlib import suppress
 
 
-def say(text: str) -> None:
+def say(text: str, end: str = "\n") -> None:
     # A closed pipe or terminal must not keep a run from saving.
     with suppress(OSError):
-        print(text, file=sys.stderr, flush=True)
+        print(text, end=end, file=sys.stderr, flush=True)
 
 
 def quote(text: str, longest: int = 300) -> str:

@@ -40,7 +40,19 @@ class PlanOptions(TypedDict, total=False):
     report: str
 
 
-class RunOptions(TypedDict, total=False):
+class StepOptions(PlanOptions, total=False):
+    device: str
+    seed: int
+
+
+class Hyperparameters(TypedDict, total=False):
+    adam_beta1: float
+    adam_beta2: float
+    adam_epsilon: float
+    max_grad_norm: float
+
+
+class RunOptions(Hyperparameters, total=False):
     device: str
     steps: int
     epochs: int
@@ -64,8 +76,10 @@ class Options(InputOptions, PlanOptions, RunOptions, total=False):
 
 # Those of the Hugging Face Trainer, where the tools have others or none.
 DEFAULTS: Options = {"batch_size": 8, "epochs": 3, "seed": 42}
-# docs/lora.md has the measurements behind it.
-ADAPTER_RATE = 1e-3
+FULL_RATE = 5e-5
+_LEAST = dict.fromkeys(("batch_size", "steps", "epochs", "save_every", "gpus"), 1)
+_LEAST |= dict.fromkeys(("seed", "lr", "warmup", "weight_decay"), 0)
+_CHOICES = {"device": ("cuda", "cpu"), "schedule": ("linear", "cosine", "constant")}
 PATHS = ("adapter", "chat_template")
 
 
@@ -91,8 +105,17 @@ def clean_options(options: Mapping[str, object], *kinds: type) -> Options:
     for name in options.keys() - {name for kind in kinds for name in kind.__annotations__}:
         raise TypeError(f"there is no option '{name}'")
     given = {n: _clean(n, v) for n, v in options.items() if v is not None and v is not False}
-    if not isinstance(size := given.get("batch_size", 1), int) or size < 1:
-        raise MemoptError(f"--batch-size is {size}, and must be 1 or more")
+    for name in given.keys() & _LEAST.keys():
+        value, kind = given[name], Options.__annotations__[name]
+        if not isinstance(value, int | kind) or not _LEAST[name] <= value < 2**64:
+            number = "a whole number" if kind is int else "a number"
+            raise MemoptError(
+                f"{spell_flag(name)} is {value!r}, and must be {number} of at least {_LEAST[name]}"
+            )
+    for name in given.keys() & _CHOICES.keys():
+        if given[name] not in _CHOICES[name]:
+            choices = ", ".join(_CHOICES[name])
+            raise MemoptError(f"{spell_flag(name)} takes {choices}, not {given[name]!r}")
     return cast(Options, given)
 
 

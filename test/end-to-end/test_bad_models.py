@@ -139,7 +139,7 @@ def planned(perceptron):
         (lambda text: "", "neither a plan, nor one graph.entry"),
         (lambda text: "module attributes {a = " + "[" * 10**6, "nests deeper than the limit of 64"),
         (lambda text: "ML\xefR", "bytecode"),
-        (lambda text: text.replace("memopt.version = 1", "memopt.version = 2"), "has version 2"),
+        (lambda text: text.replace("memopt.version = 2", "memopt.version = 3"), "has version 3"),
         (lambda text: re.sub(r"(arena_bytes = )\d+", r"\g<1>256", text), "its plan is corrupt"),
     ],
     ids=["short", "empty", "deep", "bytecode", "newer", "overlapping"],

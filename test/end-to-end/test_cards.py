@@ -77,7 +77,7 @@ def open_cuda_12_nvrtc():
 def test_kernels_compile_with_cuda_12(architecture, options, longformer, tmp_path):
     """A program for a card that the build's own NVRTC does not know holds only source."""
     program = compile_for(architecture, longformer, tmp_path, *options)
-    sources = re.findall(rb"// What all generated kernels share[^\0]*", program)
+    sources = re.findall(rb"#ifndef MEMOPT_BASE_PHILOX_H[^\0]*", program)
     assert any(b"_keys(" in source for source in sources)
     nvrtc = open_cuda_12_nvrtc()
     flags = (c.c_char_p * 3)(

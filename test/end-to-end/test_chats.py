@@ -80,7 +80,7 @@ def encode(template, chat, **columns):
     cells = {name: [cell] for name, cell in {"messages": chat, **columns}.items()}
     job, now = jobs.Job(Task.CHAT, ["messages"], None), datetime.datetime.now()
     encoder = Encoder(job, tokens.Tokenizer(tokenizer, 2**20), labels.Classes([]), now)
-    rows = encoder.encode(tables.Table(Path("rows.jsonl"), cells, ["line 7"])).columns
+    rows = next(encoder.encode(tables.Table("rows.jsonl", cells, ["line 7"]), {})).columns
     found = []
     for ids, marks in zip(rows["input_ids"], rows["labels"], strict=True):
         for run in find_runs([mark != IGNORED for mark in marks]):

@@ -16,7 +16,7 @@ import torch
 import transformers
 from memopt.checking import by_name, cutting
 from memopt.models import twins
-from memopt.training import finetuning
+from memopt.training import programs
 from torch import nn
 from torch.compiler import is_exporting
 from torch.nn import functional
@@ -146,7 +146,7 @@ def test_a_gradient_planted_in_the_graph_stops_the_run(monkeypatch, tmp_path):
                 node.domain, node.op_type = "", "Identity"
         path.write_bytes(exported.SerializeToString())
 
-    monkeypatch.setattr(finetuning, "export", export_wrongly)
+    monkeypatch.setattr(programs, "export", export_wrongly)
     model = Classifier(lambda _, hidden: hidden + hidden.detach())
     with pytest.raises(memopt.MemoptError, match=r"'first\.weight' is 2 times PyTorch's"):
         train(model, tmp_path)

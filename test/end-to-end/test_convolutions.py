@@ -199,7 +199,7 @@ def test_micro_batches(device, tmp_path):
     path = export_plainly(model, batch, tmp_path / "model.onnx", dynamo=False)
     check_step(model, batch, path, tmp_path, device, "--budget=min")
     call("opt", path, "--target=cpu", "--budget=min", "-o", tmp_path / "plan.mlir")
-    assert 'memopt.over = "batch"' in (tmp_path / "plan.mlir").read_text().split("@evaluate")[0]
+    assert "over batch" in (tmp_path / "plan.mlir").read_text().split("@evaluate")[0]
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import recurrent_cases
 import state_cases
 from agreeing import Agreement, Case, Together, make_rows
 from levers import find_levers, plan_with
+from tools import call
 
 
 def agree(cases, folder, names=None):
@@ -30,6 +31,13 @@ def agreement(request, tmp_path_factory):
 
 def test_steps_agree(agreement, device):
     agreement.check(device)
+
+
+def test_the_imported_module_gives_the_same_program(agreement, tmp_path):
+    call("import", agreement.onnx, "-o", module := agreement.folder / "model.mlir")
+    for name, source in {"a": agreement.onnx, "b": module}.items():
+        call("compile", source, "--target=cpu", "-o", tmp_path / name)
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
 
 
 def test_weights_may_have_the_names_of_ops(tmp_path):

@@ -8,6 +8,7 @@ from memopt.cli import main
 from memopt.data import batching, preparing
 
 from bases import INTENTS, QUICK, WORDS, make_texts, save_base, write_intents, write_jsonl
+from rows import pad_whole, prepare
 from tools import call
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -87,7 +88,9 @@ def test_masked_lm(bert, tmp_path):
     options = QUICK | {"epochs": 2, "seed": 1}
     result = memopt.finetune(bert, data, tmp_path / "run", data, **options)
     trained, held_out = preparing.prepare(str(bert), [data, data], options).sets
-    assert result.steps == 4 and not torch.equal(trained["labels"][:8], trained["labels"][8:])
+    (first, second), held_out = (pad_whole(trained, epoch) for epoch in (0, 1)), pad_whole(held_out)
+    assert result.steps == 4 and not torch.equal(first["labels"], second["labels"])
+    held_out = {name: column.long() for name, column in held_out.items()}
     del held_out[batching.LENGTH]
     model, _ = load(transformers.AutoModelForMaskedLM, result.out)
     assert result.eval_loss == pytest.approx(model(**held_out).loss.item(), abs=1e-4)
@@ -119,7 +122,7 @@ def test_chat(chat_model, tmp_path):
 
 def test_an_end_token_that_also_pads_is_learned(chat_model, tmp_path):
     data = write_jsonl(tmp_path / "rows.jsonl", prompt=["a b"], completion=[" c"])
-    prepared = preparing.prepare(str(chat_model), [data], QUICK)
+    prepared = prepare(chat_model, data)
     end, (c,) = prepared.tokenizer.eos_token_id, prepared.tokenizer(" c")["input_ids"]
     assert prepared.tokenizer.pad_token_id == end
     assert prepared.sets[0]["input_ids"][0, 2:].tolist() == [c, end, end, end, end, end]

@@ -6,7 +6,7 @@ import memopt
 import pytest
 import torch
 
-from levers import plan_with
+from levers import list_passes, plan_with
 from models import LossOf, check_gradients, export_plainly, padded_rows, tiny_llama
 from tools import Run, call, compile_model, write_rows
 
@@ -128,16 +128,8 @@ def test_the_module_parses_back_after_every_pass(tmp_path):
     options = ("--budget=2GiB", "--target=h100", "--lora-rank=8", "--quantize=nf4")
     call("opt", model, *options, "-o", tmp_path / "planned.mlir")
     call("opt", tmp_path / "planned.mlir", "-o", tmp_path / "expected.mlir")
-    for name in (
-        *("set-target=target=h100", "find-layers", "insert-lora", "simplify-graph"),
-        *("raise-composites", "raise-attention", "simplify-graph", "skip-unread-rows"),
-        *("choose-layouts", "derive-entries", "flatten-logits", "count-hits"),
-        *("assign-precisions", "quantize-weights", "differentiate-loss", "prune-gradients"),
-        *("split-batch", "chunk-logits", "chunk-layers", "sink-dequantize", "add-optimizer"),
-        *("decompose-composites", "resolve-layouts", "fuse-regions", "hoist-updates"),
-        "merge-small-kernels",
-        *("schedule-kernels=budget=2147483648", "share-buffers", "verify-plan"),
-    ):
+    scheduling = ["schedule-kernels=budget=2147483648", "share-buffers", "verify-plan"]
+    for name in list_passes({}, *options[1:]) + scheduling:
         call("opt", model, f"--memopt-{name}", "-o", tmp_path / "next.mlir")
         (tmp_path / "next.mlir").replace(model)
     bodies = [path.read_text().split("\n", 1)[1] for path in (model, tmp_path / "expected.mlir")]

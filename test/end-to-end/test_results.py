@@ -11,7 +11,7 @@ import transformers
 from memopt.cli import main
 from safetensors.torch import load_file
 
-from bases import CHAT, QUICK, SMALL, WORDS, save_base, write_intents, write_jsonl
+from bases import CHAT, ENCODER, QUICK, SMALL, WORDS, save_base, write_intents, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -196,3 +196,11 @@ def test_a_run_holds_no_path_but_its_bases(chat_model, texts, cache, tmp_path):
         contents = path.read_bytes().replace(bytes(chat_model), b"")
         assert not any(bytes(each) in contents for each in (cache.parent, tmp_path)), path.name
     assert json.loads((run / "adapter_config.json").read_text())["task_type"] == "CAUSAL_LM"
+
+
+def test_an_adapters_rate_follows_the_width(tmp_path):
+    config = transformers.BertConfig(**SMALL | {"hidden_size": 400}, intermediate_size=8)
+    base = save_base(tmp_path / "base", transformers.AutoModel, config, ENCODER)
+    data = write_intents(tmp_path / "rows.csv", WORDS)
+    out = memopt.finetune(base, data, tmp_path / "run", lora_rank=2, steps=1).out
+    assert json.loads((out / "metrics.jsonl").read_text())["lr"] == 1 / 400

@@ -50,11 +50,13 @@ def start_endless_run(model, data, out, *flags):
             process.kill()
 
 
-def assert_goes_on_exactly(model, data, out):
+def assert_goes_on_exactly(model, data, out, **options):
     """The resume is given no more than it needs."""
     steps = len(read_steps(out)) + 2
     assert main(["finetune", "--resume", f"--out={out}", f"--steps={steps}"]) == 0
-    unbroken = memopt.finetune(model, data, out.with_name("unbroken"), steps=steps, **RECIPE).out
+    unbroken = memopt.finetune(
+        model, data, out.with_name("unbroken"), steps=steps, **RECIPE | options
+    ).out
     found, expected = (load_file(each / "model.safetensors") for each in (out, unbroken))
     assert all(found[name].equal(values) for name, values in expected.items())
 
@@ -69,16 +71,16 @@ def test_a_signal_saves_though_nobody_reads_the_log(number, bert, data, tmp_path
 
 
 def test_after_a_kill_nothing_goes_on_running(bert, data, tmp_path):
-    with start_endless_run(bert, data, tmp_path / "run", "--save-every=2") as process:
-        children = [each.name() for each in psutil.Process(process.pid).children()]
+    flags = ("--save-every=2", "--gpus=2")
+    with start_endless_run(bert, data, tmp_path / "run", *flags) as process:
+        assert psutil.Process(process.pid).children()
         process.kill()
         # The pipe stays open for as long as any of them lives.
         process.communicate(timeout=60)
-    assert "memopt-run" in children
     (config := tmp_path / "run/config.json").write_text("mine")
     assert main(["finetune", "--resume", f"--out={config.parent}"]) == 1
     config.unlink()
-    assert_goes_on_exactly(bert, data, tmp_path / "run")
+    assert_goes_on_exactly(bert, data, tmp_path / "run", gpus=2)
 
 
 def test_a_difference_is_named(bert, data, tmp_path, capfd):

@@ -11,8 +11,9 @@ from pathlib import Path
 import httpx
 import memopt
 import pytest
-from memopt import binaries
+from memopt import Step
 from memopt.cli import main
+from memopt.training.loops import Loop
 
 from bases import QUICK, WORDS, pickle_weights, write_intents, write_jsonl
 from networks import Perceptron, point_rows
@@ -70,15 +71,15 @@ def limit_files(size):
 # The first stops the record, and the second the tokenizer.
 @pytest.mark.parametrize("room", [16, 2**20])
 def test_a_full_disk_leaves_the_run_whole(room, chat_model, texts, run, monkeypatch):
-    before, run_tool = read_folder(run), binaries.run_tool
+    before, settle = read_folder(run), Step.set_hyperparameters
 
     def fill_disk_afterwards(*arguments, **_):
-        run_tool(*arguments)
+        settle(*arguments)
         undo.enter_context(limit_files(room))
 
     with pytest.raises(memopt.MemoptError, match=f"{run}.*too large"), ExitStack() as undo:
         undo.enter_context(monkeypatch.context()).setattr(
-            binaries, "run_tool", fill_disk_afterwards
+            Step, "set_hyperparameters", fill_disk_afterwards
         )
         memopt.finetune(chat_model, texts, run, resume=True, **LONGER)
     after = read_folder(run)
@@ -95,17 +96,15 @@ def test_a_merge_can_follow_one_that_filled_the_disk(run, tmp_path):
 
 
 def test_a_second_run_cannot_write_into_the_first(bert, tmp_path, monkeypatch):
-    out, run_tool = tmp_path / "run", binaries.run_tool
+    out, run_loop = tmp_path / "run", Loop.run
     others = write_jsonl(tmp_path / "others.jsonl", text=WORDS[:2], label=["yes", "no"])
 
-    def start_another_first(name, *arguments, **options):
-        if name == "run":
-            monkeypatch.setattr(binaries, "run_tool", run_tool)
-            with pytest.raises(memopt.MemoptError, match="another run is writing"):
-                memopt.finetune(bert, others, out, **EXACT)
-        run_tool(name, *arguments, **options)
+    def start_another_first(loop):
+        with pytest.raises(memopt.MemoptError, match="another run is writing"):
+            memopt.finetune(bert, others, out, **EXACT)
+        run_loop(loop)
 
-    monkeypatch.setattr(binaries, "run_tool", start_another_first)
+    monkeypatch.setattr(Loop, "run", start_another_first)
     memopt.finetune(bert, write_intents(tmp_path / "rows.csv", WORDS), out, **EXACT)
     assert "refund" in json.loads((out / "config.json").read_text())["label2id"]
 

@@ -4,11 +4,12 @@ import memopt
 import pytest
 import torch
 import transformers
-from memopt.data import batching, preparing
+from memopt.data import batching
 from safetensors.torch import load_file, save_file
 
 from bases import ENCODER, QUICK, WORDS, change_config, save_base, write_jsonl
 from models import padded_rows, tiny_llama
+from rows import prepare
 from tools import Run, call, compile_model, write_rows
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -41,7 +42,7 @@ def assert_kept(base, tmp_path, **options):
     out = result.out
     if "lora_rank" in options:
         memopt.merge(result.out, out := tmp_path / "merged")
-    (rows,) = preparing.prepare(str(base), [data], options).sets
+    (rows,) = prepare(base, data, **options).sets
     batch = {name: column.long() for name, column in rows.items() if name != batching.LENGTH}
     expected, found = (HEAD.from_pretrained(folder).eval()(**batch) for folder in (base, out))
     assert result.eval_loss == pytest.approx(expected.loss.item(), abs=1e-4)

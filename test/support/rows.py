@@ -1,8 +1,11 @@
 """Shows what `memopt finetune` would train on, without compiling anything."""
 
 import json
+from dataclasses import replace
 
+import numpy as np
 import tokenizers
+import torch
 import transformers
 from memopt.data import batching, preparing
 
@@ -16,8 +19,16 @@ def write_records(path, records):
     return path
 
 
+def pad_whole(rows, epoch=0):
+    return {
+        name: torch.as_tensor(each) for name, each in rows.take(np.arange(len(rows)), epoch).items()
+    }
+
+
 def prepare(model, *paths, **options):
-    return preparing.prepare(str(model), paths, QUICK | {"seed": 0} | options)
+    """With each set of rows padded whole."""
+    prepared = preparing.prepare(str(model), paths, QUICK | {"seed": 0} | options)
+    return replace(prepared, sets=list(map(pad_whole, prepared.sets)))
 
 
 def unpad(prepared, *names):

@@ -54,9 +54,9 @@ class TwinCheck:
         return Path(graph), batch["input_ids"].shape[1] if dims else None
 
     def prepare(self) -> None:
-        """Puts the twin's export in the cache, unless it is the run's own."""
+        """Puts the verdict in the cache, unless the twin's export is the run's own."""
         if not self._is_small():
-            self._export(*self._make_twin())
+            self.run()
 
     def _compare(self) -> None:
         twin, batch = self._make_twin()

@@ -28,7 +28,7 @@ def _report(model: torch.nn.Module, check: Callable[[], str]) -> None:
 def check_pretrained(
     source: Pretrained, rows: Mapping[str, Tensor], shapes: Shapes
 ) -> Iterator[None]:
-    """Checks at the end of the body, which exports the model while its twin is exported."""
+    """Checks at the end of the body, which exports the model while its twin is checked."""
     columns = {name: rows[name] for name in shapes.inputs}
     check = TwinCheck(source, source.build_empty(()), columns, shapes)
     with meanwhile(check.prepare):

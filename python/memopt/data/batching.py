@@ -1,15 +1,24 @@
-"""Pads encoded rows into tensors, and chooses the lengths to compile for."""
+"""Keeps encoded rows in Arrow, pads each batch of them, and chooses the lengths to compile for."""
 
+import hashlib
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import datasets
 import numpy as np
-import torch
+import pyarrow
+import pyarrow.compute
 import transformers
 
-from memopt.data.encoding import Encoded
 from memopt.data.labels import IGNORED
+from memopt.data.rows import Rows
+from memopt.errors import attempt
+from memopt.models.heads import COUNTED
+from memopt.runtime.library import Arrays
 
-Rows = dict[str, torch.Tensor]
 # The runtime takes a batch's bucket from this column.
 LENGTH = "memopt.length"
 
@@ -18,45 +27,102 @@ def round_up(length: int, multiple: int = 8) -> int:
     return -(-length // multiple) * multiple
 
 
-def measure_longest(sets: list[Encoded], column: str) -> int:
-    return max(len(row) for each in sets for row in each.columns[column])
+def _choose_type(cell: Any) -> Any:
+    if not isinstance(cell, list):
+        return pyarrow.int64()
+    return pyarrow.list_(pyarrow.float32() if isinstance(cell[0], float) else pyarrow.int32())
 
 
-def pad(encoded: Encoded, widths: dict[str, int], pad_id: int, on_left: bool = False) -> Rows:
-    """Labels are padded by position, so an end token that also pads stays a label."""
-    rows = {LENGTH: torch.tensor([len(ids) for ids in encoded.columns["input_ids"]])}
-    for name, column in encoded.columns.items():
-        if name not in widths:
-            rows[name] = torch.tensor(column)
-            continue
-        fill = {"input_ids": pad_id, "labels": IGNORED}.get(name, 0)
-        padded: np.ndarray = np.full((len(column), widths[name]), fill, dtype=np.int32)
-        for index, row in enumerate(column):
-            start = widths[name] - len(row) if on_left else 0
-            padded[index, start : start + len(row)] = row
-        rows[name] = torch.from_numpy(padded)
-    if on_left:
-        rows[LENGTH].fill_(widths["input_ids"])
-    return rows
+class Store:
+    """Rows of unequal length, in a file that is mapped and has no name."""
+
+    def __init__(self, parts: Iterable[dict[str, list[Any]]]) -> None:
+        digest, schema = hashlib.sha256(), None
+        with tempfile.TemporaryDirectory() as work:
+            path = str(Path(work, "rows.arrow"))
+            with datasets.arrow_writer.ArrowWriter(path=path) as writer:
+                for part in parts:
+                    schema = schema or pyarrow.schema(
+                        {n: _choose_type(c[0]) for n, c in part.items()}
+                    )
+                    batch = pyarrow.record_batch(part, schema)
+                    digest.update(batch.serialize())
+                    with attempt(f"write to {work}"):
+                        writer.write_table(pyarrow.table(batch))
+                with attempt(f"write to {work}"):
+                    writer.finalize()
+            self.dataset = datasets.Dataset.from_file(path)
+        self.digest = digest.hexdigest()
+
+    def measure(self, column: str) -> np.ndarray:
+        """Each row's length."""
+        lengths: np.ndarray = pyarrow.compute.list_value_length(
+            self.dataset.data[column]
+        ).to_numpy()
+        return lengths
 
 
-def mask_tokens(rows: Rows, tokenizer: Any, seed: int, copies: int = 1) -> Rows:
-    """Each copy of the rows has other masks, as each of the Trainer's epochs does."""
-    rows = {name: torch.cat([column] * copies) for name, column in rows.items()}
-    is_special = torch.isin(rows["input_ids"], torch.tensor(tokenizer.all_special_ids))
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        ids, labels = transformers.DataCollatorForLanguageModeling(tokenizer).torch_mask_tokens(
-            rows["input_ids"].long(), is_special | (rows["attention_mask"] == 0)
+@dataclass(frozen=True)
+class TokenRows(Rows):
+    store: Store
+    tokenizer: Any
+    # Of the columns that are padded.
+    widths: dict[str, int]
+    is_padded_on_left: bool = False
+    has_scores: bool = False
+    # For a masked LM, whose rows have other masks in each epoch, as under the Trainer.
+    mask_seed: int | None = None
+
+    def __len__(self) -> int:
+        return len(self.store.dataset)
+
+    def check(self, check_part: Callable[[Arrays], object]) -> None:
+        """The model was made to suit these rows."""
+
+    def _pad(self, name: str, values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """Labels are padded by position, so an end token that also pads stays a label."""
+        fill = {"input_ids": self.tokenizer.pad_token_id, "labels": IGNORED}.get(name, 0)
+        is_filled = np.arange(self.widths[name]) < lengths[:, None]
+        padded: np.ndarray = np.full(is_filled.shape, fill, np.int32)
+        padded[is_filled[:, ::-1] if self.is_padded_on_left else is_filled] = values
+        return padded
+
+    def _mask(self, batch: Arrays, key: list[int]) -> Arrays:
+        collator = transformers.DataCollatorForLanguageModeling(self.tokenizer, return_tensors="np")
+        collator.generator = np.random.default_rng(key)
+        is_special = np.isin(batch["input_ids"], self.tokenizer.all_special_ids)
+        ids, labels = collator.numpy_mask_tokens(
+            batch["input_ids"], is_special | (batch["attention_mask"] == 0)
         )
-    return rows | {"input_ids": ids, "labels": labels}
+        return {"input_ids": ids, "labels": labels}
+
+    def take(self, indices: np.ndarray, epoch: int = 0) -> Arrays:
+        table, batch = self.store.dataset.data.fast_gather(indices), {}
+        for name in table.column_names:
+            column = table[name].combine_chunks()
+            if not pyarrow.types.is_list(column.type):
+                batch[name] = np.array(column)
+                continue
+            values, lengths = np.array(column.flatten()), np.asarray(column.value_lengths())
+            if name == "input_ids":
+                ends = (
+                    np.full_like(lengths, self.widths[name]) if self.is_padded_on_left else lengths
+                )
+                batch[LENGTH] = ends.astype(np.int64)
+            is_padded = name in self.widths
+            batch[name] = (
+                self._pad(name, values, lengths) if is_padded else values.reshape(len(indices), -1)
+            )
+        if self.mask_seed is not None:
+            batch |= self._mask(batch, [self.mask_seed, epoch, int(indices[0])])
+        return batch | ({COUNTED: np.zeros_like(batch[LENGTH])} if self.has_scores else {})
 
 
-def choose_buckets(lengths: torch.Tensor, batch_size: int, longest: int) -> list[int]:
+def choose_buckets(lengths: np.ndarray, batch_size: int, longest: int) -> list[int]:
     """The lengths that most shuffled batches fit in, where each saves a quarter or more."""
     buckets = [longest]
     for share_of_batches in (0.98, 0.85, 0.5):
-        length = np.quantile(lengths.numpy(), share_of_batches ** (1 / batch_size), method="higher")
+        length = np.quantile(lengths, share_of_batches ** (1 / batch_size), method="higher")
         if round_up(int(length)) <= 0.75 * buckets[-1]:
             buckets.append(round_up(int(length)))
     return buckets

@@ -2,8 +2,8 @@
 
 import datetime
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -20,14 +20,26 @@ from memopt.log import count, quote, say
 NO_LABEL = "no label"
 
 
+# A tokenizer needs some hundred bytes for each character that it is given at once.
+_PART_CHARACTERS, _PART_ROWS = 2**18, 2048
+
+
 @dataclass
 class Encoded:
     """Rows of unequal length, by the name of the model's argument."""
 
     columns: dict[str, list[Any]]
     truncated: int = 0
-    # The places of the table's rows that do not train, by what they have.
-    left_out: dict[str, list[str]] = field(default_factory=dict)
+
+
+def _divide(table: Table, names: list[str], rows: list[int]) -> Iterator[list[int]]:
+    part, size = [], 0
+    for row in rows:
+        part.append(row)
+        size += sum(len(str(table.columns[name][row])) for name in names)
+        if size > _PART_CHARACTERS or len(part) == _PART_ROWS or row == rows[-1]:
+            yield part
+            part, size = [], 0
 
 
 @dataclass
@@ -54,11 +66,11 @@ class Encoder:
         ending = own(self.template.ending, add_special_tokens=False)["input_ids"]
         return next((token for token in ending if token in own.added_tokens_decoder), None)
 
-    def encode(self, table: Table) -> Encoded:
+    def encode(self, table: Table, left_out: dict[str, list[str]]) -> Iterator[Encoded]:
+        """In parts. `left_out` gets the places of the rows that do not train, by what they have."""
         require_columns(table, [*self.job.texts, self.job.label])
         targets = self._read_targets(table)
         reasons = self._find_unusable(table, targets)
-        left_out: dict[str, list[str]] = {}
         for row, reason in reasons.items():
             left_out.setdefault(reason, []).append(table.places[row])
         kept = [row for row in range(len(targets)) if row not in reasons]
@@ -72,9 +84,12 @@ class Encoder:
             Task.SEQ2SEQ: self._encode_pairs,
         }
         encode = encoders.get(self.job.task, self._encode_labelled)
-        encoded = encode(table.select(kept), [targets[row] for row in kept])
-        encoded.left_out = left_out
-        return encoded
+        made = 0
+        for part in _divide(table, self.job.list_used(table), kept):
+            yield (encoded := encode(table.select(part), [targets[row] for row in part]))
+            made += len(encoded.columns["input_ids"])
+        if self.job.task == Task.CHAT:
+            self._tell_of_chats(table, [targets[row] for row in kept], made)
 
     def _read_targets(self, table: Table) -> list[Any]:
         """None for a row that has none."""
@@ -173,10 +188,14 @@ class Encoder:
                 rows += self.template.split(chat)
             except RejectedChatError as error:
                 cells.refuse(table, row, quote(str(error)))
-        if len(rows) > len(read):
+        columns, cut = self.tokenizer.encode_spans(rows, are_framed=True)
+        return Encoded(columns, len(cut))
+
+    def _tell_of_chats(self, table: Table, read: list[chats.Chat], made: int) -> None:
+        if made > len(read):
             say(
                 f"{table.path}: the template prints an answer anew once it is past, so "
-                f"{count(len(read), 'chat')} make {len(rows)} rows"
+                f"{count(len(read), 'chat')} make {made} rows"
             )
         holders = Counter(part for chat in read for part in chat.list_parts())
         for part in self.template.dialect.list_omissions():
@@ -190,8 +209,6 @@ class Encoder:
                 "warning: no token of the tokenizer's own ends an answer in this chat template, so "
                 f"generation will need stop_strings={quote(repr(self.template.dialect.closing))}"
             )
-        columns, cut = self.tokenizer.encode_spans(rows, are_framed=True)
-        return Encoded(columns, len(cut))
 
     def _keep_inputs(self, tokens: Any) -> dict[str, list[Any]]:
         return {name: tokens[name] for name in self.tokenizer.list_inputs()}

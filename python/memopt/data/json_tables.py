@@ -79,10 +79,10 @@ def read_json(file: File, expected: frozenset[str]) -> _Contents:
     if len(values) == 1 and isinstance(values[0], list):
         if values[0] and all(map(_is_chat, values[0])):
             return {"messages": values[0]}, number_rows(len(values[0]))
-        return _gather_columns(values[0], number_rows(len(values[0])))
+        return gather_columns(values[0], number_rows(len(values[0])))
     if len(values) == 1 and isinstance(values[0], dict) and not one_per_line:
         return _read_json_object(values[0], places[0], expected)
-    return _gather_columns(values, places)
+    return gather_columns(values, places)
 
 
 def _read_json_object(members: dict[str, Any], place: str, expected: frozenset[str]) -> _Contents:
@@ -91,7 +91,7 @@ def _read_json_object(members: dict[str, Any], place: str, expected: frozenset[s
     if _is_pandas_split(members):
         rows = [dict(zip(members["columns"], row, strict=True)) for row in members["data"]]
         check_names(members["columns"])
-        return _gather_columns(rows, number_rows(len(rows)))
+        return gather_columns(rows, number_rows(len(rows)))
     if _is_pandas_columns(members):
         members = {name: list(cells.values()) for name, cells in members.items()}
     lists = {name: value for name, value in members.items() if isinstance(value, list)}
@@ -110,18 +110,18 @@ def _read_json_object(members: dict[str, Any], place: str, expected: frozenset[s
                 "save it as a list of objects"
             )
         if len(lists) == 1 and any(isinstance(cell, dict) for cell in next(iter(lists.values()))):
-            return _gather_columns([members], [place])
+            return gather_columns([members], [place])
     elif len(row_lists) > 1:
         raise TableError(f"has several lists of rows ({', '.join(row_lists)}); give each a file")
     elif row_lists:
         (rows,) = row_lists.values()
-        return _gather_columns(rows, number_rows(len(rows)))
+        return gather_columns(rows, number_rows(len(rows)))
     if not only_lists or not members:
         if not _has_expected_key(members, expected) and any(
             isinstance(value, list | dict) for value in members.values()
         ):
             raise TableError("has no list of rows at its top level; save it as a list of objects")
-        return _gather_columns([members], [place])
+        return gather_columns([members], [place])
     if not could_be_columns:
         lengths = ", ".join(f"{name} has {len(cells)}" for name, cells in lists.items())
         raise TableError(f"has columns of different lengths: {lengths}")
@@ -154,7 +154,7 @@ def _is_pandas_columns(members: dict[str, Any]) -> bool:
     )
 
 
-def _gather_columns(rows: list[Any], places: list[str]) -> _Contents:
+def gather_columns(rows: list[Any], places: list[str]) -> _Contents:
     columns: dict[str, list[Any]] = {}
     columns_by_keys: dict[tuple[str, ...], list[list[Any]]] = {}
     for index, (row, place) in enumerate(zip(rows, places, strict=True)):

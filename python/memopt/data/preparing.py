@@ -1,26 +1,29 @@
-"""From a model's name and tables to the tensors that the runtime reads."""
+"""From a model's name and tables to the rows that a step takes."""
 
 import datetime
 import hashlib
-import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 
 from memopt.compiling import Shapes
 from memopt.data import batching, cells, columns, jobs, labels, summary
 from memopt.data.encoding import Encoded, Encoder
 from memopt.data.labels import IGNORED
-from memopt.data.tables import Table, read_table
+from memopt.data.sources import open_table
+from memopt.data.tables import Table
 from memopt.data.tasks import Task
 from memopt.data.tokens import Tokenizer
 from memopt.errors import MemoptError
 from memopt.log import quote, say
 from memopt.models import heads, pretrained, tokenizers
 from memopt.options import Options, listed
+
+_SAMPLE_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,9 @@ class Prepared:
     tokenizer: Any
     shapes: Shapes
     # The rows to train on, and then any to evaluate.
-    sets: list[batching.Rows]
-    epochs: int
+    sets: list[batching.TokenRows]
+    # The first few rows that train.
+    sample: dict[str, torch.Tensor]
     # The SHA-256 of the cells that train.
     fingerprint: str
     # The token that ends an answer in a chat.
@@ -86,17 +90,23 @@ def _choose_classes(
     return labels.Classes(names, bool(given), are_numbered)
 
 
-def _drop_unlabelled(table: Table, encoded: Encoded, task: Task, limit: int) -> None:
-    """Truncation may have left a row nothing to learn from."""
-    if not task.is_causal and task != Task.TAGGING:
-        return
-    keeps = [set(row[task.is_causal :]) - {IGNORED} != set() for row in encoded.columns["labels"]]
-    if not any(keeps):
+def _encode(table: Table, encoder: Encoder, tally: summary.Tally) -> Iterator[dict[str, list[Any]]]:
+    """Truncation may leave a row nothing to learn from."""
+    task, limit = encoder.job.task, encoder.tokenizer.max_length
+    for part in encoder.encode(table, tally.left_out):
+        if task.is_causal or task == Task.TAGGING:
+            keeps = [bool(set(row[task.is_causal :]) - {IGNORED}) for row in part.columns["labels"]]
+            if lost := keeps.count(False):
+                columns = {name: [*compress(rows, keeps)] for name, rows in part.columns.items()}
+                part = Encoded(columns, max(part.truncated - lost, 0))
+                tally.left_out.setdefault(f"no label within --max-length={limit}", []).extend(
+                    [""] * lost
+                )
+        if part.columns["input_ids"]:
+            tally.add(part)
+            yield part.columns
+    if not tally.rows:
         raise MemoptError(f"no row of {table.path} has a label within --max-length={limit}")
-    if lost := keeps.count(False):
-        encoded.columns = {name: [*compress(rows, keeps)] for name, rows in encoded.columns.items()}
-        encoded.truncated = max(encoded.truncated - lost, 0)
-        encoded.left_out[f"no label within --max-length={limit}"] = [""] * lost
 
 
 def _add_absent_inputs(table: Table, trained: Table, job: jobs.Job) -> Table:
@@ -122,19 +132,16 @@ def _hash_cells(table: Table, job: jobs.Job) -> str:
     return digest.hexdigest()
 
 
-def _find_highest_token(task: Task, sets: list[batching.Rows], pad: int) -> int:
-    """Padding does not count, since nothing is learned from it."""
-    names = ["input_ids", *["labels"] * (not task.has_classes)]
-    return max(int(rows[n].masked_fill(rows[n] == pad, 0).max()) for rows in sets for n in names)
-
-
 def prepare(
-    name: str, paths: Sequence[str | os.PathLike[str]], options: Options, start: Start | None = None
+    name: str, sources: Sequence[Any], options: Options, start: Start | None = None
 ) -> Prepared:
     start = start or Start()
     texts, label = jobs.name_columns(options)
     expected = [*columns.KNOWN, *texts, *([label] if label else [])]
-    tables = [read_table(path, expected, options.get("encoding")) for path in paths]
+    tables = [
+        open_table(each, expected, options.get("encoding"), is_held_out)
+        for each, is_held_out in zip(sources, (False, True), strict=False)
+    ]
     tables = [cells.derive_columns(table, expected[len(columns.KNOWN) :]) for table in tables]
     config = pretrained.load_config(name, start.revision)
     job = jobs.choose_job(tables[0], config, options, start.task)
@@ -149,48 +156,49 @@ def prepare(
     limit, most = _choose_limit(name, config, tokenizer, options)
     classes = _choose_classes(tables[0], job, config, options, start.classes)
     encoder = Encoder(job, Tokenizer(tokenizer, limit), classes, start.today)
-    encoded = []
+    stores, tallies = [], []
     for table in (_add_absent_inputs(each, tables[0], job) for each in tables):
-        encoded.append(encoder.encode(table))
-        _drop_unlabelled(table, encoded[-1], task, limit)
-        summary.tell_rows(table, task, encoded[-1], tokenizer, limit)
+        tallies.append(summary.Tally(task, tokenizer.unk_token_id))
+        stores.append(batching.Store(_encode(table, encoder, tallies[-1])))
+        summary.tell_rows(table, tallies[-1], tokenizer, limit)
 
     def choose_width(column: str, multiple: int) -> int:
-        return min(batching.round_up(batching.measure_longest(encoded, column), multiple), most)
+        longest = max(int(store.measure(column).max()) for store in stores)
+        return min(batching.round_up(longest, multiple), most)
 
     length = choose_width("input_ids", pretrained.find_length_multiple(config))
-    widths = dict.fromkeys(list_varying(task, list(encoded[0].columns)), length)
+    widths = dict.fromkeys(list_varying(task, stores[0].dataset.column_names), length)
     if task == Task.SEQ2SEQ:
         widths["labels"] = choose_width("labels", 8)
     on_left = task.labels_rows and tokenizer.padding_side == "left"
-    sets = [batching.pad(each, widths, tokenizer.pad_token_id, on_left) for each in encoded]
-    epochs = options["epochs"]
-    if task == Task.MASKED_LM:
-        sets = [
-            batching.mask_tokens(rows, tokenizer, options["seed"], copies)
-            for rows, copies in zip(sets, (epochs, 1), strict=False)
-        ]
-        epochs = 1
-    if task.has_scores:
-        sets = [rows | {heads.COUNTED: torch.zeros_like(rows[batching.LENGTH])} for rows in sets]
-
-    rows, size = sets[0], options["batch_size"]
+    mask_seed = options["seed"] if task == Task.MASKED_LM else None
+    sets = [
+        batching.TokenRows(store, tokenizer, widths, on_left, task.has_scores, mask_seed)
+        for store in stores
+    ]
+    first = sets[0].take(np.arange(min(len(sets[0]), _SAMPLE_ROWS)))
+    rows, size = {key: torch.as_tensor(each) for key, each in first.items()}, options["batch_size"]
     if task.has_classes:
-        summary.tell_classes(tables[0], job, encoded[0], rows, classes)
+        summary.tell_classes(tables[0], job, tallies[0], classes)
     summary.tell_example(task, rows, tokenizer, classes.names)
     source = pretrained.Pretrained.configure(
         name, task, length, classes.names, tokenizer, start.revision
     )
-    highest = _find_highest_token(task, sets, tokenizer.pad_token_id)
+    # Masking draws on all of the tokenizer's tokens.
+    highest = max(
+        *(each.highest_token for each in tallies), (len(tokenizer) - 1) * (task == Task.MASKED_LM)
+    )
     source.grow_for(tokenizer, highest, start.vocabulary)
     if task.has_classes and not start.classes and (old := heads.find_classes(config, task)):
         verdict = "is replaced by a new one" if source.replaces_head else "is kept, in its order"
         say(f"the head of '{name}', for {quote(', '.join(old))}, {verdict}")
 
     inputs = {key: (size, *rows[key].shape[1:]) for key in rows if key != batching.LENGTH}
-    buckets = batching.choose_buckets(rows[batching.LENGTH], size, length)
+    buckets = (
+        [length]
+        if on_left
+        else batching.choose_buckets(stores[0].measure("input_ids"), size, length)
+    )
     shapes = Shapes(inputs, buckets, list_varying(task, list(inputs)), ["labels"] * task.has_scores)
     end_of_turn = encoder.end_of_turn if task == Task.CHAT else None
-    return Prepared(
-        source, tokenizer, shapes, sets, epochs, _hash_cells(tables[0], job), end_of_turn
-    )
+    return Prepared(source, tokenizer, shapes, sets, rows, _hash_cells(tables[0], job), end_of_turn)

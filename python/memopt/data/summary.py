@@ -1,6 +1,8 @@
 """Tells the user, before the first step, what is about to train."""
 
 from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -27,38 +29,56 @@ def tell_job(table: Table, job: Job, tokenizer: Any) -> None:
         say("note: these train as plain text; --task=chat puts them in the model's chat template")
 
 
-def tell_rows(table: Table, task: Task, encoded: Encoded, tokenizer: Any, limit: int) -> None:
-    cut = f", of which {encoded.truncated} are truncated to {limit} tokens"
-    say(f"{table.path}: {len(encoded.columns['input_ids'])} rows{cut * bool(encoded.truncated)}")
-    for reason, places in encoded.left_out.items():
+@dataclass
+class Tally:
+    """What the parts of an encoded table hold together."""
+
+    task: Task
+    unknown_token: int | None
+    rows: int = 0
+    truncated: int = 0
+    highest_token: int = 0
+    # The places of the table's rows that do not train, by what they have.
+    left_out: dict[str, list[str]] = field(default_factory=dict)
+    # The rows that hold the unknown token, by column; and how often each class or score occurs.
+    unknown: Counter[str] = field(default_factory=Counter)
+    labels: Counter[float] = field(default_factory=Counter)
+
+    def add(self, part: Encoded) -> None:
+        self.rows += len(part.columns["input_ids"])
+        self.truncated += part.truncated
+        for name in part.columns.keys() & {"input_ids", *["labels"] * (not self.task.has_classes)}:
+            self.highest_token = max(self.highest_token, *map(max, part.columns[name]))
+            self.unknown[name] += sum(self.unknown_token in row for row in part.columns[name])
+        for row in part.columns["labels"] if self.task.has_classes else []:
+            if self.task == Task.MULTI_LABEL:
+                row = [index for index, holds in enumerate(row) if holds]
+            self.labels.update(row if isinstance(row, list) else [row])
+
+
+def tell_rows(table: Table, tally: Tally, tokenizer: Any, limit: int) -> None:
+    cut = f", of which {tally.truncated} are truncated to {limit} tokens"
+    say(f"{table.path}: {tally.rows} rows{cut * bool(tally.truncated)}")
+    for reason, places in tally.left_out.items():
         where = f", the first at {places[0]}" if places[0] else ""
         say(f"warning: left out {count(len(places), 'row')} with {reason}{where}")
     # Where the unknown token also ends a text, it is no sign of a loss.
-    if (unknown := tokenizer.unk_token_id) in {
-        None,
-        tokenizer.eos_token_id,
-        tokenizer.bos_token_id,
-    }:
+    if tokenizer.unk_token_id in {tokenizer.eos_token_id, tokenizer.bos_token_id}:
         return
-    has_words = task.is_causal or task == Task.SEQ2SEQ
-    parts = {"input": "input_ids"} | ({"target": "labels"} if has_words else {})
-    for part, name in parts.items():
-        if holders := sum(unknown in row for row in encoded.columns[name]):
+    for part, name in {"input": "input_ids", "target": "labels"}.items():
+        if holders := tally.unknown[name]:
             say(
                 f"warning: {count(holders, part)} hold{'s' * (holders == 1)} {tokenizer.unk_token},"
                 " in place of characters that the tokenizer lacks"
             )
 
 
-def tell_classes(
-    table: Table, job: Job, encoded: Encoded, rows: batching.Rows, classes: labels.Classes
-) -> None:
-    found = rows["labels"]
+def tell_classes(table: Table, job: Job, tally: Tally, classes: labels.Classes) -> None:
+    counts = tally.labels
     if job.task == Task.REGRESSION:
-        say(f"scores from {found.min():g} to {found.max():g}, with a mean of {found.mean():g}")
+        mean = sum(score * times for score, times in counts.items()) / counts.total()
+        say(f"scores from {min(counts):g} to {max(counts):g}, with a mean of {mean:g}")
         return
-    indices = found.nonzero()[:, 1] if job.task == Task.MULTI_LABEL else found.flatten()
-    counts = Counter(indices.tolist())
     listed = [f"{quote(name, 60)} ({counts[at]})" for at, name in enumerate(classes.names)]
     rest = len(listed) - _MOST_CLASSES_SHOWN
     shown = ", ".join(listed[:_MOST_CLASSES_SHOWN]) + f" and {rest} more" * (rest > 0)
@@ -75,7 +95,7 @@ def tell_classes(
         meant = ", ".join(f"{at} is {name}" for at, name in enumerate(classes.names))
         say(f"warning: the labels are numbers, so {quote(meant)}; if not, name them with --classes")
     absent = sorted(name for name in spelled if name and classes.find(name) == IGNORED)
-    if absent and NO_LABEL in encoded.left_out:
+    if absent and NO_LABEL in tally.left_out:
         say(f"note: {quote(', '.join(absent))} is read as no label, unless --classes has it")
 
 
@@ -83,7 +103,9 @@ def _mark(text: str) -> str:
     return f"⟦{text}⟧"
 
 
-def tell_example(task: Task, rows: batching.Rows, tokenizer: Any, classes: list[str]) -> None:
+def tell_example(
+    task: Task, rows: Mapping[str, torch.Tensor], tokenizer: Any, classes: list[str]
+) -> None:
     def decode(ids: list[int]) -> str:
         return quote(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 

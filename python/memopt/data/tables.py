@@ -23,7 +23,7 @@ from memopt.data.json_tables import number_rows, read_json
 from memopt.data.sheets import read_sheet
 from memopt.errors import MemoptError
 
-__all__ = ["Table", "normalize_name", "read_table"]
+__all__ = ["Table", "from_arrow", "normalize_name", "read_named", "read_table"]
 
 _Contents = tuple[dict[str, list[Any]], list[str]]
 
@@ -32,7 +32,8 @@ _Contents = tuple[dict[str, list[Any]], list[str]]
 class Table:
     """At least one row, in columns of equal length whose names are normalised."""
 
-    path: Path
+    # Or what else messages call it.
+    path: Path | str
     columns: dict[str, list[Any]]
     places: list[str]
     # What a column's class numbers stand for, where the file says.
@@ -54,16 +55,22 @@ def read_table(
 
     `expected` holds normalised names that mark a line as the header. None is required.
     """
-    path = Path(path)
+    return read_named(
+        Path(path), lambda: _read(open_file(Path(path), encoding), frozenset(expected))
+    )
+
+
+def read_named(name: Path | str, read: Callable[[], Table]) -> Table:
+    """Puts the name into any error."""
     try:
-        table = _read(open_file(path, encoding), frozenset(expected))
+        table = read()
         if not table.places or not table.columns:
             raise TableError("has no rows")
     except TableError as error:
-        where = f"{path}, {error.place}" if error.place else path
+        where = f"{name}, {error.place}" if error.place else name
         raise MemoptError(f"{where}: {error}") from None
     except OSError as error:
-        raise MemoptError(f"{path}: cannot be read: {error.strerror or error}") from None
+        raise MemoptError(f"{name}: cannot be read: {error.strerror or error}") from None
     return table
 
 
@@ -124,30 +131,30 @@ def _find_class_names(feature: Any) -> list[str] | None:
     return _find_class_names(feature.get("feature"))
 
 
+def from_arrow(name: Path | str, table: Any) -> Table:
+    kept = [
+        (key, _drop_nulls(cells.to_pylist()) if "struct" in str(cells.type) else cells.to_pylist())
+        for key, cells in zip(table.column_names, table.columns, strict=True)
+        if not re.fullmatch(r"__index_level_\d+__", key)  # pandas' unnamed index
+    ]
+    described = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
+    class_names = {
+        normalize_name(key): names
+        for key, feature in described.get("info", {}).get("features", {}).items()
+        if (names := _find_class_names(feature))
+    }
+    check_names([key for key, _ in kept])
+    columns = {normalize_name(key): cells for key, cells in kept}
+    return Table(name, columns, number_rows(table.num_rows), class_names)
+
+
 def _read_parquet(file: File) -> Table:
     try:
-        table = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(file.data)).read()
-        kept = [
-            (
-                name,
-                _drop_nulls(cells.to_pylist())
-                if "struct" in str(cells.type)
-                else cells.to_pylist(),
-            )
-            for name, cells in zip(table.column_names, table.columns, strict=True)
-            if not re.fullmatch(r"__index_level_\d+__", name)  # pandas' unnamed index
-        ]
-        described = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
-        class_names = {
-            normalize_name(name): names
-            for name, feature in described.get("info", {}).get("features", {}).items()
-            if (names := _find_class_names(feature))
-        }
+        return from_arrow(
+            file.path, pyarrow.parquet.ParquetFile(pyarrow.BufferReader(file.data)).read()
+        )
     except (pyarrow.ArrowException, ValueError, KeyError, TypeError, AttributeError) as error:
         raise TableError(f"is not valid Parquet: {error}") from None
-    check_names([name for name, _ in kept])
-    columns = {normalize_name(name): cells for name, cells in kept}
-    return Table(file.path, columns, number_rows(table.num_rows), class_names)
 
 
 _READERS: dict[str, Callable[[File, frozenset[str]], _Contents]] = {

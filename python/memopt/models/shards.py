@@ -11,11 +11,12 @@ import huggingface_hub
 import safetensors
 import safetensors.torch
 import torch
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from memopt.errors import MemoptError
 
-WEIGHTS = "model.safetensors"
-INDEX = f"{WEIGHTS}.index.json"
+WEIGHTS: str = SAFE_WEIGHTS_NAME
+INDEX: str = SAFE_WEIGHTS_INDEX_NAME
 _PIECE = 2**24
 _TYPES: dict[str, torch.dtype] = safetensors.torch._TYPES
 

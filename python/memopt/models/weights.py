@@ -227,7 +227,9 @@ class Weights:
         checkpoint = self.checkpoint
         files: dict[str, dict[str, str]] = {}
         made = [name for name in self.names if name in checkpoint.fused or self._is_grown(name)]
-        for name in self.names:
+        # Tied weights have been compared, so the runtime gets one name of each.
+        tensors = self.model.state_dict(keep_vars=True)
+        for name in {tensors[name]: name for name in reversed(self.names)}.values():
             if name not in made:
                 stored, stem = checkpoint.direct[name], name.removesuffix("weight")
                 parts = checkpoint.parts.get(stored.name, {})

@@ -57,6 +57,13 @@ def infer_options(given: str) -> Options:
     return options | ({"train": whole} if whole else {})
 
 
+def choose_rate(config: Any) -> Options:
+    """A step moves a layer's result in proportion to its width. See docs/lora.md."""
+    text = config.get_text_config() if hasattr(config, "get_text_config") else config
+    width = getattr(text, "hidden_size", None)
+    return {"lr": min(1 / width, 3e-3) if isinstance(width, int) and width > 0 else 1e-3}
+
+
 def find_run(adapter: str) -> records.Record | None:
     """The record of the run that made an adapter, which has the order of its head's classes."""
     folder = Path(adapter)

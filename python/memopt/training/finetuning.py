@@ -5,34 +5,37 @@ import os
 import shutil
 import tempfile
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Unpack
 
+import numpy as np
 import safetensors.torch
 import torch
 
-from memopt import binaries, cache, checking, compiling
-from memopt.data import preparing
+from memopt import cache, checking, compiling
+from memopt.data import preparing, sources
+from memopt.data.tensors import TensorRows
 from memopt.errors import MemoptError
-from memopt.exporting import export
-from memopt.log import say
 from memopt.models import saving
 from memopt.models.shards import WEIGHTS
 from memopt.models.weights import Weights
-from memopt.options import ADAPTER_RATE, DEFAULTS, Options, PlanOptions, clean_options, spell_flags
+from memopt.options import DEFAULTS, Options, clean_options
+from memopt.runtime import library
 from memopt.training import (
     adapters,
     folders,
-    launchers,
     merging,
     metrics,
     records,
     resuming,
     scores,
 )
+from memopt.training.programs import Programs
 from memopt.training.resuming import Command, Data
-from memopt.training.running import Run, write_sets
+from memopt.training.running import Run
 
 
 @dataclass(frozen=True)
@@ -78,41 +81,27 @@ def _find_start(name: str, options: Options, resumed: records.Record | None) -> 
     return preparing.Start()
 
 
-def _report_scores(out: Path, prepared: preparing.Prepared) -> None:
-    if (path := out / folders.PREDICTIONS).exists():
-        logits = safetensors.torch.load_file(path)["logits"]
-        found = scores.measure(prepared.source.task, logits, prepared.sets[1]["labels"])
-        metrics.add_to_last(out, {f"eval_{name}": value for name, value in found.items()})
-        path.unlink()
-        say("  ".join(f"{name} {value:.4f}" for name, value in found.items() if value is not None))
-
-
 def _tune_pretrained(
     name: str, command: Command, out: Path, work: Path, earlier: records.Record | None
 ) -> None:
-    paths = [each for each in command.list_sets() if not isinstance(each, Mapping)]
-    if len(paths) < len(command.list_sets()):
-        raise TypeError("a model's name takes files, and a module takes tensors")
     options, program = compiling.choose_hardware(command.options), work / folders.PROGRAM
     resumed = earlier if options.get("resume") else None
     start = _find_start(name, options, resumed)
-    prepared = preparing.prepare(name, paths, options, start)
-    with checking.check_pretrained(prepared.source, prepared.sets[0], prepared.shapes):
+    prepared = preparing.prepare(name, command.list_sets(), options, start)
+    rate = adapters.choose_rate(prepared.source.config) if "lora_rank" in options else Options()
+    options = rate | options
+    with checking.check_pretrained(prepared.source, prepared.sample, prepared.shapes):
         source, weights = prepared.source, _compile_and_find_weights(prepared, program, options)
     if resumed:
         merging.refuse_other_weights(out, resumed, weights)
 
-    flags, digest = write_sets(prepared.sets, work)
-    flags.append(f"--weights={weights.find_map()}")
-    is_scored = source.task.has_scores and len(paths) > 1
-    flags += ["--predict-eval"] * is_scored
     record = records.Record(
-        data=digest,
+        data=prepared.sets[0].store.digest,
         cells=prepared.fingerprint,
         seed=options["seed"],
-        options=resuming.keep_options(command.options),
+        options=resuming.keep_options(rate | command.options),
         started=start.today.isoformat(timespec="seconds"),
-        tables=list(map(os.path.abspath, paths)),
+        tables=[sources.name_for_later(each) or "" for each in command.list_sets()],
         model=os.fspath(Path(name).resolve()) if Path(name).is_dir() else name,
         revision=source.revision,
         weights=weights.checkpoint.fingerprint(),
@@ -129,13 +118,14 @@ def _tune_pretrained(
         if prepared.end_of_turn is not None:
             saving.add_end_token(source.config, new, prepared.end_of_turn)
 
-    run = Run(out, program, options | {"epochs": prepared.epochs}, record, earlier, describe)
-    if launchers.find_rank(options.get("gpus", 1)):
-        run.call(*flags)
+    run = Run(out, program, weights.find_map(), prepared.sets, options, record, earlier, describe)
+    if source.task.has_scores and prepared.sets[1:]:
+        run.measure = partial(scores.measure, source.task, prepared.sets[1], options["batch_size"])
+    if library.find_rank(options.get("gpus", 1)):
+        out.mkdir(parents=True, exist_ok=True)
+        run.take_steps()
         return
-    with run.train(*flags):
-        if is_scored:
-            _report_scores(out, prepared)
+    with run.train():
         if "lora_rank" not in options:
             merging.make_whole(out, weights)
             return
@@ -146,33 +136,23 @@ def _tune_pretrained(
 
 
 def _tune_module(
-    model: torch.nn.Module, command: Command, out: Path, work: Path, earlier: records.Record | None
+    model: torch.nn.Module, command: Command, out: Path, earlier: records.Record | None
 ) -> None:
-    options, program = compiling.choose_hardware(command.options), work / folders.PROGRAM
-    if launchers.find_rank(options.get("gpus", 1)) is not None:
-        raise MemoptError(
-            "each process would export a module of its own; call finetune once, without a"
-            " launcher, or export the module and launch memopt-run"
-        )
-    tensors = [each for each in command.list_sets() if isinstance(each, Mapping)]
-    if len(tensors) < len(command.list_sets()):
+    options = compiling.choose_hardware(command.options)
+    if any(map(sources.name_for_later, command.list_sets())):
         raise TypeError("a module takes tensors, and a model's name takes files")
-    if hasattr(model, "peft_config"):
-        adapters.check_wrapped(model)
-    picked = torch.arange(options["batch_size"])
-    batch = {name: column[picked % len(column)] for name, column in tensors[0].items()}
-    given = {n: column for n, column in batch.items() if n != "labels" or "loss" not in options}
-    graph = program.with_suffix(".onnx")
-    export(model, given, graph)
-    binaries.run_tool("compile", graph, *spell_flags(options, PlanOptions), "-o", program)
-    checking.check_module(model, batch, graph, options)
-    flags, digest = write_sets(tensors, work)
-    started = datetime.datetime.now().isoformat(timespec="seconds")
+    sets = [TensorRows(each) for each in command.list_sets()]
+    batch = sets[0].take_tensors(np.arange(options["batch_size"]) % len(sets[0]))
+    digest, started = sets[0].hash_all(), datetime.datetime.now().isoformat(timespec="seconds")
     kept = resuming.keep_options(command.options)
     record = records.Record(digest, digest, options["seed"], kept, started)
-    with Run(out, program, options, record, earlier).train(*flags):
-        if hasattr(model, "peft_config") and (out / folders.ADAPTER).exists():
-            adapters.describe_as_wrapped(out, model)
+    with closing(Programs(model, batch, options)) as programs:
+        for rows in sets:
+            programs.find(len(rows) % options["batch_size"])
+        with Run(out, programs, None, sets, options, record, earlier).train():
+            # A resume may find the adapter written, and take no step.
+            if hasattr(model, "peft_config") and (out / folders.ADAPTER).exists():
+                adapters.describe_as_wrapped(out, model)
 
 
 def _fill_defaults(command: Command) -> Command:
@@ -180,8 +160,9 @@ def _fill_defaults(command: Command) -> Command:
     if "adapter" in options and not is_wrapped:
         implied = adapters.infer_options(options["adapter"])
         options = implied | options | {"adapter": implied["adapter"]}
-    rate: Options = {"lr": ADAPTER_RATE} if is_wrapped or "lora_rank" in options else {}
-    return replace(command, options=DEFAULTS | rate | options)
+    if isinstance(command.model, torch.nn.Module) and (is_wrapped or "lora_rank" in options):
+        options = adapters.choose_rate(getattr(command.model, "config", None)) | options
+    return replace(command, options=DEFAULTS | options)
 
 
 def _tune(command: Command, out: Path, earlier: records.Record | None) -> None:
@@ -195,7 +176,7 @@ def _tune(command: Command, out: Path, earlier: records.Record | None) -> None:
         if isinstance(command.model, str):
             _tune_pretrained(command.model, _fill_defaults(command), out, Path(work), earlier)
         else:
-            _tune_module(command.model, _fill_defaults(command), out, Path(work), earlier)
+            _tune_module(command.model, _fill_defaults(command), out, earlier)
 
 
 def finetune(
@@ -207,9 +188,10 @@ def finetune(
 ) -> Result:
     """Trains under a memory budget, and writes the result to the folder `out`.
 
-    `model` is a name on the Hugging Face Hub or a folder, and the data then are tables. Or it is a
-    module that returns its loss, and the data then have a tensor for each of its arguments, with
-    rows on the first axis. Unless it is given adapters, such a module ends with the new weights.
+    `model` is a name on the Hugging Face Hub or a folder, and the data then are tables: files,
+    data sets of the Hub, Datasets, DataFrames or lists of dicts. Or it is a module that returns its
+    loss, and the data then have a tensor for each of its arguments, with rows on the first axis, or
+    such an item for each row. Unless it is given adapters, such a module ends with the new weights.
 
     With `resume`, the run's own model, tables and options stand in for those that are left out.
     """
@@ -224,7 +206,7 @@ def finetune(
         _tune(command, folder, earlier)
     if isinstance(model, torch.nn.Module) and (folder / WEIGHTS).exists():
         model.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS), strict=False)
-    last = metrics.read_last(folder, launchers.find_rank(command.options.get("gpus", 1)))
+    last = metrics.read_last(folder, library.find_rank(command.options.get("gpus", 1)))
     figures = {name: value for name, value in last.items() if name.startswith("eval_")}
     loss, accuracy = map(figures.get, ("eval_loss", "eval_accuracy"))
     return Result(folder, last["step"], last["loss"], loss, accuracy, figures)

@@ -9,24 +9,33 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import safetensors
+from transformers import utils as names
 
 from memopt.errors import MemoptError, attempt
 from memopt.models.shards import INDEX, WEIGHTS
+from memopt.runtime.library import name_file
 
-RECORD, PROGRAM, CONFIG, METRICS = "memopt.json", "model.mopt", "config.json", "metrics.jsonl"
-ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
-CHECKPOINT, PREDICTIONS = "checkpoint.safetensors", "predictions.safetensors"
+RECORD, PROGRAM = "memopt.json", "model.mopt"
+CHECKPOINT, METRICS = name_file("checkpoint"), name_file("metrics")
+CONFIG, ADAPTER_CONFIG = names.CONFIG_NAME, names.ADAPTER_CONFIG_NAME
+ADAPTER: str = names.ADAPTER_SAFE_WEIGHTS_NAME
 # Where the adapter of a merged run lies.
 ADAPTER_FOLDER = "adapter"
 RESULTS = (WEIGHTS, ADAPTER)
 _SCRATCH = "memopt.partial"
-_OTHER_WEIGHTS = (INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+_OTHER_WEIGHTS = (INDEX, names.WEIGHTS_NAME, names.WEIGHTS_INDEX_NAME)
 # What is written once training is under way, when it is too late to refuse.
-_WRITTEN_LATER = (CONFIG, METRICS, ADAPTER_CONFIG, PREDICTIONS, ADAPTER_FOLDER)
+_WRITTEN_LATER = (CONFIG, METRICS, ADAPTER_CONFIG, ADAPTER_FOLDER)
 
 
 def has_result(out: Path) -> bool:
     return any((out / name).exists() for name in RESULTS)
+
+
+def is_result_newest(out: Path) -> bool:
+    """A run that was made longer, and then stopped, has steps that are newer than its result."""
+    logged = (out / METRICS).stat().st_mtime if (out / METRICS).exists() else 0
+    return any(path.stat().st_mtime >= logged for name in RESULTS if (path := out / name).exists())
 
 
 def count_saved_steps(out: Path) -> int | None:
@@ -47,7 +56,7 @@ def check_new(out: Path, own: Collection[str] | None = None) -> None:
         way = ", or continue it with --resume" if has_checkpoint else ""
         what = "a run" if has_checkpoint or (out / METRICS).exists() else "a model"
         raise MemoptError(f"{out} already holds {what}; give another --out{way}")
-    replaceable = () if own is None else (*own, METRICS, ADAPTER_CONFIG, PREDICTIONS)
+    replaceable = () if own is None else (*own, METRICS, ADAPTER_CONFIG)
     for name in (*_OTHER_WEIGHTS, *_WRITTEN_LATER):
         if (out / name).exists() and name not in replaceable:
             raise _refuse(out, name)
@@ -69,10 +78,11 @@ def refuse_to_overwrite(out: Path, new: Path, own: Collection[str] = ()) -> None
 
 
 @contextmanager
-def _lock(folder: Path, out: Path) -> Iterator[None]:
+def hold(out: Path) -> Iterator[None]:
+    """Keeps other runs out, with the lock that memopt-run takes too."""
+    out.mkdir(parents=True, exist_ok=True)
     with ExitStack() as undo:
-        descriptor = os.open(folder, os.O_RDONLY)
-        undo.callback(os.close, descriptor)
+        undo.callback(os.close, descriptor := os.open(out, os.O_RDONLY))
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -80,20 +90,9 @@ def _lock(folder: Path, out: Path) -> Iterator[None]:
         except OSError:
             # A file system without locks goes unguarded.
             pass
+        (out / _SCRATCH).mkdir(exist_ok=True)
+        undo.callback(shutil.rmtree, out / _SCRATCH)
         yield
-
-
-@contextmanager
-def hold(out: Path) -> Iterator[None]:
-    """Keeps other runs out. memopt-run locks `out` itself, so this locks a folder in it."""
-    (out / _SCRATCH).mkdir(parents=True, exist_ok=True)
-    with _lock(out / _SCRATCH, out):
-        try:
-            with _lock(out, out):
-                pass
-            yield
-        finally:
-            shutil.rmtree(out / _SCRATCH)
 
 
 @contextmanager

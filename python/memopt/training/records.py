@@ -2,13 +2,17 @@
 
 import dataclasses
 import datetime
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub.dataclasses
 import huggingface_hub.errors
+import numpy as np
+import safetensors.numpy
 
+from memopt.data.rows import Rows
 from memopt.data.tasks import Task
 from memopt.errors import MemoptError
 from memopt.options import Options
@@ -64,13 +68,8 @@ def _migrate(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
     steps = metrics.read_all(folder)
     rates = [step["lr"] for step in steps]
     is_warm = len(rates) == 1 or (len(rates) > 1 and rates[-1] <= rates[-2])
-    logged = folder / folders.METRICS
-    results = [path for name in folders.RESULTS if (path := folder / name).exists()]
-    # A run that was made longer, and then stopped, has steps that are newer than its result.
-    is_done = bool(steps and results) and (
-        not (folder / folders.CHECKPOINT).exists()
-        or results[0].stat().st_mtime >= logged.stat().st_mtime
-    )
+    is_done = bool(steps) and folders.has_result(folder)
+    is_done &= not (folder / folders.CHECKPOINT).exists() or folders.is_result_newest(folder)
     if fields["task"] == Task.TAGGING:
         fields["classes"] = _clean_tags(fields["classes"])
     started = datetime.datetime.fromtimestamp((folder / folders.RECORD).stat().st_mtime)
@@ -81,6 +80,11 @@ def _migrate(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
         "finished": steps[-1]["step"] if is_done else None,
         "files": _FILES_OF_VERSION_1,
     }
+
+
+def hash_as_version_1(rows: Rows) -> str:
+    """It hashed a safetensors file of all rows, padded."""
+    return hashlib.sha256(safetensors.numpy.save(dict(rows.take(np.arange(len(rows)))))).hexdigest()
 
 
 def _check(record: Record) -> None:

@@ -1,6 +1,5 @@
 """Completes the command that resumes a run from the run's record, and names any difference."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,14 +7,16 @@ from typing import Any, cast
 
 import torch
 
+from memopt.data.rows import Rows
 from memopt.data.tasks import parse_task
 from memopt.errors import MemoptError
 from memopt.log import say
-from memopt.options import Options, spell_flag
-from memopt.training import folders
+from memopt.options import Hyperparameters, Options, spell_flag
+from memopt.training import folders, metrics, records
 from memopt.training.records import Record
 
-Data = str | os.PathLike[str] | Mapping[str, torch.Tensor]
+# A path, a name on the Hub, a Dataset, a DataFrame, a list of dicts, or a tensor for each input.
+Data = Any
 
 # These belong to one start, and not to the run.
 _NOT_KEPT = {"resume", "report", "rendezvous", "check"}
@@ -25,6 +26,7 @@ _FREE |= {"tensorboard", "allow_pickle", "task", *_NOT_KEPT}
 # A checkpoint suits any value of these. The rows are compared by themselves.
 _ADJUSTABLE = {"steps", "epochs", "lr", "schedule", "warmup", "weight_decay", "precision"}
 _ADJUSTABLE |= {"batch_size", "no_shuffle", "no_clip", "max_length", "lora_dropout"}
+_ADJUSTABLE |= {*Hyperparameters.__annotations__}
 _ADJUSTABLE |= {"encoding", "text_column", "label_column", "adapter", "chat_template"}
 
 
@@ -77,11 +79,14 @@ def recall(out: Path, record: Record, command: Command) -> Command:
     if "epochs" in given:
         kept.pop("steps", None)
     data, eval_data, *_ = *record.tables, None, None
+    for name, kept_as in {"data": data, "eval_data": eval_data}.items():
+        if kept_as == "" and getattr(command, name) is None and record.finished is None:
+            raise MemoptError(f"{out} was given its {name} as an object; give that again")
     return replace(
         command,
         model=record.model if command.model is None else command.model,
-        data=data if command.data is None else command.data,
-        eval_data=eval_data if command.eval_data is None else command.eval_data,
+        data=data or None if command.data is None else command.data,
+        eval_data=eval_data or None if command.eval_data is None else command.eval_data,
         options=cast(Options, kept | given),
     )
 
@@ -104,10 +109,20 @@ def is_finished(out: Path, record: Record, given: Options) -> bool:
     return True
 
 
-def check_rows(out: Path, earlier: Record, now: Record) -> None:
+def refuse_to_rewind(out: Path) -> None:
+    """For a run without a record. Later steps beside an older result are a longer run's."""
+    logged, saved = len(metrics.read_all(out)), folders.count_saved_steps(out) or 0
+    if logged > saved and folders.is_result_newest(out):
+        raise MemoptError(
+            f"the run in {out} is finished, at step {logged}; its checkpoint is of step {saved}, so"
+            " train on from its result, into another --out"
+        )
+
+
+def check_rows(out: Path, earlier: Record, now: Record, rows: Rows) -> None:
     if earlier.cells not in {None, now.cells}:
         raise MemoptError(f"{out} was trained on other rows; resume with the same --data")
-    if earlier.data != now.data:
+    if earlier.data != (now.data if earlier.cells else records.hash_as_version_1(rows)):
         doubt = ", or are other rows" * (earlier.cells is None)
         say(
             f"warning: the rows encode differently than when {out} was stopped{doubt}; it goes on"

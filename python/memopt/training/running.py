@@ -1,48 +1,63 @@
-"""Runs a program into a folder, and keeps that folder's record true meanwhile."""
+"""Trains a step into a folder, and keeps that folder's record true meanwhile."""
 
 import dataclasses
-import hashlib
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import safetensors.torch
-import torch
-
-from memopt import binaries
-from memopt.errors import attempt
-from memopt.options import PATHS, Options, RunOptions, spell_flags
+from memopt.data.rows import Rows
+from memopt.log import say
+from memopt.options import PATHS, Hyperparameters, Options
+from memopt.runtime.sessions import Session
 from memopt.training import folders, metrics, records, resuming
+from memopt.training.loops import Loop
+from memopt.training.programs import Programs
+from memopt.training.progress import describe_bytes
+from memopt.training.steps import Step
 
 
-def write_sets(sets: Sequence[Mapping[str, torch.Tensor]], work: Path) -> tuple[list[str], str]:
-    """The flags that name them, and the SHA-256 of the first."""
-    flags = []
-    for flag, rows in zip(("data", "eval-data"), sets, strict=False):
-        columns = {name: column.cpu().clone().contiguous() for name, column in rows.items()}
-        with attempt(f"write to {work}"):
-            safetensors.torch.save_file(columns, work / flag)
-        flags.append(f"--{flag}={work / flag}")
-    with (work / "data").open("rb") as file:
-        return flags, hashlib.file_digest(file, "sha256").hexdigest()
+def _announce(step: Step) -> None:
+    info = step.ranks.call(Session.read_info)[0]
+    size = describe_bytes(info["device_bytes"]) + " (estimated)" * info["device_bytes_estimated"]
+    budget = f" of a budget of {describe_bytes(info['budget_bytes'])}" * bool(info["budget_bytes"])
+    if not step.ranks.first:
+        say(f"running on {info['device_name'].decode()} in {size}{budget}")
 
 
 @dataclass
 class Run:
     out: Path
-    program: Path
+    program: Path | Programs
+    weights: Path | None
+    # The rows to train on, and then any to evaluate.
+    sets: Sequence[Rows]
     options: Options
     record: records.Record
     # That of the run which is resumed, or which failed in this folder.
     earlier: records.Record | None
     # Writes what the folder needs beside the weights.
     describe: Callable[[Path], None] = lambda _: None
+    # Gives further figures of the trained step, for the last line of the metrics.
+    measure: Callable[[Step], dict[str, float | None]] = lambda _: {}
 
-    def call(self, *flags: str, meanwhile: Callable[[], None] = lambda: None) -> None:
-        flags += (f"--out={self.out.absolute()}", *spell_flags(self.options, RunOptions))
-        binaries.run_tool("run", self.program, *flags, meanwhile=meanwhile)
+    def take_steps(self, before: Callable[[], None] = lambda: None) -> dict[str, float | None]:
+        """`before` is called once the step and its checkpoint are known to suit the command."""
+        with Step(self.program, self.options, self.weights) as step:
+            _announce(step)
+            if self.options.get("resume"):
+                step.ranks.call(Session.use_file, "load_checkpoint", self.out / folders.CHECKPOINT)
+            named: dict[str, Any] = {
+                n: self.options.get(n) for n in Hyperparameters.__annotations__
+            }
+            step.set_hyperparameters(**named)
+            for rows in self.sets:
+                rows.check(lambda part: step.ranks.call(Session.check, part))
+            before()
+            Loop(step, self.sets, self.out, self.options).run()
+            return self.measure(step)
 
     def _write_description(self) -> None:
         own = self.earlier.files if self.earlier else []
@@ -58,48 +73,22 @@ class Run:
             for path in (self.out / name for name in {*own} - names):
                 shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
-    def _stamp_log(self) -> tuple[int, int] | None:
-        log = self.out / folders.METRICS
-        return (log.stat().st_mtime_ns, log.stat().st_size) if log.exists() else None
-
-    def _train(self, flags: Sequence[str]) -> None:
-        resumes, before = self.options.get("resume", False), self._stamp_log()
-        is_described = False
-
-        def describe_once() -> None:
-            nonlocal is_described
-            if not is_described:
-                self._write_description()
-                is_described = True
-
-        def follow() -> None:
-            # Only a step shows that a checkpoint suits this command.
-            if self._stamp_log() != before:
-                describe_once()
-            copy()
-
-        if not resumes:
-            describe_once()
-        with ExitStack() as stack:
-            copy: Callable[[], None] = lambda: None  # noqa: E731
-            if self.options.get("tensorboard"):
-                copy = stack.enter_context(metrics.copy_to_tensorboard(self.out))
-            self.call(*flags, meanwhile=follow)
-        describe_once()
-
     @contextmanager
-    def train(self, *flags: str) -> Iterator[None]:
+    def train(self) -> Iterator[None]:
         """The body completes the result. If it is cut short, a resume comes back to it."""
         with folders.hold(self.out):
             if not self.options.get("resume"):
                 folders.check_new(self.out, self.earlier.files if self.earlier else None)
             elif self.earlier:
-                resuming.check_rows(self.out, self.earlier, self.record)
+                resuming.check_rows(self.out, self.earlier, self.record, self.sets[0])
                 folders.check_resumed(self.out, self.earlier.files)
-            if (self.out / folders.CHECKPOINT).exists() or not folders.has_result(self.out):
-                self._train(flags)
             else:
+                resuming.refuse_to_rewind(self.out)
+            if folders.has_result(self.out) and not (self.out / folders.CHECKPOINT).exists():
                 self._write_description()
+            elif figures := self.take_steps(self._write_description):
+                metrics.add_to_last(self.out, {f"eval_{n}": each for n, each in figures.items()})
+                say("  ".join(f"{n} {each:.4f}" for n, each in figures.items() if each is not None))
             yield
             self._finish()
 
