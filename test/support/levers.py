@@ -14,6 +14,8 @@ def list_passes(options, *flags):
     """Those of the pipeline up to offload, with `options` in place of their own."""
     line = command("opt", "--memopt-prepare-step", "--dump-pass-pipeline", *flags, os.devnull)
     listed = subprocess.run(line, capture_output=True, text=True, check=False).stderr
+    # MLIR cannot read back an option that it printed with no value.
+    listed = re.sub(r"[\w-]+=(?=[ }])", "", listed)
     passes = re.findall(r"^  memopt-([\w-]+)(?:\{(.*)\})?", listed, re.MULTILINE)
     return [f"{name}={options.get(name, own)}".strip("= ") for name, own in passes]
 
