@@ -130,7 +130,7 @@ def make_modules(few):
 @seeds_of("profile")
 def make_profiles(few):
     """Each built-in profile, as a planned module carries it."""
-    model = (ROOT / "test/lit/Analysis/report.mlir").read_bytes()
+    model = (ROOT / "test/lit/Report/report.mlir").read_bytes()
     for name in ("cpu", "h100", "t4"):
         planned = convert("opt", model, f"--memopt-set-target=target={name}").decode()
         fields = re.search(r"memopt.target = {(.*?)}", planned)[1]
