@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from gradient_cases import Reverse
+
 WIDTH, CLASSES = 16, 4
 
 
@@ -197,17 +199,6 @@ class GradientPenalty(nn.Module):
         between = torch.lerp(x, x.roll(1, 0), torch.rand(len(x), 1)).requires_grad_()
         (slope,) = torch.autograd.grad(self.critic(between).sum(), between, create_graph=True)
         return self.critic(x).mean() + 10 * (slope.norm(dim=1) - 1).square().mean()
-
-
-class Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x, strength):
-        context.strength = strength
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(context, gradient):
-        return -context.strength * gradient, None
 
 
 class DomainAdversary(nn.Module):
