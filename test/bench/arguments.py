@@ -26,6 +26,7 @@ def parse_arguments(words):
     add("--target", help="for memopt-compile; default: this card")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="default: cuda")
     add("--small", action="store_true", help="tiny models, to try the benchmark itself")
+    add("--no-check", action="store_true", help="time without comparing with PyTorch first")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes at once")
     add("--prepare", action="store_true", help="only export and compile; with --target, anywhere")
     add("--results", type=Path, default=ROOT / "build/bench.json", help="the file to add to")

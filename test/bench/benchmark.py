@@ -18,7 +18,7 @@ from measuring import MIB
 
 
 def show_line(record):
-    line = f"{record['workload']:19}{name_column(record) or 'check':19}"
+    line = f"{record['workload']:19}{name_column(record) or 'check':25}"
     parts = [] if record["side"] == "check" else [describe_figures(record)]
     if planned := record.get("planned"):
         peak, running, host = (planned[f"{k}_bytes"] // MIB for k in ("peak", "running", "host"))
@@ -79,12 +79,11 @@ class Benchmark:
         return plans
 
     def list_peers(self, workload):
-        # Liger's kernels need a GPU.
         return [
             name
             for name in workload.peers
             if name in self.arguments.peers and self.is_wanted(workload, "pytorch", name)
-            if not PEERS[name].liger or self.machine.device == "cuda"
+            if not PEERS[name].needs_gpu or self.machine.device == "cuda"
         ]
 
     def list_preparations(self):
@@ -96,7 +95,7 @@ class Benchmark:
             ours.append(Task(f"{name} programs", make_programs, (workload, machine, plans)))
             if self.arguments.prepare:
                 checks.append(Task(f"{name} shallow program", prepare_check, (workload, machine)))
-            elif not self.is_known(workload, "check"):
+            elif not (self.arguments.no_check or self.is_known(workload, "check")):
                 checks.append(Task(f"{name} check", check, (workload, machine), gib))
         return ours + checks
 
@@ -143,13 +142,14 @@ class Benchmark:
 
     def time_peers(self):
         """They warm up side by side, and those that compile, which takes minutes, start first."""
+        device = self.machine.device
         tasks = [
-            Task(f"{w.name} {peer}", warm_up_peer, (w, peer, self.machine.device), w.peer_gib)
+            Task(f"{w.name} {peer}", warm_up_peer, (w, peer, device), PEERS[peer].estimate_gib(w))
             for w in self.workloads
             if w.name in self.programs
             for peer in self.list_peers(w)
         ]
-        tasks.sort(key=lambda task: not PEERS[task.arguments[1]].compile_mode)
+        tasks.sort(key=lambda task: not PEERS[task.arguments[1]].compiles)
         for task, result in self.processes.run_together(tasks, self.arguments.jobs):
             workload, peer, _ = task.arguments
             self.keep(self.start_record(workload, "pytorch", peer), result, task)

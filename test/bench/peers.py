@@ -16,19 +16,36 @@ import torch
 import torch._dynamo
 import torch.utils.checkpoint
 from memopt import cache
+from model_folders import make_model_folder
+from unsloth_peer import warm_up_unsloth
 
 RATE = 5e-5
 # A peer is timed for these, unless the workload's steps end first.
 TIMED_STEPS, TIMED_SECONDS = 3, 2
+# About the most that Unsloth takes with its checkpointing, on any workload.
+UNSLOTH_GIB = 14
 
 
 @dataclass(frozen=True)
 class Peer:
     checkpoints: bool = False
     liger: bool = False
+    unsloth: bool = False
     compile_mode: str | None = None
     # The share of activations that torch.compile may keep.
     activation_budget: float = 1.0
+
+    @property
+    def compiles(self):
+        return self.unsloth or self.compile_mode is not None
+
+    @property
+    def needs_gpu(self):
+        return self.liger or self.unsloth
+
+    def estimate_gib(self, workload):
+        is_lean = self.unsloth and self.checkpoints
+        return min(workload.peer_gib, UNSLOTH_GIB) if is_lean else workload.peer_gib
 
 
 PEERS = {
@@ -38,6 +55,8 @@ PEERS = {
     "graphs": Peer(compile_mode="reduce-overhead"),
     "compile-0.3": Peer(compile_mode="default", activation_budget=0.3),
     "liger": Peer(checkpoints=True, liger=True),
+    "unsloth": Peer(checkpoints=True, unsloth=True),
+    "unsloth-no-checkpointing": Peer(unsloth=True),
 }
 
 
@@ -182,9 +201,24 @@ def _repeat_prediction(model, batch, times):
     return {}
 
 
+def _warm_up_unsloth(workload, peer):
+    ids = workload.make_batch()["input_ids"].tolist()
+    rows = [{"input_ids": row, "labels": row} for row in ids] * (workload.steps + 1)
+    model, warm_up = make_model_folder(workload), workload.warm_up + 1
+    time_steps = warm_up_unsloth(model, workload.lora, rows, len(ids), warm_up, peer.checkpoints)
+
+    def measure():
+        figures = time_steps()
+        return figures | {"seconds": statistics.median(figures["step_seconds"])}
+
+    return measure
+
+
 def warm_up_peer(workload, name, device):
     """Returns the function that measures it."""
     peer = PEERS[name]
+    if peer.unsloth:
+        return _warm_up_unsloth(workload, peer)
     if peer.liger:
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 

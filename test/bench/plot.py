@@ -11,10 +11,10 @@ from workloads import WORKLOADS
 GIB, COLUMNS = 2**30, 4
 # Okabe and Ito's colours, with a shape each, so that they can be told apart in grey too.
 OURS = {"color": "#0072b2", "marker": "o"}
-COLOURS = ("#000000", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7")
+COLOURS = ("#000000", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7", "#f0e442", "#999999")
 THEIRS = {
     name: {"color": colour, "marker": marker, "linestyle": "none"}
-    for name, colour, marker in zip(PEERS, COLOURS, "sv^DPX", strict=True)
+    for name, colour, marker in zip(PEERS, COLOURS, "sv^DPX*h", strict=True)
 }
 
 

@@ -37,6 +37,8 @@ def _serve(task, parent):
     with task.log.open("w") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
+    # The parent may have replaced these, as pytest does.
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
     # A fork has none of its parent's OpenMP threads, and would wait for them.
     torch.set_num_threads(1)
     try:

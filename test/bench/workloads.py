@@ -220,12 +220,97 @@ LLAMA = Family(
     small=_SMALL | {"num_key_value_heads": 1},
 )
 
+
+def _decoder(head, config, changes=None):
+    """`changes` suit the model to two layers and a small vocabulary."""
+    changes = changes or {}
+    return Family(
+        partial(_from_config, head, use_cache=False),
+        _draw_text,
+        config,
+        shallow=LLAMA.shallow | changes,
+        small=LLAMA.small | {"head_dim": 32} | changes | _narrow_window(config),
+    )
+
+
+def _narrow_window(config):
+    return {"sliding_window": 16} if config.get("sliding_window") else {}
+
+
+def _shape(vocabulary, width, inner, layers, heads, key_heads, positions, **rest):
+    return rest | {
+        "vocab_size": vocabulary,
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "max_position_embeddings": positions,
+    }
+
+
+_BOTH_KINDS = {"layer_types": ["sliding_attention", "full_attention"]}
+_LOW_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+
+QWEN3_1_7B = _decoder(
+    transformers.Qwen3ForCausalLM,
+    _shape(151936, 2048, 6144, 28, 16, 8, 40960, rope_theta=1e6, tie_word_embeddings=True),
+)
+GEMMA3_1B = _decoder(
+    transformers.Gemma3ForCausalLM,
+    _shape(262144, 1152, 6912, 26, 4, 1, 32768, head_dim=256, sliding_window=512),
+    _BOTH_KINDS,
+)
+_MISTRAL = _shape(32000, 4096, 14336, 32, 32, 8, 32768, rms_norm_eps=1e-5)
+MISTRAL_7B = _decoder(transformers.MistralForCausalLM, _MISTRAL | {"sliding_window": 4096})
+UNWINDOWED_7B = _decoder(transformers.MistralForCausalLM, _MISTRAL | {"sliding_window": None})
+GEMMA2_2B = _decoder(
+    transformers.Gemma2ForCausalLM,
+    _shape(256000, 2304, 9216, 26, 8, 4, 8192, head_dim=256, sliding_window=4096)
+    # The default attention leaves out the soft cap.
+    | {"attn_implementation": "eager"},
+)
+PHI3_MINI = _decoder(
+    transformers.Phi3ForCausalLM,
+    _shape(32064, 3072, 8192, 32, 32, 32, 4096, sliding_window=2047),
+    _LOW_TOKENS,
+)
+OLMO2_1B = _decoder(
+    transformers.Olmo2ForCausalLM,
+    _shape(100352, 2048, 8192, 16, 16, 16, 4096, rope_theta=500000.0, rms_norm_eps=1e-6),
+    _LOW_TOKENS,
+)
+MODERNBERT = Family(
+    partial(_from_config, transformers.ModernBertForSequenceClassification),
+    partial(_draw_tokens, 50000, "classes"),
+    config={"classifier_pooling": "mean"},
+    # Its first layer sees all, and its second has a window.
+    shallow={"num_hidden_layers": 2},
+    small=_SMALL | _LOW_TOKENS | {"cls_token_id": 1, "sep_token_id": 2, "local_attention": 16},
+)
+ELECTRA_LARGE = Family(
+    partial(_from_config, transformers.ElectraForSequenceClassification),
+    partial(_draw_tokens, 30522, "classes"),
+    config={
+        "embedding_size": 1024,
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
+    },
+    shallow=_SHALLOW,
+    small=_SMALL | {"embedding_size": 64},
+)
+
 ATTENTION_LORA = Lora(8, ("q_lin", "k_lin", "v_lin", "out_lin"), head="classifier")
 QLORA = Lora(
     16,
     ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
     quantize="nf4",
 )
+LORA = replace(QLORA, quantize=None)
+FUSED_LORA = Lora(16, ("qkv_proj", "o_proj", "gate_up_proj", "down_proj"))
+UNSLOTH = ("unsloth", "unsloth-no-checkpointing")
 
 
 def _sizes(*sizes):
@@ -240,9 +325,13 @@ def _long(name, family, rows, budgets, peer_gib):
     return Workload(name, family, rows, 4096, budgets, peer_gib=peer_gib, warm_up=10)
 
 
-def _llama(name, length, budgets, peers, **rest):
+def _qlora(name, length, budgets, peers, family=LLAMA, **rest):
     recipe = {"steps": 7, "warm_up": 2, "lora": QLORA, "bitsandbytes": True}
-    return Workload(name, LLAMA, 1, length, budgets, peers, **recipe | rest)
+    return Workload(name, family, 1, length, budgets, peers, **recipe | rest)
+
+
+def _lora(name, family, rows, budgets, peers, peer_gib, lora=LORA):
+    return Workload(name, family, rows, 4096, budgets, peers, peer_gib, 10, 3, lora)
 
 
 _USUAL = [
@@ -267,16 +356,21 @@ _USUAL = [
         peers=(*Workload.peers, "compile-0.3"),
         peer_gib=7,
     ),
-    _llama(
+    _qlora(
         *("llama-4k", 4096, _sizes("6.5GiB", "8GiB", "16GiB")),
-        peers=("eager", "checkpointing", "liger"),
+        peers=("eager", "checkpointing", "liger", *UNSLOTH),
         peer_gib=38,
     ),
-    _llama(
+    _qlora(
         *("llama-16k", 16384, _sizes("8GiB", "12GiB", "16GiB")),
-        peers=("checkpointing", "liger"),
+        peers=("checkpointing", "liger", "unsloth"),
         peer_gib=41,
     ),
+    _lora("qwen-4k", QWEN3_1_7B, 2, {"roomy": "16GiB"}, UNSLOTH, 32),
+    _lora("gemma", GEMMA3_1B, 2, {"tight": "4GiB", "roomy": "12GiB"}, UNSLOTH, 26),
+    _qlora("mistral", 16384, {"roomy": "16GiB"}, ("unsloth",), MISTRAL_7B, peer_gib=24),
+    _qlora("mistral-unwindowed", 16384, {"roomy": "16GiB"}, (), UNWINDOWED_7B, peer_gib=24),
+    Workload("modernbert", MODERNBERT, 2, 8192, {"tight": "8GiB"}, ("compile",), peer_gib=14),
 ]
 # These have no peer, and run only when they are named.
 _OTHERS = [
@@ -288,7 +382,7 @@ _OTHERS = [
     )
     for encoding in ("int8", "nf4")
 ] + [
-    _llama(
+    _qlora(
         "llama-64k",
         65536,
         {"tight": "12GiB"},
@@ -299,5 +393,12 @@ _OTHERS = [
         host_budget="20GiB",
     )
 ]
-WORKLOADS = {workload.name: workload for workload in _USUAL + _OTHERS}
+# No kernel or price is tuned on these, so they show what a new model gets. They too must be named.
+_HELD_OUT = [
+    _lora("gemma2", GEMMA2_2B, 1, {"roomy": None}, ("compile", *UNSLOTH), 38),
+    _lora("phi3", PHI3_MINI, 1, {"roomy": None}, ("compile", *UNSLOTH), 32, FUSED_LORA),
+    _lora("olmo2", OLMO2_1B, 2, {"roomy": None}, ("compile", *UNSLOTH), 26),
+    Workload("electra", ELECTRA_LARGE, 16, 512, {"roomy": None}, ("compile", "graphs"), 14),
+]
+WORKLOADS = {workload.name: workload for workload in _USUAL + _OTHERS + _HELD_OUT}
 USUAL = [workload.name for workload in _USUAL]

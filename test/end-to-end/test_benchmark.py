@@ -1,10 +1,15 @@
-"""The benchmark command, on the smallest of its small workloads. No time is asserted."""
+"""The benchmark commands, on the smallest of their small workloads. No time is asserted."""
 
 import json
+import re
+from pathlib import Path
 
+import memopt
 import pytest
+import transformers
 
 import tools
+from bases import CHAT, make_texts, write_jsonl
 
 SMALL = ["conv-lstm", "--small", "--device=cpu", "--jobs=1"]
 
@@ -71,3 +76,25 @@ def test_a_peer_that_wins_is_shown(bench, tmp_path, capsys):
     figures = "40.0 ms, 2,000 MiB | 20.0 ms, 6,000 MiB | 0.50x (graphs wins) | 3.00x (graphs)"
     assert f"| resnet50 | {figures} |" in table
     assert all(word in (tmp_path / "plot.svg").read_text() for word in ("resnet50", "graphs"))
+
+
+def test_an_epoch_is_timed_through_the_command(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(tools.ROOT / "test/bench")
+    monkeypatch.setenv("MEMOPT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("PYTHONPATH", str(Path(memopt.__file__).parents[1]), prepend=":")
+    from epochs import main
+
+    data = write_jsonl(tmp_path / "rows.jsonl", prompt=make_texts(16), completion=make_texts(16, 1))
+    words = ["qwen-mixed", "--small", "--layers=1", "--sides=memopt", "--starts=none"]
+    assert main([*words, "--budgets=1GiB", f"--data={data}", f"--out={tmp_path}"]) == 0
+    (record,) = json.loads((tmp_path / "results.json").read_text())
+    assert len(record["step_seconds"]) == 2
+    assert record["planned"]["budget_bytes"] == 2**30
+    assert f"{record['tokens']:,} tokens" in capsys.readouterr().out
+    assert re.search(r"\d\.\d\d  step 1/2", (tmp_path / "log.txt").read_text())
+
+    # The peer's rows have as many tokens.
+    from epoch_sides import encode_rows
+
+    rows = encode_rows(transformers.AutoTokenizer.from_pretrained(CHAT), data)
+    assert sum(len(row["input_ids"]) for row in rows) == record["tokens"]
