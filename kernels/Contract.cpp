@@ -97,6 +97,7 @@ void verify(const Launch &launch) {
     for (const Rule rule : {contract.checkShapes, contract.checkLaunch})
       if (rule)
         rule(launch);
+    require(launch.slots == 0 || canShorten(launch), "cannot be shortened");
   } catch (const Error &error) {
     fail("a launch of '", launch.kernel, "' ",
          launch.label.empty() ? "" : concat("for '", launch.label, "' "),
@@ -112,6 +113,12 @@ Work workOf(const Launch &launch) {
   if (const auto amend = contractOf(launch.kernel).amendWork)
     amend(launch, work);
   return work;
+}
+
+bool canShorten(const Launch &launch) {
+  const auto measure = contractOf(launch.kernel).measureLeading;
+  const int64_t size = measure ? measure(launch) : 0;
+  return launch.slots > 0 && size > 0 && size % launch.slots == 0;
 }
 
 double Work::floorSeconds(const Program &program) const {

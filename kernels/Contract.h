@@ -36,6 +36,8 @@ struct Work {
   /// with as many flops.
   double slowdown = 1;
   bool isHalf = false;
+  /// Why the kernel is far slower than another could be, if it is.
+  std::string_view slowPath;
 };
 
 /// A rule fails with words that can follow the kernel's name: "needs a ...".
@@ -54,6 +56,8 @@ struct Contract {
   Rule checkLaunch = nullptr;
   /// Given work that has the bytes of the views.
   void (*amendWork)(const Launch &, Work &) = nullptr;
+  /// The size that a shortened launch runs a part of; 0 where it cannot.
+  int64_t (*measureLeading)(const Launch &) = nullptr;
   /// Its folder, which is filled in.
   std::string_view family;
 };
@@ -74,6 +78,9 @@ const Contract &contractOf(std::string_view kernel);
 void verify(const Launch &launch);
 
 Work workOf(const Launch &launch);
+
+/// Whether the launch can run just the first of its `slots`.
+bool canShorten(const Launch &launch);
 
 } // namespace kernels
 

@@ -9,8 +9,14 @@ namespace memopt::codegen {
 
 CudaSource::CudaSource(const Launch &launch, int64_t threads)
     : views(viewsOf(launch)), threads(threads) {
-  line("using Arguments = Addresses<", views.size(), ">;");
+  const bool isShortened = launch.slots > 0;
+  line("using Arguments = Addresses<", views.size() + isShortened, ">;");
   define("kThreads", threads);
+  line("INLINE i64 shorten(const Arguments &arguments, i64 size) { return size",
+       isShortened ? concat(" / ", launch.slots, " * i64(arguments.at[",
+                            views.size(), "])")
+                   : "",
+       "; }");
 }
 
 void CudaSource::define(std::string_view name, int64_t value) {
@@ -37,7 +43,11 @@ void CudaSource::dispatch(const std::string &suffix, int64_t totalThreads,
     fail("a kernel needs ", blocks, " blocks, which is more than CUDA allows");
   line(header, " NAME_", suffix, "(const IN_PLACE Arguments arguments) { ",
        suffix, "(arguments); }");
-  functions.push_back({suffix, blocks});
+  functions.push_back({suffix, blocks, threads});
+}
+
+void CudaSource::shortenGrid(int64_t extraBlocks) {
+  functions.back().extraBlocks = extraBlocks;
 }
 
 std::string_view cudaTypeOf(DType type) {

@@ -17,7 +17,7 @@ std::string_view getKernelText(std::string_view name);
 /// The CUDA for one launch, with its shapes as constants. Only numbers and our
 /// own identifiers enter it, never a name from the model.
 struct CudaSource {
-  /// Defines `Arguments` and `kThreads`.
+  /// Defines `Arguments`, `kThreads` and `shorten(arguments, size)`.
   CudaSource(const Launch &launch, int64_t threads);
 
   template <typename... Parts>
@@ -35,15 +35,24 @@ struct CudaSource {
   void dispatch(const std::string &suffix, int64_t totalThreads,
                 std::string_view header = "KERNEL(1)");
 
+  /// The last function's blocks go through the slots in order. So a shortened
+  /// launch needs only its share of them, and `extraBlocks` more.
+  void shortenGrid(int64_t extraBlocks = 1);
+
   struct Function {
     std::string suffix;
     int64_t blocks;
+    int64_t threads;
+    int64_t sharedBytes = 0;
+    int64_t extraBlocks = -1;
   };
 
   std::vector<const View *> views;
   int64_t threads;
   std::string text;
   std::vector<Function> functions;
+  /// It runs only if a library has no kernel for the launch.
+  bool isSpare = false;
 };
 
 std::string_view cudaTypeOf(DType type);

@@ -18,6 +18,10 @@ endforeach()
 set(folder Dialect/Graph)
 memopt_tablegen(${folder}/Ops.td ${folder}/Enums.h.inc -gen-enum-decls)
 memopt_tablegen(${folder}/Ops.td ${folder}/Enums.cpp.inc -gen-enum-defs)
+memopt_tablegen(${folder}/Ops.td ${folder}/Attributes.h.inc -gen-attrdef-decls
+                -attrdefs-dialect=graph)
+memopt_tablegen(${folder}/Ops.td ${folder}/Attributes.cpp.inc -gen-attrdef-defs
+                -attrdefs-dialect=graph)
 memopt_tablegen(${folder}/Interfaces.td ${folder}/Interfaces.h.inc
                 -gen-op-interface-decls)
 memopt_tablegen(${folder}/Interfaces.td ${folder}/Interfaces.cpp.inc

@@ -41,13 +41,16 @@ struct Accumulator {
 
 // One query and one key of one head.
 struct Pair {
-  INLINE float score() const {
+  struct Score {
+    float value, slopeOfCap;
+  };
+  INLINE Score score() const {
     const float bias = of.bias(query, key);
     if (bias == -infinity())
-      return bias;
-    return bias + kScale * dot<kKeySize>(
-                               Query::at(of.arguments, of.batch, query, of.head),
-                               Key::at(of.arguments, of.batch, key, of.head / kGroup));
+      return {bias, 0};
+    float product = dot<kKeySize>(of.ofQuery<Query>(query), of.ofKey<Key>(key));
+    const float slope = capProduct(product);
+    return {bias + kScale * product, slope};
   }
 
   INLINE float dropoutGain() const {
@@ -61,9 +64,20 @@ struct Pair {
 };
 
 // What this warp owns.
-template <i64 Heads, i64 Positions>
+template <i64 Heads, i64 Padded>
 struct Owner {
-  int batch = globalThread() / 32 / Positions / Heads;
-  int head = globalThread() / 32 / Positions % Heads;
-  int position = globalThread() / 32 % Positions;
+  static constexpr i64 kPositions = kIsPacked ? kSlots : Padded;
+
+  INLINE explicit Owner(const Arguments &arguments) {
+    const int group = globalThread() / 32 / kPositions / Heads;
+    row = Row::padded(group);
+    isIdle = group >= kGroups;
+    if constexpr (kIsPacked)
+      isIdle = isIdle || !findRow<1>(row, arguments, group, position);
+  }
+
+  Row row;
+  int head = globalThread() / 32 / kPositions % Heads;
+  int position = globalThread() / 32 % kPositions;
+  bool isIdle;
 };

@@ -1,10 +1,10 @@
-// A tile of the dropout mask. The block draws it together, since one draw
+// A tile of the dropout mask. A crew draws it together, since one draw
 // serves 8 keys and no thread holds as many neighbours. There are two in turn,
 // since one warp may draw while another still reads.
 template <int Queries, int Keys>
 struct Keeps {
   // Each thread makes one word, whose halves have the even and the odd keys.
-  static constexpr int kKeysPerWord = Queries * Keys / kThreads;
+  static constexpr int kKeysPerWord = Queries * Keys / kCrew;
   static constexpr int kEights = kKeysPerWord / 8;
   static constexpr u32 kTopBits = 0x80008000;
   static constexpr bool kHasShortCounter =
@@ -13,8 +13,8 @@ struct Keeps {
   INLINE void draw(i64 randomKey, u32 firstQuery, u32 firstKey) {
     if constexpr (kDropThreshold > 0) {
       const u64 first =
-          (firstQuery + thread() % Queries) * u64{kDrawsPerQuery / 8} +
-          (firstKey + thread() / Queries * kKeysPerWord) / 8;
+          (firstQuery + placeInCrew() % Queries) * u64{kDrawsPerQuery / 8} +
+          (firstKey + placeInCrew() / Queries * kKeysPerWord) / 8;
       u32 kept = 0;
     UNROLL for (int eight = 0; eight < kEights; ++eight) {
         const u64 counter = first + eight;
@@ -23,7 +23,7 @@ struct Keeps {
           kept += compare(draws.pairAt(pair)) >> (15 - pair * kEights - eight);
       }
       turn ^= 1;
-      words()[thread()] = kept;
+      words()[placeInCrew()] = kept;
     }
   }
 
@@ -58,7 +58,7 @@ private:
 
   INLINE u32 *words() const {
     __shared__ __align__(16) u32 tiles[2][kThreads];
-    return tiles[turn];
+    return tiles[turn] + slice() * kCrew;
   }
 
   u32 turn = 0;

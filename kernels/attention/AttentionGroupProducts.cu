@@ -1,13 +1,7 @@
-// The products of tiles on sm_90, by a block's four warps together. They read
+// The products of tiles on sm_90, by four warps together. They read
 // shared memory themselves, and run on until awaitProducts.
 
 #if USES_WARP_GROUPS
-// Comes between a thread's copies to tiles and the barrier.
-INLINE void publishTiles() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
 // Keeps the compiler from moving a use of these registers past this point.
 template <int Columns>
 INLINE void pin(Strip<Columns> &strip) {
@@ -22,15 +16,15 @@ INLINE void awaitProducts(Strips &...strips) {
 
 // A matrix descriptor, in units of 16 bytes: the start, the distance between
 // runs of 8 rows in both of its fields, and the swizzle.
-template <int Rows>
-INLINE u64 describe(const Tile<Rows> &tile, int row, int column) {
-  constexpr u32 kRun = 8 * kDepth / 8;
+template <int Rows, int Depth>
+INLINE u64 describe(const Tile<Rows, Depth> &tile, u32 row, u32 column) {
+  constexpr u32 kRun = 64;
   const u32 start =
       static_cast<u32>(__cvta_generic_to_shared(&tile)) / 16 % 0x4000;
   u64 descriptor;
   asm("mov.b64 %0, {%1, %2};"
       : "=l"(descriptor)
-      : "r"(start + (u32(row * kDepth + column) / 8 | kRun << 16)),
+      : "r"(start + (((column / 64 * Rows + row) * 8 + column % 64 / 8) | kRun << 16)),
         "n"(kRun | 1 << 30));
   return descriptor;
 }
@@ -62,22 +56,24 @@ INLINE void multiplyTiles(Strip<64> &sums, u64 left, u64 right) {
         SUMS_16(4) : "l"(left), "l"(right), "n"(Adds));
 }
 
-// own * other'
-INLINE Strip<kStep> multiplyRows(const Tile<kOwn> &own,
-                                 const Tile<kStep> &other) {
+// own * other', of which `Size` columns are not zero.
+template <int Size, int Depth>
+INLINE Strip<kStep> multiplyRows(const Tile<kOwn, Depth> &own,
+                                 const Tile<kStep, Depth> &other) {
   Strip<kStep> sums;
   pin(sums);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   multiplyTiles<0>(sums, describe(own, 0, 0), describe(other, 0, 0));
-  UNROLL for (int k = 16; k < kDepth; k += 16)
+  UNROLL for (int k = 16; k < Size; k += 16)
     multiplyTiles<1>(sums, describe(own, 0, k), describe(other, 0, k));
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   return sums;
 }
 
-// sums += weights * other
-INLINE void mixRows(Strip<kDepth> &sums, const Strip<kStep> &weights,
-                    const Tile<kStep> &other) {
+// sums += weights * this slice of other
+template <int Width>
+INLINE void mixRows(Strip<Width> &sums, const Strip<kStep> &weights,
+                    const Tile<kStep, Width * kSlices> &other) {
   u32 packed[kStep / 16][4];
   UNROLL for (int k = 0; k < kStep / 16; ++k) {
     packOperand(packed[k], weights, 2 * k);
@@ -87,9 +83,12 @@ INLINE void mixRows(Strip<kDepth> &sums, const Strip<kStep> &weights,
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   UNROLL for (int k = 0; k < kStep / 16; ++k) {
     const u32(&a)[4] = packed[k];
-    WGMMA("m64n64k16", "{" FIRST_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;"
-          : SUMS_16(0), SUMS_16(4)
-          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe(other, 16 * k, 0)));
+    UNROLL for (int n = 0; n < Width / 8; n += 8) {
+      WGMMA("m64n64k16", "{" FIRST_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;"
+            : SUMS_16(n), SUMS_16(n + 4)
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
+              "l"(describe(other, 16 * k, slice() * Width + 8 * n)));
+    }
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }

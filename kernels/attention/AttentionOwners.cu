@@ -7,7 +7,8 @@
 // fall to the same few multiprocessors.
 //
 // Tiles with the most partners go first. The others go head by head, whose
-// partners then stay in the cache.
+// partners then stay in the cache. Packed rows come longest first, so their
+// tiles go in their order.
 template <int Heads, int Positions, bool LastFirst, u32 Parts, u32 Shared>
 struct Owner {
   static constexpr u32 kTiles = (Positions + kOwn - 1) / kOwn;
@@ -20,20 +21,32 @@ struct Owner {
   static constexpr u32 kSharingBlocks = Shared * kAllHeads * Parts;
   static constexpr bool kHasClusters = USES_WARP_GROUPS && Parts > 1;
 
-  INLINE Owner() {
+  INLINE explicit Owner(const Arguments &arguments) {
+    if constexpr (kIsPacked)
+      placeInPackedRow(arguments);
+    else
+      placeInPaddedRow();
+  }
+
+  INLINE void placeInPackedRow(const Arguments &arguments) {
+    head = blockIdx.x % Heads;
+    int tile = blockIdx.x / Heads % u32{kPackedTiles};
+    isIdle = !findRow<kOwn>(row, arguments, blockIdx.x / Heads / u32{kPackedTiles}, tile);
+    first = kOwn * (LastFirst ? (row.length - 1) / int{kOwn} - tile : tile);
+  }
+
+  INLINE void placeInPaddedRow() {
+    isIdle = Parts > 1 && index() >= kTiles * kAllHeads;
     const u32 later = index() - kUrgent * kAllHeads;
     const bool isUrgent = index() < kUrgent * kAllHeads;
     const u32 turn = isUrgent ? index() / kAllHeads : kUrgent + later % kOthers;
     const u32 ofAll = isUrgent ? index() % kAllHeads : later / kOthers;
-    batch = ofAll / Heads;
+    row = Row::padded(ofAll / Heads);
     head = ofAll % Heads;
     first =
         kOwn * (LastFirst ? kTiles - 1 - turn : (turn + kTiles - 1) % kTiles);
   }
 
-  static INLINE bool isIdle() {
-    return Parts > 1 && index() >= kTiles * kAllHeads;
-  }
   // Whether this block stores the tile's results.
   static INLINE bool leads() { return !isShared() || blockIdx.x % Parts == 0; }
   static INLINE bool takes(int firstOfStep) {
@@ -68,7 +81,9 @@ struct Owner {
     }
   }
 
-  int batch, head, first;
+  Row row;
+  int head, first;
+  bool isIdle;
 
 private:
   static INLINE bool isShared() {
@@ -90,8 +105,8 @@ private:
   }
 };
 
-using QueryOwner = Owner<kHeads, kQueries, kCausal, kQueryParts, kSharedQueryTiles>;
-using KeyOwner = Owner<kKeyHeads, kKeys, false, kKeyParts, kSharedKeyTiles>;
+using QueryOwner = Owner<kHeads, kQueries, kCausal, kParts, kSharedTiles>;
+using KeyOwner = Owner<kKeyHeads, kKeys, false, kParts, kSharedTiles>;
 
 #undef CLUSTER
 #if USES_WARP_GROUPS

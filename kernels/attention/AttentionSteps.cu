@@ -1,44 +1,48 @@
-// What the three tiled kernels share besides their products.
+// What the tiled kernels share besides their products.
 
 INLINE float twoToThe(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-// For each step of positions that `meets` takes: `load` its stage, a step
-// ahead; `draw` the dropout mask; `share` through shared memory what waits in
-// registers; and `compute`, which ends with products into `sums`. If `load`
-// used what it loads, the block would wait for that. `start` runs while the
-// first loads are on their way.
-template <int Positions, typename Meets, typename Start, typename Load,
-          typename Draw, typename Share, typename Compute, typename... Sums>
-INLINE void forEachStep(Meets meets, Start start, Load load, Draw draw,
-                        Share share, Compute compute, Sums &...sums) {
+// For each step of positions within `reach` that `meets` takes: `load` its stage,
+// a step ahead if there is room; `draw` the dropout mask; `share` through shared
+// memory what waits in registers; and `compute`, which ends with products into
+// `sums`. If `load` used what it loads, the block would wait for that. `start`
+// runs while the first loads are on their way.
+template <typename Meets, typename Start, typename Load, typename Draw,
+          typename Share, typename Compute, typename... Sums>
+INLINE void forEachStep(Head::Reach reach, Meets meets, Start start, Load load,
+                        Draw draw, Share share, Compute compute, Sums &...sums) {
+  constexpr bool kLoadsAhead = kStages == 2 || kHoldsTiles;
   // The lanes ask about 32 steps at once.
-  int base = -32 * kStep;
+  int base = reach.begin / kStep * kStep - 32 * kStep;
   u32 hits = 0;
   int listings;
-  const auto loadNext = [&](u32 stage) {
+  const auto findNext = [&](u32 stage) {
     while (hits == 0) {
       base += 32 * kStep;
-      if (base >= Positions)
-        return Positions;
+      if (base >= reach.end)
+        return reach.end;
       const int mine = base + lane() * kStep;
-      listings = mine < Positions ? meets(mine) : 0;
+      listings = mine < reach.end ? meets(mine) : 0;
       hits = __ballot_sync(kWholeWarp, listings > 0);
     }
     const int first = base + (__ffs(hits) - 1) * kStep;
     hits &= hits - 1;
-    load(first, stage);
+    if constexpr (kLoadsAhead)
+      load(first, stage);
     return first;
   };
-  int first = loadNext(0);
-  if (first < Positions)
+  int first = findNext(0);
+  if (first < reach.end)
     draw(first);
   start();
-  for (u32 stage = 0; first < Positions; stage ^= kStages - 1) {
+  for (u32 stage = 0; first < reach.end; stage ^= kStages - 1) {
     if constexpr (kStages == 1)
       __syncthreads();
+    if constexpr (!kLoadsAhead)
+      load(first, stage);
     float biasOfStep = 0;
     if constexpr (kBlockSize > 0 && kListsWholeTiles)
       biasOfStep =
@@ -46,9 +50,9 @@ INLINE void forEachStep(Meets meets, Start start, Load load, Draw draw,
     share(first, stage, biasOfStep);
     publishTiles();
     __syncthreads();
-    const int next = loadNext(stage ^ (kStages - 1));
+    const int next = findNext(stage ^ (kStages - 1));
     compute(first, stage);
-    if (next < Positions)
+    if (next < reach.end)
       draw(next);
     awaitProducts(sums...);
     first = next;
@@ -58,28 +62,29 @@ INLINE void forEachStep(Meets meets, Start start, Load load, Draw draw,
   __syncthreads();
 }
 
-// A warp turns its rows around in a free tile, to store them 16 bytes at a
-// time.
-template <typename Tensor, int Positions>
-INLINE void storeStrip(const Strip<kDepth> &strip, Tile<kOwn> &tile,
-                       const Arguments &arguments, int batch, int head,
-                       int first) {
+// A warp turns its rows and its slice around in a free tile, to store them 16
+// bytes at a time.
+template <typename Tensor, int Size, int Width>
+INLINE void storeStrip(const Strip<Width> &strip, Tile<kOwn, Width * kSlices> &tile,
+                       const Arguments &arguments, const Row &to, int head,
+                       int first, int positions) {
   // Read afresh, so that no register holds these addresses through the steps.
   u32 own;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(own));
-  const u32 firstRow = own % kThreads / 32 * 16, lane = own % 32;
-  EACH_OF(kKeySize)
+  const u32 firstRow = own % kCrew / 32 * 16, lane = own % 32;
+  const u32 firstColumn = own % kThreads / kCrew * Width;
+  constexpr u32 kPacks = (Size < Width ? Size : Width) / 8;
+  EACH_OF(8 * kPacks)
   if (e % 2 == 0)
-    *reinterpret_cast<u32 *>(tile.packAt(firstRow + lane / 4 + e * 4, n * 8) +
+    *reinterpret_cast<u32 *>(tile.packAt(firstRow + lane / 4 + e * 4, firstColumn + n * 8) +
                              lane % 4 * 2) =
         packPair(strip.at[n][e], strip.at[n][e + 1]);
   __syncwarp();
-  constexpr u32 kPacks = kKeySize / 8;
   UNROLL for (u32 start = 0; start < 16 * kPacks; start += 32) {
     const u32 pack = start + lane;
-    const int row = firstRow + pack / kPacks, column = pack % kPacks * 8;
-    if (pack < 16 * kPacks && first + row < Positions)
-      *reinterpret_cast<uint4 *>(Tensor::at(arguments, batch, first + row, head) + column) =
+    const int row = firstRow + pack / kPacks, column = firstColumn + pack % kPacks * 8;
+    if (pack < 16 * kPacks && first + row < positions && (kSlices == 1 || column < Size))
+      *reinterpret_cast<uint4 *>(to.at<Tensor>(arguments, first + row, head) + column) =
           *reinterpret_cast<const uint4 *>(tile.packAt(row, column));
   }
 }
@@ -118,24 +123,26 @@ INLINE void addBiasOfPairs(Strip<kStep> &scores, const Head &head, int firstOwn,
 // The steps of a block that owns queries.
 struct KeySteps {
   // `compute` ends with a product into `sums`.
-  template <typename Start, typename Compute>
+  template <typename Sums, typename Start, typename Compute>
   INLINE void forEach(const Head &head, int firstQuery,
-                      Keeps<kOwn, kStep> &keeps, Strip<kDepth> &sums,
-                      Start start, Compute compute) {
+                      Keeps<kOwn, kStep> &keeps, Sums &sums, Start start,
+                      Compute compute) {
     const i64 randomKey = head.randomKey();
-    Staged<kStep> nextKeys, nextValues;
+    Staged<kStep, kKeySize, kKeyDepth> nextKeys;
+    Staged<kStep, kValueSize, kValueDepth> nextValues;
     Bias::Element nextBias;
-    forEachStep<kKeys>(
+    forEachStep(
+        head.findReach<false>(firstQuery, kOwn),
         [&](int first) {
           return QueryOwner::takes(first) ? head.meets(firstQuery, kOwn, first, kStep) : 0;
         },
         start,
         [&](int first, u32 stage) {
           const int keyHead = head.head / kGroup;
-          nextKeys.load<Key, kKeys>(keys[stage], head.arguments, head.batch,
+          nextKeys.load<Key, kKeys>(keys[stage], head.arguments, head.row,
                                     keyHead, first);
-          nextValues.load<Value, kKeys>(values[stage], head.arguments,
-                                        head.batch, keyHead, first);
+          nextValues.load<Value, kKeys>(values[stage], head.arguments, head.row,
+                                        keyHead, first);
           nextBias = loadBiasOfKey(head, first + threadIdx.x % kStep);
         },
         [&](int first) { keeps.draw(randomKey, firstQuery, first); },
@@ -144,7 +151,7 @@ struct KeySteps {
           nextValues.store(values[stage]);
           if (threadIdx.x < kStep)
             biases[stage][threadIdx.x] =
-                Head::decodeBias(nextBias, first + threadIdx.x) * kLog2E +
+                head.decodeBias(nextBias, first + threadIdx.x) * kLog2E +
                 biasOfStep;
         },
         compute, sums);
@@ -160,6 +167,14 @@ struct KeySteps {
     addBiasOfPairs<false>(scores, head, firstQuery, firstKey);
   }
 
-  Tile<kStep> keys[kStages], values[kStages];
+  Tile<kStep, kKeyDepth> keys[kStages];
+  Tile<kStep, kValueDepth> values[kStages];
   float biases[kStages][kStep];
 };
+
+// A query's log-sum as a power of two. It is infinite for a query that is past
+// the end or sees no key, so that all its shares are zero.
+INLINE float decodeLogSum(float loaded, const Row &row, int query) {
+  return query >= row.queries() || loaded == -infinity() ? infinity()
+                                                         : loaded * kLog2E;
+}

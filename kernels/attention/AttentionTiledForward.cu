@@ -1,21 +1,29 @@
+struct Shared {
+  union {
+    Tile<kOwn, kKeyDepth> queries;
+    Tile<kOwn, kValueDepth> output;
+  };
+  KeySteps steps;
+};
+
 INLINE void forward(const Arguments &arguments) {
-  __shared__ Tile<kOwn> queries;
-  __shared__ KeySteps steps;
-  const QueryOwner own;
-  if (own.isIdle())
+  constexpr int kWidth = kValueDepth / kSlices;
+  Shared &shared = viewShared<Shared>();
+  KeySteps &steps = shared.steps;
+  const QueryOwner own(arguments);
+  if (own.isIdle)
     return;
-  const Head head{arguments, own.batch, own.head};
-  Staged<kOwn> ownQueries;
-  ownQueries.load<Query, kQueries>(queries, arguments, own.batch, own.head,
-                                   own.first);
-  const auto start = [&] { ownQueries.store(queries); };
+  const Head head{arguments, own.row, own.head};
+  Staged<kOwn, kKeySize, kKeyDepth, false>().load<Query, kQueries>(
+      shared.queries, arguments, own.row, own.head, own.first);
 
   Keeps<kOwn, kStep> keeps;
-  Strip<kDepth> output;
+  Strip<kWidth> output;
   float largest[2] = {-infinity(), -infinity()}, total[2] = {};
-  steps.forEach(head, own.first, keeps, output, start, [&](int firstKey, u32 stage) {
-    Strip<kStep> weights = multiplyRows(queries, steps.keys[stage]);
+  steps.forEach(head, own.first, keeps, output, [] {}, [&](int firstKey, u32 stage) {
+    Strip<kStep> weights = multiplyRows<kKeySize>(shared.queries, steps.keys[stage]);
     awaitProducts(weights);
+    EACH_OF(kStep) capProduct(weights.at[n][e]);
     steps.score(weights, head, own.first, firstKey, stage);
     float next[2] = {largest[0], largest[1]}, shrink[2];
     EACH_OF(kStep) next[e / 2] = fmaxf(next[e / 2], weights.at[n][e]);
@@ -26,7 +34,7 @@ INLINE void forward(const Arguments &arguments) {
       largest[row] = top;
       total[row] *= shrink[row];
     }
-    EACH_OF(kDepth) output.at[n][e] *= shrink[e / 2];
+    EACH_OF(kWidth) output.at[n][e] *= shrink[e / 2];
     EACH_OF(kStep) {
       const float weight = twoToThe(weights.at[n][e] - next[e / 2]);
       total[e / 2] += weight;
@@ -44,7 +52,7 @@ INLINE void forward(const Arguments &arguments) {
       largest[row] = top;
       totals[0][row] = total[row] * shrink[row];
     }
-    EACH_OF(kDepth) output.at[n][e] *= shrink[e / 2];
+    EACH_OF(kWidth) output.at[n][e] *= shrink[e / 2];
     own.join<false>(totals, steps, Sum());
     own.join<false>(output.at, steps, Sum());
     UNROLL for (int row = 0; row < 2; ++row) total[row] = totals[0][row];
@@ -52,14 +60,19 @@ INLINE void forward(const Arguments &arguments) {
   if (!own.leads())
     return;
   UNROLL for (int row = 0; row < 2; ++row) {
-    const float sum = reduceThreads<4>(total[row], Sum());
+    float sum = reduceThreads<4>(total[row], Sum()), shrink = 1;
+    if (const float sink = head.sink() * kLog2E; sink > -infinity()) {
+      const float top = fmaxf(largest[row], sink);
+      shrink = twoToThe(largest[row] - top);
+      sum = sum * shrink + twoToThe(sink - top);
+      largest[row] = top;
+    }
     const int query = own.first + rowOf(2 * row);
-    if (lane() % 4 == 0 && query < kQueries)
-      *LogSumExp::at(arguments, own.batch, own.head, query) =
-          largest[row] / kLog2E + logf(sum);
-    total[row] = sum == 0 ? 0 : kGain / sum;
+    if (lane() % 4 == 0 && slice() == 0 && query < own.row.queries())
+      head.logSum(query) = largest[row] / kLog2E + logf(sum);
+    total[row] = sum == 0 ? 0 : shrink * kGain / sum;
   }
-  EACH_OF(kDepth) output.at[n][e] *= total[e / 2];
-  storeStrip<Output, kQueries>(output, queries, arguments, own.batch, own.head,
-                               own.first);
+  EACH_OF(kWidth) output.at[n][e] *= total[e / 2];
+  storeStrip<Output, kValueSize>(output, shared.output, arguments, own.row,
+                                 own.head, own.first, own.row.queries());
 }

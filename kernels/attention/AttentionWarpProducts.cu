@@ -4,8 +4,7 @@
 constexpr bool kUsesMma =
     kMmaDepth > 0 && __CUDA_ARCH__ >= (kIsBf16 ? 800 : 750);
 
-// These products end before they return, and read memory as any load does.
-INLINE void publishTiles() {}
+// These products end before they return.
 template <typename... Strips>
 INLINE void awaitProducts(Strips &...) {}
 
@@ -45,29 +44,30 @@ INLINE void multiplyAdd(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
           : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
 }
 
-// own * other'
-INLINE Strip<kStep> multiplyRows(const Tile<kOwn> &own,
-                                 const Tile<kStep> &other) {
+// own * other', of which `Size` columns are not zero.
+template <int Size, int Depth>
+INLINE Strip<kStep> multiplyRows(const Tile<kOwn, Depth> &own,
+                                 const Tile<kStep, Depth> &other) {
   Strip<kStep> sums;
   if constexpr (kUsesMma) {
-    UNROLL for (int k = 0; k < kDepth; k += 16) {
+    UNROLL for (int k = 0; k < Size; k += 16) {
       u32 a[4], b[4];
       loadMatrices<false>(
-          a, &own.at[firstRowOfWarp() + lane() % 16][k + lane() / 16 * 8]);
+          a, own.at(firstRowOfWarp() + lane() % 16, k + lane() / 16 * 8));
       UNROLL for (int n = 0; n < kStep / 8; n += 2) {
-        loadMatrices<false>(b, &other.at[n * 8 + lane() % 8 + lane() / 16 * 8]
-                                        [k + lane() / 8 % 2 * 8]);
+        loadMatrices<false>(b, other.at(n * 8 + lane() % 8 + lane() / 16 * 8,
+                                        k + lane() / 8 % 2 * 8));
         multiplyAdd(sums.at[n], a, b[0], b[1]);
         multiplyAdd(sums.at[n + 1], a, b[2], b[3]);
       }
     }
   } else {
 #pragma unroll 1
-    for (int k = 0; k < kKeySize; k += 4) {
+    for (int k = 0; k < Size; k += 4) {
       EACH_OF(kStep) {
         float a[4], b[4];
-        loadPack(a, &own.at[rowOf(e)][k]);
-        loadPack(b, &other.at[columnOf(n, e)][k]);
+        loadPack(a, own.at(rowOf(e), k));
+        loadPack(b, other.at(columnOf(n, e), k));
         UNROLL for (int j = 0; j < 4; ++j) sums.at[n][e] += a[j] * b[j];
       }
     }
@@ -75,16 +75,18 @@ INLINE Strip<kStep> multiplyRows(const Tile<kOwn> &own,
   return sums;
 }
 
-// sums += weights * other
-INLINE void mixRows(Strip<kDepth> &sums, const Strip<kStep> &weights,
-                    const Tile<kStep> &other) {
+// sums += weights * this slice of other
+template <int Width>
+INLINE void mixRows(Strip<Width> &sums, const Strip<kStep> &weights,
+                    const Tile<kStep, Width * kSlices> &other) {
+  const u32 first = slice() * Width;
   if constexpr (kUsesMma) {
     UNROLL for (int k = 0; k < kStep / 8; k += 2) {
       u32 a[4], b[4];
       packOperand(a, weights, k);
-      UNROLL for (int n = 0; n < kDepth / 8; n += 2) {
+      UNROLL for (int n = 0; n < Width / 8; n += 2) {
         loadMatrices<true>(
-            b, &other.at[k * 8 + lane() % 16][n * 8 + lane() / 16 * 8]);
+            b, other.at(k * 8 + lane() % 16, first + n * 8 + lane() / 16 * 8));
         multiplyAdd(sums.at[n], a, b[0], b[1]);
         multiplyAdd(sums.at[n + 1], a, b[2], b[3]);
       }
@@ -97,9 +99,9 @@ INLINE void mixRows(Strip<kDepth> &sums, const Strip<kStep> &weights,
         UNROLL for (int row = 0; row < 2; ++row)
           a[row] = __shfl_sync(kWholeWarp, weights.at[k / 2][2 * row + k % 2],
                                holder, 4);
-        EACH_OF(kDepth) {
+        EACH_OF(Width) {
           loadPack(b,
-                   &other.at[k / 2 * 8 + 2 * holder + k % 2][columnOf(n, 0)]);
+                   other.at(k / 2 * 8 + 2 * holder + k % 2, first + columnOf(n, 0)));
           sums.at[n][e] += a[e / 2] * b[e % 2];
         }
       }

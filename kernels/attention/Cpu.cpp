@@ -17,19 +17,23 @@ constexpr int64_t kQueryBlock = 64;
 /// All the queries of one batch row that share one head of keys and values.
 class HeadGroup {
 public:
-  HeadGroup(const Call &call, const AttentionForm &form, int64_t task)
-      : call(call), form(form), batch(task / form.keyHeads),
-        keyHead(task % form.keyHeads),
-        keys(read(AttentionForm::Key, keyHead, 0, form.keys)),
-        values(read(AttentionForm::Value, keyHead, 0, form.keys)) {}
+  HeadGroup(const Call &call, const AttentionForm &form, const BatchRow &own,
+            int64_t keyHead)
+      : call(call), form(form), own(own), keyHead(keyHead),
+        keyRows(form.isPacked() ? own.queries : own.keys),
+        keys(read(AttentionForm::Key, keyHead, 0, keyRows)),
+        values(read(AttentionForm::Value, keyHead, 0, keyRows)) {}
 
   void forward() {
     forEachBlock([&](const QueryBlock &block, const Matrix &queries) {
       const Matrix weights = score(block, queries);
+      block.addBiases(weights);
       for (int64_t row = 0; row < queries.rows; ++row) {
         const std::span line(weights.row(row), weights.columns);
-        const float logSum = normalize(line);
-        call.outputs[1].store(block.rowIndex(row), 1, &logSum, DType::F32);
+        const float logSum = normalize(line, sinkOf(block.head));
+        call.outputs[1].store((own.group * form.heads + block.head) * form.slots +
+                                  own.offset + block.first + row,
+                              1, &logSum, DType::F32);
         drop(block, row, line);
       }
       write(mix(block, weights, values, 1), call.outputs[0], block.head,
@@ -38,11 +42,13 @@ public:
   }
 
   void backward() {
-    const Matrix keyGradient = zeros(KeyGradient, form.keys, form.keySize);
+    const Matrix keyGradient = zeros(KeyGradient, keyRows, form.keySize);
     const Matrix valueGradient =
-        zeros(ValueGradient, form.keys, form.valueSize);
+        zeros(ValueGradient, keyRows, form.valueSize);
     forEachBlock([&](const QueryBlock &block, const Matrix &queries) {
       const Matrix weights = score(block, queries);
+      const Matrix capSlopes = findCapSlopes(weights);
+      block.addBiases(weights);
       const Matrix incoming = read(AttentionForm::OutputGradient, block.head,
                                    block.first, queries.rows);
       const Matrix scoreGradient =
@@ -50,12 +56,12 @@ public:
       for (int64_t row = 0; row < queries.rows; ++row) {
         const std::span line(weights.row(row), weights.columns);
         const std::span gradient(scoreGradient.row(row), weights.columns);
-        normalize(line);
+        normalize(line, sinkOf(block.head));
         drop(block, row, gradient);
         const auto mean = static_cast<float>(std::inner_product(
             line.begin(), line.end(), gradient.begin(), 0.0));
         for (int64_t column = 0; column < weights.columns; ++column)
-          gradient[column] = line[column] * (gradient[column] - mean);
+          gradient[column] = line[column] * (gradient[column] - mean) * capSlopes.row(row)[column];
         drop(block, row, line);
       }
       write(mix(block, scoreGradient, keys, form.scale), call.outputs[0],
@@ -77,6 +83,7 @@ private:
     Scores = AttentionForm::OutputGradient + 1,
     Result,
     ScoreGradient,
+    CapSlopes,
     KeyGradient,
     ValueGradient,
     TileCount
@@ -125,7 +132,7 @@ private:
   }
 
   int64_t offsetOf(const View &view, int64_t head, int64_t position) const {
-    return batch * view.strides[0] + position * view.strides[1] +
+    return own.group * view.strides[0] + (own.offset + position) * view.strides[1] +
            head * view.strides[2];
   }
 
@@ -147,27 +154,47 @@ private:
   void forEachBlock(const Visitor &visit) const {
     const int64_t group = form.heads / form.keyHeads;
     for (int64_t head = keyHead * group; head < (keyHead + 1) * group; ++head)
-      for (int64_t first = 0; first < form.queries; first += kQueryBlock) {
-        const int64_t count = std::min(kQueryBlock, form.queries - first);
-        visit(QueryBlock(call, form, batch, head, first, count),
+      for (int64_t first = 0; first < own.queries; first += kQueryBlock) {
+        const int64_t count = std::min(kQueryBlock, own.queries - first);
+        visit(QueryBlock(call, form, own, head, first, count),
               read(AttentionForm::Query, head, first, count));
       }
   }
 
   Matrix score(const QueryBlock &block, const Matrix &queries) const {
     const Matrix scores = compare(Scores, block, queries, keys, form.scale);
-    block.addBiases(scores);
+    if (form.softcap > 0)
+      for (float &each : std::span(scores.data, scores.rows * scores.columns))
+        each = form.softcap * std::tanh(each / form.softcap);
     return scores;
   }
 
-  /// Softmax in place. A query that sees no key gets zeros.
-  static float normalize(std::span<float> line) {
+  /// The cap's derivative at each score, from what it gave.
+  Matrix findCapSlopes(const Matrix &capped) const {
+    const Matrix slopes = scratch(CapSlopes, capped.rows, capped.columns);
+    std::transform(capped.data, capped.data + capped.rows * capped.columns,
+                   slopes.data, [cap = form.softcap](float score) {
+                     return cap > 0 ? 1 - score / cap * (score / cap) : 1;
+                   });
+    return slopes;
+  }
+
+  float sinkOf(int64_t head) const {
+    float sink = kHidden;
+    if (form.sinks >= 0)
+      call.inputs[form.sinks].load(head, 1, &sink, DType::F32);
+    return sink;
+  }
+
+  /// Softmax in place, with a share for the sink. A query that sees no key gets
+  /// zeros.
+  static float normalize(std::span<float> line, float sink) {
     if (std::ranges::all_of(line, [](float x) { return x == kHidden; })) {
       std::ranges::fill(line, 0.0F);
-      return kHidden;
+      return sink;
     }
-    const float largest = std::ranges::max(line);
-    double sum = 0;
+    const float largest = std::max(std::ranges::max(line), sink);
+    double sum = std::exp(sink - largest);
     for (float &value : line) {
       value = std::exp(value - largest);
       sum += value;
@@ -181,7 +208,7 @@ private:
     if (form.randomKeys < 0)
       return;
     int64_t randomKey = 0;
-    call.inputs[form.randomKeys].load(batch * form.heads + block.head, 1,
+    call.inputs[form.randomKeys].load(own.index * form.heads + block.head, 1,
                                       &randomKey, DType::I64);
     const int64_t threshold = dropThreshold(form.dropout);
     const auto gain = static_cast<float>(1 / (1 - form.dropout));
@@ -195,8 +222,10 @@ private:
 
   const Call &call;
   const AttentionForm &form;
-  int64_t batch;
+  BatchRow own;
   int64_t keyHead;
+  /// Those that get a gradient, seen or not.
+  int64_t keyRows;
   Matrix keys;
   Matrix values;
 };
@@ -205,8 +234,9 @@ private:
 
 void run(const Call &call) {
   const AttentionForm form(call.launch);
-  call.threads.forEach(form.batch * form.keyHeads, [&](int64_t task) {
-    HeadGroup group(call, form, task);
+  const std::vector<BatchRow> rows = listRows(call, form);
+  call.threads.forEach(std::ssize(rows) * form.keyHeads, [&](int64_t task) {
+    HeadGroup group(call, form, rows[task / form.keyHeads], task % form.keyHeads);
     if (form.isGradient)
       group.backward();
     else

@@ -18,16 +18,26 @@ struct KeyRun {
   int64_t column = 0;
 };
 
+/// One row of the batch, and where its tokens lie.
+struct BatchRow {
+  /// In the padded batch.
+  int64_t index = 0;
+  /// On the tensors' first two axes.
+  int64_t group = 0;
+  int64_t offset = 0;
+  int64_t queries = 0;
+  int64_t keys = 0;
+};
+
+/// With spans, each micro-batch ends with a row of its unused slots, which has
+/// no keys.
+std::vector<BatchRow> listRows(const Call &call, const AttentionForm &form);
+
 /// Neighbouring queries of one head, with the keys that any of them may see.
 class QueryBlock {
 public:
-  QueryBlock(const Call &call, const AttentionForm &form, int64_t batch,
+  QueryBlock(const Call &call, const AttentionForm &form, const BatchRow &row,
              int64_t head, int64_t first, int64_t count);
-
-  /// The position of one of the queries in [batch, head, query].
-  int64_t rowIndex(int64_t row) const {
-    return headIndex * form.queries + first + row;
-  }
 
   /// Applies the bias, causality, the window and the lists.
   void addBiases(const Matrix &scores) const;
@@ -43,6 +53,7 @@ private:
 
   const Call &call;
   const AttentionForm &form;
+  int64_t keys;
   /// In [batch, head].
   int64_t headIndex;
 };

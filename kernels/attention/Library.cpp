@@ -152,6 +152,11 @@ private:
     options.set_attn_scale(form.scale);
     if (form.causal)
       options.set_causal_mask(true);
+    // cuDNN's left bound counts the query's own position.
+    if (form.window > 0)
+      options.set_diagonal_band_left_bound(static_cast<int>(form.window + 1));
+    if (form.window > 0 && !form.causal)
+      options.set_diagonal_band_right_bound(static_cast<int>(form.ahead));
     if (form.bias >= 0)
       options.set_bias(addInput(form.bias));
     // The first head's random key serves as both seed and offset.
@@ -204,7 +209,7 @@ public:
   Kernel prepare(const Launch &launch) override {
     AttentionPlan &plan =
         plans.try_emplace(signatureOf(launch), handle, launch).first->second;
-    return [this, &plan](std::span<Address> addresses) {
+    return [this, &plan](std::span<Address> addresses, int64_t) {
       plan.run(addresses, stream);
     };
   }

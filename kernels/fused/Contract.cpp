@@ -13,7 +13,6 @@ FusedForm::FusedForm(const Launch &launch)
               launch.body->results.size() == launch.outputs.size(),
           "needs a body with a result for each output, and at most a part for "
           "each row");
-  rowsPerPart = ceilDiv(rows, parts);
   for (const auto &input : launch.inputs)
     require(isPerElement(*input) || countElements(input->shape) == rows,
             "needs inputs with an element for each position, or for each row");
@@ -67,6 +66,11 @@ bool FusedForm::isPerElement(const View &view) const {
 
 namespace memopt::kernels::fused {
 
+static int64_t measureLeading(const Launch &launch) {
+  const int64_t rows = integerAttribute(launch, "rows");
+  return rows > 1 ? rows : integerAttribute(launch, "columns");
+}
+
 std::vector<Contract> listContracts() {
   using enum AttributeKind;
   return {{.name = "fused",
@@ -75,7 +79,8 @@ std::vector<Contract> listContracts() {
            .attributes = {{"rows", Integer},
                           {"columns", Integer},
                           {"parts", Integer}},
-           .checkLaunch = decode<FusedForm>}};
+           .checkLaunch = decode<FusedForm>,
+           .measureLeading = measureLeading}};
 }
 
 } // namespace memopt::kernels::fused

@@ -5,7 +5,8 @@
 
 namespace memopt {
 
-/// A scalar body run over `rows` x `columns` elements in row-major order.
+/// A scalar body run over `rows` x `columns` elements in row-major order. A
+/// shortened launch runs fewer rows, or if it has only one, fewer columns.
 struct FusedForm {
   explicit FusedForm(const Launch &launch);
 
@@ -23,10 +24,8 @@ struct FusedForm {
 
   int64_t rows = 0;
   int64_t columns = 0;
-  /// A column has this many partial sums. On the CPU each is of a run of
-  /// `rowsPerPart` rows.
+  /// A column has this many partial sums.
   int64_t parts = 0;
-  int64_t rowsPerPart = 0;
   std::vector<Level> levels;
   bool reducesRows = false;
   bool sumsColumns = false;

@@ -23,6 +23,8 @@ class Interpreter {
 public:
   explicit Interpreter(const Call &call)
       : call(call), form(call.launch), body(*call.launch.body),
+        rows(form.rows > 1 ? call.shorten(form.rows) : 1),
+        columns(form.rows > 1 ? form.columns : call.shorten(form.columns)),
         width(form.reducesRows ? form.columns
                                : std::min(form.columns, kRunLength)),
         isSpread(body.ops.size()) {
@@ -40,15 +42,15 @@ public:
   void run() const {
     const int64_t height =
         form.sumsColumns
-            ? form.rowsPerPart
-            : std::min(form.rows, ceilDiv(kElementsPerTask, width));
+            ? ceilDiv(rows, form.parts)
+            : std::min(rows, ceilDiv(kElementsPerTask, width));
     const int64_t parts =
-        form.sumsColumns ? form.parts : ceilDiv(form.rows, height);
+        form.sumsColumns ? form.parts : ceilDiv(rows, height);
     const int64_t span = width * ceilDiv(kElementsPerTask, width * height);
-    const int64_t spans = ceilDiv(form.columns, span);
+    const int64_t spans = ceilDiv(columns, span);
     call.threads.forEach(parts * spans, [&](int64_t task) {
       const int64_t start = task % spans * span;
-      const int64_t end = std::min(start + span, form.columns);
+      const int64_t end = std::min(start + span, columns);
       for (int64_t column = start; column < end; column += width)
         runTile(task / spans, height, column, std::min(width, end - column));
     });
@@ -64,7 +66,7 @@ private:
       if (form.levels[index] == Level::Column)
         std::fill_n(registers + index * width, width, 0);
 
-    const int64_t end = std::min((part + 1) * height, form.rows);
+    const int64_t end = std::min((part + 1) * height, rows);
     for (int64_t row = part * height; row < end; ++row) {
       for (size_t index = 0; index < body.ops.size(); ++index)
         runOp(index, registers, row, column, count);
@@ -137,6 +139,9 @@ private:
   const Call &call;
   FusedForm form;
   const format::BodyT &body;
+  /// Those that run.
+  int64_t rows;
+  int64_t columns;
   /// The elements in a register.
   int64_t width;
   std::vector<VectorLoop> loops;

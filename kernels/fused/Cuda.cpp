@@ -33,9 +33,9 @@ public:
     if (tiling.unrollsRows)
       source.line("#pragma unroll 4");
     source.line(
-        "  for (Index first = band * kRuns; first < kRows; first += kLeap) {");
-    source.line("    const bool hasRow = first + run < kRows;");
-    source.line("    const Index row = ", tiling.goesBack ? "kRows - 1 - " : "",
+        "  for (Index first = band * kRuns; first < rows; first += kLeap) {");
+    source.line("    const bool hasRow = first + run < rows;");
+    source.line("    const Index row = ", tiling.goesBack ? "rows - 1 - " : "",
                 "(hasRow ? first + run : first);");
     // Loads come first, since a result may overwrite an operand.
     for (size_t index = 0; index < ops.size(); ++index)
@@ -51,6 +51,8 @@ public:
     writeColumnSums();
     source.line("}");
     source.dispatch("fused", tiling.bands * tiling.tiles * source.threads);
+    if (!form.sumsColumns)
+      source.shortenGrid(form.rows > 1 ? tiling.tiles : 1);
     return source;
   }
 
@@ -85,6 +87,10 @@ private:
       source.line("constexpr Index ", name, " = ", value, ";");
     source.line("constexpr Index kSpan = kChunks * kRunThreads * kWidth;");
     source.line("INLINE void fused(const Arguments &arguments) {");
+    source.line("  const Index rows = ",
+                form.rows > 1 ? "shorten(arguments, kRows);" : "1;");
+    source.line("  const Index columns = ",
+                form.rows > 1 ? "kColumns;" : "shorten(arguments, kColumns);");
     source.line("  const Index run = threadIdx.x / kRunThreads;");
     source.line("  const Index thread = threadIdx.x % kRunThreads;");
     source.line("  const Index band = blockIdx.x / kTiles;");
@@ -101,7 +107,9 @@ private:
     source.line("  EACH_CHUNK {");
     source.line("    const Index at = ", start,
                 " + (k * kRunThreads + thread) * kWidth;");
-    source.line("    hasColumn[k] = kColumns % kSpan == 0 || at < kColumns;");
+    const bool isShortened = launch.slots > 0 && form.rows == 1;
+    source.line("    hasColumn[k] = ",
+                isShortened ? "" : "kColumns % kSpan == 0 || ", "at < columns;");
     source.line("    column[k] = hasColumn[k] ? at : 0;\n  }");
   }
 
@@ -217,9 +225,19 @@ private:
     return text;
   }
 
-  /// Whether a pack holds consecutive integers.
+  /// Whether a pack repeats one multiple of its width.
+  bool isWholePacks(size_t index) const {
+    const Op &op = *ops[index];
+    return op.name == "muli" && isUniform[index] &&
+           ops[op.operands[1]]->name == "constant" &&
+           ops[op.operands[1]]->integer % tiling.width == 0;
+  }
+
+  /// Whether a pack holds consecutive integers, from a multiple of its width.
   bool countsUp(size_t index) const {
     const Op &op = *ops[index];
+    if (op.name == "addi")
+      return countsUp(op.operands[0]) && isWholePacks(op.operands[1]);
     return op.name == "load" && !isPerRow(index) &&
            launch.inputs[op.integer]->buffer == kSequence &&
            hasAlignedPacks(*launch.inputs[op.integer], tiling.width);

@@ -1,6 +1,6 @@
 // One thread copies one pack, which lies within one input.
 INLINE void concat(const Arguments &arguments) {
-  if (globalThread() * kWidth >= kCount)
+  if (globalThread() * kWidth >= shorten(arguments, kCount))
     return;
   const Index position = globalThread() * kWidth;
   decltype(widen(Result::Element())) values[kWidth];

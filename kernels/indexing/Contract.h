@@ -13,7 +13,8 @@ constexpr std::string_view kConcat = "concat";
 constexpr size_t kMostConcatInputs = 32;
 
 /// A gather or its gradient: a table of [outer, entries, inner] and rows of
-/// [outer, indices, inner].
+/// [outer, indices, inner]. If it is batched, each of `outer` has indices of its
+/// own.
 struct IndexingForm {
   explicit IndexingForm(const Launch &launch);
 
@@ -21,6 +22,7 @@ struct IndexingForm {
   int64_t entries = 0;
   int64_t indices = 0;
   int64_t inner = 1;
+  bool isBatched = false;
 };
 
 } // namespace memopt

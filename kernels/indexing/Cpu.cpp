@@ -7,14 +7,20 @@
 
 namespace memopt::cpu::indexing {
 
-/// The entry that an index names, counting from the end if it is negative, or
-/// -1 if there is none.
-static int64_t entryAt(const Tensor &indices, int64_t position,
-                       int64_t entries) {
-  int64_t index = 0;
-  indices.load(position, 1, &index, DType::I64);
-  index += index < 0 ? entries : 0;
-  return index >= 0 && index < entries ? index : -1;
+/// Visits each of the rows that run, with the row of the table that its index
+/// names, counting from the end if that is negative; -1 if there is none.
+template <typename Visitor>
+static void forEachRow(const Call &call, const IndexingForm &form,
+                       const Visitor &visit) {
+  for (int64_t row = 0; row < form.outer * call.shorten(form.indices); ++row) {
+    int64_t index = 0;
+    call.inputs[1].load(form.isBatched ? row : row % form.indices, 1, &index,
+                        DType::I64);
+    index += index < 0 ? form.entries : 0;
+    visit(row, index >= 0 && index < form.entries
+                   ? row / form.indices * form.entries + index
+                   : -1);
+  }
 }
 
 static void runGather(const Call &call) {
@@ -23,18 +29,13 @@ static void runGather(const Call &call) {
   const IndexingForm form(call.launch);
   // NaN makes the step skip, where a clamped index would train on a wrong row.
   const float missing = isFloat(rows.view->dtype) ? NAN : 0;
-  for (int64_t position = 0; position < form.indices; ++position) {
-    const int64_t entry = entryAt(call.inputs[1], position, form.entries);
-    for (int64_t outer = 0; outer < form.outer; ++outer) {
-      const int64_t first = (outer * form.indices + position) * form.inner;
-      if (entry < 0)
-        rows.store(first, form.inner, &missing, DType::F32, 0);
-      else
-        rows.store(first, form.inner,
-                   table.at((outer * form.entries + entry) * form.inner),
-                   table.view->dtype);
-    }
-  }
+  forEachRow(call, form, [&](int64_t row, int64_t entry) {
+    if (entry < 0)
+      rows.store(row * form.inner, form.inner, &missing, DType::F32, 0);
+    else
+      rows.store(row * form.inner, form.inner, table.at(entry * form.inner),
+                 table.view->dtype);
+  });
 }
 
 static void runScatterAdd(const Call &call) {
@@ -44,19 +45,14 @@ static void runScatterAdd(const Call &call) {
   const int64_t skipped = integerAttribute(call.launch, "padding_index");
   std::memset(table.data, 0, bytesOf(*table.view));
   thread_local std::vector<float> storage;
-  float *row = makeMatrix(storage, 1, form.inner).data;
-  for (int64_t position = 0; position < form.indices; ++position) {
-    const int64_t entry = entryAt(call.inputs[1], position, form.entries);
-    if (entry < 0 || entry == skipped)
-      continue;
-    for (int64_t outer = 0; outer < form.outer; ++outer) {
-      rows.load((outer * form.indices + position) * form.inner, form.inner, row,
-                DType::F32);
-      auto *sums = reinterpret_cast<float *>(
-          table.at((outer * form.entries + entry) * form.inner));
-      std::transform(row, row + form.inner, sums, sums, std::plus<>());
-    }
-  }
+  float *terms = makeMatrix(storage, 1, form.inner).data;
+  forEachRow(call, form, [&](int64_t row, int64_t entry) {
+    if (entry < 0 || entry % form.entries == skipped)
+      return;
+    rows.load(row * form.inner, form.inner, terms, DType::F32);
+    auto *sums = reinterpret_cast<float *>(table.at(entry * form.inner));
+    std::transform(terms, terms + form.inner, sums, sums, std::plus<>());
+  });
 }
 
 static void runConcat(const Call &call) {
@@ -68,7 +64,7 @@ static void runConcat(const Call &call) {
   int64_t start = 0;
   for (const Tensor &input : call.inputs) {
     const int64_t part = countElements(input.view->shape) / outer;
-    for (int64_t row = 0; row < outer; ++row)
+    for (int64_t row = 0; row < call.shorten(outer); ++row)
       input.load(row * part, part, result.at(row * width + start),
                  result.view->dtype);
     start += part;

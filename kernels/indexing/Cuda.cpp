@@ -12,6 +12,8 @@ CudaSource startIndexing(const Launch &launch, const IndexingForm &form,
   source.define("kOuter", form.outer);
   source.define("kEntries", form.entries);
   source.define("kIndices", form.indices);
+  source.define("kAllIndices",
+                form.indices * (form.isBatched ? form.outer : 1));
   source.define("kInner", form.inner);
   source.define("kWidth", width);
   source.defineView("Indices", 1);
@@ -29,6 +31,7 @@ CudaSource generateGather(const Launch &launch) {
   source.defineView("Rows", 2);
   source.line(getKernelText("Gather"));
   source.dispatch("gather", form.outer * form.indices * form.inner / width);
+  source.shortenGrid();
   return source;
 }
 
@@ -41,7 +44,7 @@ CudaSource generateScatterAdd(const Launch &launch) {
   const int64_t rowWidth = std::min(
       {width, packWidthOf(form.inner), packWidthOf(offsetDivisorOf(rows))});
   const int64_t added = countElements(rows.shape);
-  const bool warms = bytesOf(*launch.outputs.at(0)) > kCachedBytes &&
+  const bool warms = launch.slots == 0 && bytesOf(*launch.outputs.at(0)) > kCachedBytes &&
                      added * sizeOf(DType::F32) <= kCachedBytes;
   const int64_t warmed = warms ? added : 0;
   source.define("kRowWidth", rowWidth);
@@ -52,6 +55,7 @@ CudaSource generateScatterAdd(const Launch &launch) {
   source.line(getKernelText("ScatterAdd"));
   source.dispatch("clear", tableSize / width + warmed / rowWidth);
   source.dispatch("add", added / rowWidth);
+  source.shortenGrid();
   return source;
 }
 
@@ -88,6 +92,7 @@ CudaSource generateConcat(const Launch &launch) {
   }
   source.line("}\n", getKernelText("Concat"));
   source.dispatch("concat", count / width);
+  source.shortenGrid();
   return source;
 }
 

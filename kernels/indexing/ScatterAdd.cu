@@ -2,7 +2,7 @@
 INLINE float *findPlace(const Arguments &arguments, u64 position) {
   const u64 row = position / kInner;
   const i64 entry =
-      findEntry(widen(Indices::at(arguments)[row % kIndices]), kEntries);
+      findEntry(widen(Indices::at(arguments)[row % kAllIndices]), kEntries);
   if (entry < 0 || entry == kPaddingIndex)
     return nullptr;
   return Table::at(arguments) + (row / kIndices * kEntries + entry) * kInner +
@@ -49,7 +49,7 @@ INLINE void add(const Arguments &arguments) {
   UNROLL for (int step = 0; step < kSteps; ++step) {
     const u64 first =
         ((block * kSteps + step) * kThreads + threadIdx.x) * kAtOnce;
-    if (first >= kOuter * kIndices * kInner)
+    if (first >= kOuter * shorten(arguments, kIndices) * kInner)
       return;
     float values[kAtOnce];
     loadOnce(values, Rows::at(arguments) + first);

@@ -56,6 +56,12 @@ MatmulForm::MatmulForm(const Launch &launch) {
   rhs = stridesOf(right);
 }
 
+MatmulForm::MatmulForm(const Launch &launch, int64_t used)
+    : MatmulForm(launch) {
+  int64_t &size = launch.sums ? depth : rows;
+  size = shorten(launch, used, size);
+}
+
 } // namespace memopt
 
 namespace memopt::kernels::matmul {
@@ -72,8 +78,17 @@ void amendWork(const Launch &launch, Work &work) {
   const std::array matrices = {launch.inputs[0].get(), launch.inputs[1].get(),
                                launch.outputs[0].get()};
   if (form.dtype != DType::F32 &&
-      std::ranges::any_of(matrices, hasUnalignedRows))
+      std::ranges::any_of(matrices, hasUnalignedRows)) {
     work.slowdown = 2.7;
+    work.slowPath = "a product's sizes are not multiples of 8";
+  }
+}
+
+int64_t measureLeading(const Launch &launch) {
+  const MatmulForm form(launch);
+  if (form.batch > 1)
+    return 0;
+  return launch.sums ? form.depth : form.rows;
 }
 
 } // namespace
@@ -83,7 +98,8 @@ std::vector<Contract> listContracts() {
            .inputs = {{"lhs"}, {"rhs"}, {"bias", Arity::Optional}},
            .outputs = {{"result"}},
            .checkShapes = decode<MatmulForm>,
-           .amendWork = amendWork}};
+           .amendWork = amendWork,
+           .measureLeading = measureLeading}};
 }
 
 } // namespace memopt::kernels::matmul

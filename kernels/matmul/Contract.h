@@ -9,6 +9,8 @@ namespace memopt {
 /// per column or addend per element, of the result's type.
 struct MatmulForm {
   explicit MatmulForm(const Launch &launch);
+  /// With the rows or the depth of the slots in use.
+  MatmulForm(const Launch &launch, int64_t used);
 
   struct Strides {
     int64_t batch = 0;

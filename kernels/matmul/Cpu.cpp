@@ -7,7 +7,7 @@ namespace memopt::cpu::matmul {
 
 void run(const Call &call) {
   constexpr int64_t kTile = 384;
-  const MatmulForm form(call.launch);
+  const MatmulForm form(call.launch, call.used);
   const int64_t rowTiles = ceilDiv(form.rows, kTile);
   const int64_t columnTiles = ceilDiv(form.columns, kTile);
 

@@ -4,6 +4,7 @@
 #include "cuda/Kernel.h"
 #include "kernels/matmul/Contract.h"
 
+#include <algorithm>
 #include <cublasLt.h>
 #include <map>
 
@@ -28,8 +29,8 @@ cudaDataType_t toCudaType(DType type) {
 /// The descriptors and the algorithm for products of one signature.
 class Product {
 public:
-  Product(cublasLtHandle_t handle, const Launch &launch)
-      : handle(handle), form(launch), workspaceBytes(workspaceBytesOf(launch)) {
+  Product(cublasLtHandle_t handle, const Launch &launch, int64_t used)
+      : handle(handle), form(launch, used), workspaceBytes(workspaceBytesOf(launch)) {
     // CUBLAS_COMPUTE_32F keeps fp32 products out of TF32.
     MEMOPT_CUBLAS(cublasLtMatmulDescCreate, &operation, CUBLAS_COMPUTE_32F,
                   CUDA_R_32F);
@@ -159,23 +160,27 @@ public:
   }
 
   Kernel prepare(const Launch &launch) override {
-    Product &product =
-        products.try_emplace(signatureOf(launch), handle, launch).first->second;
-    return [this, &product](std::span<Address> addresses) {
-      product.run(addresses, device.stream());
+    std::map<int64_t, Product> &sizes = products[signatureOf(launch)];
+    sizes.try_emplace(launch.slots, handle, launch, launch.slots);
+    return [this, &sizes, &launch](std::span<Address> addresses, int64_t used) {
+      sizes.try_emplace(used, handle, launch, used)
+          .first->second.run(addresses, device.stream());
     };
   }
 
   const void *sharedState() const override { return nullptr; }
   bool usesWorkspace(const Launch &launch) const override {
-    return products.at(signatureOf(launch)).usesWorkspace();
+    return std::ranges::any_of(
+        products.at(signatureOf(launch)),
+        [](const auto &size) { return size.second.usesWorkspace(); });
   }
 
 private:
   Device &device;
   Cleanups cleanups;
   cublasLtHandle_t handle = nullptr;
-  std::map<std::string, Product> products;
+  /// By signature, and by the slots in use.
+  std::map<std::string, std::map<int64_t, Product>> products;
 };
 
 } // namespace

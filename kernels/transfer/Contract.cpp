@@ -9,6 +9,10 @@ namespace {
 /// It runs beside other launches.
 void hideBytes(const Launch &, Work &work) { work = {}; }
 
+int64_t countCopied(const Launch &launch) {
+  return countElements(launch.inputs[0]->shape);
+}
+
 } // namespace
 
 std::vector<Contract> listContracts() {
@@ -23,7 +27,8 @@ std::vector<Contract> listContracts() {
     all.push_back({.name = copy,
                    .inputs = {{"source"}},
                    .outputs = {{"result"}},
-                   .amendWork = hideBytes});
+                   .amendWork = hideBytes,
+                   .measureLeading = countCopied});
   for (const std::string_view collective :
        {kAllReduce, kReduceScatter, kAllGather})
     all.push_back({.name = collective,

@@ -13,7 +13,7 @@ void run(const Call &call) {
     const std::span from(input.data, bytesOf(*input.view));
     const std::span to(output.data, bytesOf(*output.view));
     if (isCopy(call.launch.kernel))
-      std::memcpy(to.data(), from.data(), from.size());
+      std::memcpy(to.data(), from.data(), call.shorten(std::ssize(from)));
     else if (call.launch.kernel == kAllGather)
       call.peers.allGather(from, to);
     else

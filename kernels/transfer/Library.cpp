@@ -20,18 +20,17 @@ public:
 
   Kernel prepare(const Launch &launch) override {
     if (launch.kernel == kAwait)
-      return [this](std::span<Address> addresses) {
+      return [this](std::span<Address> addresses, int64_t) {
         MEMOPT_DRIVER(cuStreamWaitEvent, kernels, arrivalOf(addresses), 0);
       };
     if (isCollective(launch.kernel))
-      return runOn(toPeers, [&](std::span<Address> addresses) {
+      return runOn(toPeers, [&](std::span<Address> addresses, int64_t) {
         communicator.value().enqueue(launch, addresses);
       });
     CUstream stream = launch.kernel == kSpill ? toHost : toDevice;
-    return runOn(stream, [stream, size = bytesOf(*launch.inputs[0])](
-                             std::span<Address> addresses) {
+    return runOn(stream, [stream, &launch](std::span<Address> addresses, int64_t used) {
       MEMOPT_DRIVER(cuMemcpyAsync, toDevicePointer(addresses[1]),
-                    toDevicePointer(addresses[0]), size, stream);
+                    toDevicePointer(addresses[0]), shorten(launch, used, bytesOf(*launch.inputs[0])), stream);
     });
   }
 
@@ -40,11 +39,11 @@ public:
 private:
   Kernel runOn(CUstream stream, Kernel work) {
     return
-        [this, stream, work = std::move(work)](std::span<Address> addresses) {
+        [this, stream, work = std::move(work)](std::span<Address> addresses, int64_t used) {
           // Earlier kernels may still write a source, or use a destination.
           MEMOPT_DRIVER(cuEventRecord, ready, kernels);
           MEMOPT_DRIVER(cuStreamWaitEvent, stream, ready, 0);
-          work(addresses);
+          work(addresses, used);
           MEMOPT_DRIVER(cuEventRecord, arrivalOf(addresses), stream);
         };
   }

@@ -16,7 +16,7 @@ int64_t alignSize(int64_t bytes) {
 }
 
 planning::Node describeCopy(planning::Task task, int64_t bytes,
-                            const Target &target) {
+                            const Target &target, double share) {
   // A copy waits for one stream, and another waits for it.
   constexpr double kLaunchesPerCopy = 2;
   const int64_t hostBytes =
@@ -24,19 +24,24 @@ planning::Node describeCopy(planning::Task task, int64_t bytes,
   return {.overhead = target.overheadOf(1, hostBytes),
           .hostBytes = hostBytes,
           .cost = kLaunchesPerCopy * target.launchSeconds +
-                  static_cast<double>(bytes) / target.hostBandwidth,
+                  share * static_cast<double>(bytes) / target.hostBandwidth,
           .task = task};
+}
+
+double usualShareOf(Operation *op) {
+  const ExtentAttr extent = getExtent(op);
+  return extent ? extent.getShare() : 1;
 }
 
 double estimateSeconds(Kernel kernel, const Target &target) {
   if (const int64_t bytes = kernel.getLinkBytes(); bytes > 0)
-    return describeCopy(planning::Task::Fetch, bytes, target).cost;
+    return describeCopy(planning::Task::Fetch, bytes, target, usualShareOf(kernel)).cost;
   if (auto collective = dyn_cast<Collective>(*kernel))
     return target.peerSeconds + static_cast<double>(collective.getSentBytes()) /
                                     target.peerBandwidth;
   const kernels::Work work = kernels::workOf(describeLaunch(kernel));
   return static_cast<double>(kernel.getLaunches()) * target.launchSeconds +
-         std::max((work.readBytes + work.writtenBytes) / target.bandwidth,
+         usualShareOf(kernel) * std::max((work.readBytes + work.writtenBytes) / target.bandwidth,
                   work.slowdown * work.flops /
                       (work.isHalf ? target.halfFlops : target.singleFlops));
 }
@@ -147,6 +152,8 @@ private:
     const int64_t hostBytes = sumOf(&planning::Node::hostBytes, problem, order);
     // The turns share their host memory.
     const int64_t mapping = target.overheadOf(0, hostBytes);
+    // A CUDA graph holds one micro-batch of packed rows.
+    const bool isPacked = loop.getOver() == LoopKind::Batch && getExtent(loop);
     planning::Node node{
         .workspace = packCopies(findCopies(problem, order),
                                 loop.getOver() == LoopKind::Batch
@@ -155,10 +162,10 @@ private:
                          .size,
         .overhead =
             mapping + target.overheadOf(loop.getSums(), 0) +
-            loop.getCount() *
+            (isPacked ? 1 : loop.getCount()) *
                 (sumOf(&planning::Node::overhead, problem, order) - mapping),
         .hostBytes = hostBytes,
-        .cost = static_cast<double>(loop.getCount()) *
+        .cost = usualShareOf(loop) * static_cast<double>(loop.getCount()) *
                 predictSeconds(problem, order),
         .isPure = !loop.walk([](EmitOp) { return WalkResult::interrupt(); })
                        .wasInterrupted()};
@@ -189,7 +196,7 @@ private:
       copies[kernel] = static_cast<int>(model.kernels.size());
       planning::Node node = describeCopy(
           isa<SpillOp>(kernel) ? planning::Task::Spill : planning::Task::Fetch,
-          kernel.getLinkBytes(), target);
+          kernel.getLinkBytes(), target, usualShareOf(kernel));
       // A variable's place on the host is counted with the variable. Its update
       // copies both ways at once, which takes 5% to 50% longer, by the machine.
       if (findAssignment(copy) ||

@@ -28,7 +28,8 @@ void compileModules(Program &program) {
     for (size_t index = next++; index < program.modules.size();
          index = next++) {
       format::ModuleT &module = *program.modules[index];
-      module.cubin = cache.compile(module.source, module.architecture);
+      if (!module.spare)
+        module.cubin = cache.compile(module.source, module.architecture);
     }
   };
   std::vector<std::future<void>> helpers;
@@ -42,21 +43,33 @@ void compileModules(Program &program) {
 } // namespace
 
 void addCudaModules(Program &program, int architecture) {
-  std::map<std::string, int32_t> numbers;
-  const auto addKernel = [&](const std::string &text) {
-    const auto [known, isNew] = numbers.emplace(text, numbers.size());
-    const int32_t number = known->second;
-    if (isNew && number % kKernelsPerModule == 0) {
+  struct Place {
+    int32_t module;
+    std::string name;
+  };
+  std::map<std::string, Place> places;
+  // The module that takes the next kernel, and how many more it takes.
+  std::map<bool, std::pair<int32_t, int32_t>> open;
+  const auto addKernel = [&](const CudaSource &source) -> const Place & {
+    const auto [known, isNew] = places.try_emplace(source.text);
+    if (!isNew)
+      return known->second;
+    auto &[index, room] = open[source.isSpare];
+    if (room == 0) {
+      index = static_cast<int32_t>(program.modules.size());
+      room = kKernelsPerModule;
       auto &module = program.modules.emplace_back(new format::ModuleT);
       module->source = concat(getKernelText("Philox"), getKernelText("Prelude"),
                               "#define PLANNED_ARCH ", architecture, "0\n");
       module->architecture = architecture;
+      module->spare = source.isSpare;
     }
-    if (isNew)
-      program.modules.back()->source +=
-          concat("\nnamespace k", number, " {\n",
-                 replaceAll(text, "NAME_", concat("k", number, "_")), "}\n");
-    return number;
+    --room;
+    const std::string name = concat("k", places.size() - 1);
+    program.modules[index]->source +=
+        concat("\nnamespace ", name, " {\n",
+               replaceAll(source.text, "NAME_", name + "_"), "}\n");
+    return known->second = {index, name};
   };
 
   for (const auto &entry : program.entries) {
@@ -64,13 +77,15 @@ void addCudaModules(Program &program, int architecture) {
       const std::optional<CudaSource> source = generateCuda(*launch);
       if (!source)
         continue;
-      const int32_t number = addKernel(source->text);
+      const Place &place = addKernel(*source);
       for (const CudaSource::Function &function : source->functions) {
         auto &dispatch = launch->dispatches.emplace_back(new format::DispatchT);
-        dispatch->module_index = number / kKernelsPerModule;
-        dispatch->function = concat("k", number, "_", function.suffix);
+        dispatch->module_index = place.module;
+        dispatch->function = concat(place.name, "_", function.suffix);
         dispatch->blocks = static_cast<uint32_t>(function.blocks);
-        dispatch->threads = static_cast<uint32_t>(source->threads);
+        dispatch->threads = static_cast<uint32_t>(function.threads);
+        dispatch->shared_bytes = static_cast<uint32_t>(function.sharedBytes);
+        dispatch->extra_blocks = launch->slots > 0 ? function.extraBlocks : -1;
       }
     }
   }

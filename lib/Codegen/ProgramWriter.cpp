@@ -215,6 +215,8 @@ private:
     } else if (auto loop = dyn_cast<exec::LoopOp>(op)) {
       format::LoopT written;
       written.count = loop.getCount();
+      if (const graph::ExtentAttr extent = loop.getExtentAttr())
+        written.counter = static_cast<Counter>(extent.getCounter());
       writeBlock(*loop.getBody(), written.instructions);
       append(instructions).operation.Set(std::move(written));
     }
@@ -255,6 +257,11 @@ private:
   Launch writeLaunch(exec::LaunchOp op) const {
     Launch launch = op.describe();
     launch.label = labelOf(op);
+    if (const graph::ExtentAttr extent = op.getExtentAttr()) {
+      launch.counter = static_cast<Counter>(extent.getCounter());
+      launch.slots = extent.getSlots();
+      launch.sums = extent.getSums();
+    }
     for (auto [view, value] : llvm::zip(
              llvm::concat<std::unique_ptr<View>>(launch.inputs, launch.outputs),
              op.getOperands())) {
@@ -325,6 +332,14 @@ Program buildProgram(ModuleOp planned) {
           getTexts(planned, attributes::kSplitOutputs), port->name);
   }
   program.model = writeModel(planned);
+  if (const std::optional<RowPacking> packing = RowPacking::of(planned))
+    program.packing = std::make_unique<format::PackingT>(
+        format::PackingT{.micro_batches = packing->microBatches,
+                         .slots = packing->slots,
+                         .length = packing->length,
+                         .labels = packing->labels,
+                         .label_shift = packing->labelShift,
+                         .recorded = packing->recorded});
   verifyProgram(program);
   if (target.isGpu())
     codegen::addCudaModules(program, static_cast<int>(target.architecture));

@@ -207,8 +207,10 @@ OwningOpRef<ModuleOp> plan(ModuleOp imported, const PlanOptions &options,
                    ? module->clone()
                    : planWithBuckets(imported, shorter, options, rest);
       });
-      overlapKernels(*module, limit);
     }
+    recordSmallSteps(*module, wantsSmallest ? 0 : limit);
+    if (!wantsSmallest && !options.predictOnly)
+      overlapKernels(*module, limit);
     const MemoryReport report(*module);
     if (!wantsSmallest && report.peakBytes > limit)
       refuseBudget(imported, limit, report, options);

@@ -9,6 +9,7 @@
 #include "memopt/Driver/Pipeline.h"
 #include "memopt/Support/Limits.h"
 #include "memopt/Support/Module.h"
+#include "memopt/Support/RowPacking.h"
 
 #include "mlir/IR/Verifier.h"
 
@@ -58,6 +59,8 @@ void checkAttributes(ModuleOp module) {
       requireRange(0, limits::kBytes);
   }
   Target::of(module);
+  require(!RowPacking::of(module) || isPlanned(module),
+          "it packs rows, and has no plan");
 }
 
 /// These come before the verifiers, which would take long or not name them.

@@ -18,6 +18,10 @@ void overlapUpload(
 /// Lets independent kernels run side by side, if the plan has left the room.
 void overlapKernels(mlir::ModuleOp planned, int64_t limit);
 
+/// Packed rows launch their kernels directly, with each step's own sizes. Where
+/// that would leave the GPU waiting, this gives a few sizes a CUDA graph each.
+void recordSmallSteps(mlir::ModuleOp planned, int64_t limit);
+
 } // namespace memopt
 
 #endif

@@ -44,11 +44,17 @@ void addRaisePhase(OpPassManager &passes) {
 void startTrainPhase(OpPassManager &passes, const PlanOptions &options) {
   passes.addPass(createDeriveEntries({options.predictOnly}));
   // Every later pass then sees an ordinary model with a smaller batch.
-  passes.addPass(createSplitRanks({options.gpus}));
+  if (options.rowLengths.empty())
+    passes.addPass(createSplitRanks({options.gpus}));
 }
 
 void finishTrainPhase(OpPassManager &passes, const PlanOptions &options,
                       const PlanChoices &choices) {
+  // Ranks then divide the micro-batches, so that any of them can take any row.
+  if (choices.packing.slots > 0) {
+    passes.addPass(createPackRows(choices.packing));
+    passes.addPass(createSplitRanks({options.gpus}));
+  }
   // Padding goes in before differentiation, which then pads the gradient too.
   passes.addPass(
       createFlattenLogits({choices.logitRows, choices.microBatches}));
@@ -101,6 +107,8 @@ void addFusePhase(OpPassManager &passes) {
   passes.addPass(createHoistUpdates());
   // Last, since a merged kernel waits for the operands of all its parts.
   passes.addPass(createMergeSmallKernels());
+  // The scheduler prices kernels by the slots that they usually run.
+  passes.addPass(createSkipUnusedSlots());
   passes.addPass(createVerifyPhase({"fuse"}));
 }
 
@@ -131,6 +139,8 @@ void addSchedulingPasses(OpPassManager &passes, int64_t offloadedBytes,
   if (offloadedBytes > 0)
     passes.addPass(createOffloadVariables({offloadedBytes}));
   passes.addPass(createScheduleKernels(limits));
+  // Again, for the copies and the repeated kernels.
+  passes.addPass(createSkipUnusedSlots());
 }
 
 void addPlacingPasses(OpPassManager &passes) {

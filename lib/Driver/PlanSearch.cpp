@@ -1,5 +1,6 @@
 #include "PlanSearch.h"
 
+#include "Tokens.h"
 #include "Transforms/Schedule/Offloadable.h"
 #include "memopt/Report/MemoryReport.h"
 #include "memopt/Support/Module.h"
@@ -77,22 +78,42 @@ std::vector<int64_t> listMicroBatches(ModuleOp adapted) {
   return counts;
 }
 
+/// The ways to cut the batch, from the fewest parts.
+std::vector<PlanChoices> listBatchCuts(ModuleOp adapted, const PlanOptions &options) {
+  std::vector<PlanChoices> cuts;
+  if (options.rowLengths.empty()) {
+    for (const int64_t count : listMicroBatches(adapted))
+      cuts.push_back({.microBatches = count});
+    return cuts;
+  }
+  const StepTokens tokens(adapted, options);
+  for (const int64_t slots : tokens.listSlots()) {
+    const PackRowsOptions packing = tokens.describePacking(slots);
+    cuts.push_back({.microBatches = packing.microBatches, .packing = packing});
+  }
+  return cuts;
+}
+
 /// From the fastest to the smallest. Layers are chunked in the whole batch, and
 /// where it is split as far as it goes.
-std::vector<PlanChoices> listChoices(ModuleOp adapted) {
+std::vector<PlanChoices> listChoices(ModuleOp adapted, const PlanOptions &options) {
   std::vector<PlanChoices> all;
-  const std::vector<int64_t> counts = listMicroBatches(adapted);
-  for (const int64_t count : counts) {
-    all.push_back({.microBatches = count});
-    if (count != 1 && count != counts.back())
+  const std::vector<PlanChoices> cuts = listBatchCuts(adapted, options);
+  for (const PlanChoices &cut : cuts) {
+    const auto add = [&](int64_t logitRows, int64_t rowParts, int64_t headParts) {
+      PlanChoices &choices = all.emplace_back(cut);
+      choices.logitRows = logitRows;
+      choices.rowParts = rowParts;
+      choices.headParts = headParts;
+    };
+    all.push_back(cut);
+    // A micro-batch that holds any step of packed rows is mostly empty.
+    if (&cut != &cuts.back() && (&cut != &cuts.front() || cut.packing.slots > 0))
       continue;
-    all.push_back({.logitRows = 256, .microBatches = count});
-    all.push_back({.microBatches = count, .rowParts = 4});
-    all.push_back({.logitRows = 256,
-                   .microBatches = count,
-                   .rowParts = 8,
-                   .headParts = 4});
-    all.push_back({.logitRows = 64, .microBatches = count});
+    add(256, 1, 1);
+    add(cut.logitRows, 4, 1);
+    add(256, 8, 4);
+    add(64, 1, 1);
   }
   return all;
 }
@@ -108,7 +129,7 @@ std::vector<Sharding> listShardings(const PlanOptions &options) {
 
 bool chunksNoLess(const PlanChoices &lhs, const PlanChoices &rhs) {
   return lhs.sharding == rhs.sharding && lhs.logitRows <= rhs.logitRows &&
-         lhs.microBatches >= rhs.microBatches && lhs.rowParts >= rhs.rowParts &&
+         lhs.microBatches >= rhs.microBatches && lhs.packing.slots <= rhs.packing.slots && lhs.rowParts >= rhs.rowParts &&
          lhs.headParts >= rhs.headParts;
 }
 
@@ -122,14 +143,14 @@ PlanSearch::PlanSearch(ModuleOp imported, const PlanOptions &options,
     addAdaptingPasses(passes, options);
   });
   target = Target::of(*adapted);
-  hostBudget = options.hostBudget.empty() ? target.hostBytes / options.gpus
+  hostBudget = options.hostBudget.empty() ? target.hostBytes / std::max<int64_t>(options.gpus, 1)
                                           : parseSize(options.hostBudget, 0);
   hostBudget = target.isGpu() ? hostBudget : 0;
   for (const Sharding sharding : listShardings(options)) {
     // These two levels differ only in what micro-batches add up.
     const bool repeats = sharding == Sharding::Gradients && !options.sharding;
     const size_t plain = repeats ? ways.back().plain : ways.size();
-    for (PlanChoices choices : listChoices(*adapted)) {
+    for (PlanChoices choices : listChoices(*adapted, options)) {
       choices.quantizationSaving = quantizationSaving;
       choices.sharding = sharding;
       choices.offloads = hostBudget > 0;
@@ -137,6 +158,9 @@ PlanSearch::PlanSearch(ModuleOp imported, const PlanOptions &options,
         ways.push_back({choices, plain});
     }
   }
+  // Ranks of packed rows are split in each way, and NCCL takes memory.
+  if (!options.rowLengths.empty())
+    target = Target::of(*prepare(0).fused);
 }
 
 const PlanSearch::Way &PlanSearch::prepare(size_t index) {
@@ -150,6 +174,7 @@ const PlanSearch::Way &PlanSearch::prepare(size_t index) {
   if (failed(verify(*way.fused)))
     throw PassFailed();
   way.unscheduled = measure(*way.fused);
+  way.turns = {way.choices.packing.slots};
   way.fused->walk(
       [&](graph::Sequential op) { way.turns.push_back(op.countSteps()); });
   return way;

@@ -37,7 +37,7 @@ private:
     size_t plain = 0;
     mlir::OwningOpRef<mlir::ModuleOp> fused;
     Footprint unscheduled;
-    /// The turns of its loops and recurrences, by which equal ways are found.
+    /// Its slots, and the turns of its loops and recurrences, by which equal ways are found.
     std::vector<int64_t> turns;
   };
   struct Candidate {

@@ -74,7 +74,7 @@ void MemoryReport::countLaunches(exec::EntryOp train) {
     if (launch.getKernel() == StringRef(kAwait))
       return;
     const int64_t turns = exec::turnsOf(launch);
-    const int64_t count = turns * launch.getLaunches();
+    const int64_t count = exec::recordedTurnsOf(launch) * launch.getLaunches();
     launches += count;
     recomputedLaunches += launch.getRecomputed() ? count : 0;
     const double seconds =
@@ -87,7 +87,7 @@ void MemoryReport::countLaunches(exec::EntryOp train) {
     if (notes.empty() && hasDenseMask(launch))
       notes.push_back(
           concat("the attention mask of '", labelOf(launch).str(),
-                 "' is more than padding and causality, so it is stored whole "
+                 "' is more than padding, causality and a window, so it is stored whole "
                  "and grows with the square of length"));
   });
 }
@@ -97,7 +97,7 @@ MemoryReport::MemoryReport(ModuleOp planned)
       arenaBytes(getInteger(planned, attributes::kArena)),
       hostBytes(getInteger(planned, attributes::kHost)), gpus(ranksOf(planned)),
       sharding(gpus > 1 ? getText(planned, attributes::kSharding)
-                        : "replicated") {
+                        : "replicated"), packing(RowPacking::of(planned)) {
   Amounts amounts;
   for (const auto [index, entry] :
        llvm::enumerate(planned.getOps<exec::EntryOp>())) {
@@ -132,13 +132,16 @@ MemoryReport::MemoryReport(ModuleOp planned)
     uploadSeconds = static_cast<double>(batchBytes) / profile.hostBandwidth;
   stepSeconds += uploadSeconds;
   const int64_t branchBytes = getInteger(planned, attributes::kBranches);
+  const int64_t graphs =
+      packing ? std::max<int64_t>(std::ssize(packing->recorded), 1) : 1;
   runningBytes = profile.runningBytes(arenaBytes + branchBytes +
-                                      profile.overheadOf(launches, hostBytes));
+                                      profile.overheadOf(graphs * launches, hostBytes));
   peakBytes =
       std::max(runningBytes, profile.isGpu() ? profile.startupBytes : 0);
   unoptimizedBytes =
       std::max(peakBytes, getInteger(planned, attributes::kUnoptimized));
-  savings = listSavings(planned, runningBytes - inboxBytes - branchBytes);
+  savings = listSavings(planned, runningBytes - inboxBytes - branchBytes -
+                                     profile.overheadOf((graphs - 1) * launches, 0));
   amounts["fragmentation"] = arenaBytes - totalOf(amounts);
   const int64_t ncclBytes = gpus > 1 ? profile.ncclBytes : 0;
   amounts[exec::categories::kCommunication] += ncclBytes;
@@ -194,6 +197,11 @@ void MemoryReport::printTable(raw_ostream &out) const {
   out << llvm::formatv("predicted step: {0:F1} ms in {1} launches, {2} of them "
                        "recomputation\n",
                        1000 * stepSeconds, launches, recomputedLaunches);
+  if (packing)
+    out << llvm::formatv(
+        "rows lie end to end, with at most {0} tokens in flight; the prediction "
+        "is for a usual step of {1:F0}\n",
+        packing->slots, packing->usualTurns * packing->usualTokens);
   if (gpus > 1)
     out << llvm::formatv("sharding: {0}; each GPU sends {1} a step, in a "
                          "predicted {2:F1} ms that kernels partly hide\n",
@@ -229,6 +237,7 @@ void MemoryReport::printJson(raw_ostream &out) const {
     json.attribute("arena_bytes", arenaBytes);
     json.attribute("host_bytes", hostBytes);
     json.attribute("step_seconds", stepSeconds);
+    json.attribute("tokens_in_flight", packing ? packing->slots : 0);
     json.attribute("gpus", gpus);
     json.attribute("sharding", inUtf8(sharding));
     json.attribute("communicated_bytes", sentBytes);

@@ -13,6 +13,7 @@ struct DataSheet {
   const char *name;
   int64_t architecture;
   int64_t memoryMiB;
+  int64_t sharedKiB;
   int64_t residentThreads;
   double halfFlops;
   double singleFlops;
@@ -38,6 +39,7 @@ Target estimate(const DataSheet &sheet) {
       .name = sheet.name,
       .architecture = sheet.architecture,
       .memoryBytes = sheet.memoryMiB * kMiB,
+      .sharedBytes = sheet.sharedKiB * 1024,
       .runtimeBytes = kRuntimeBytes,
       .startupBytes = startupBytesOf(kRuntimeBytes, sheet.residentThreads),
       .bytesPerLaunch = 8192,
@@ -57,6 +59,7 @@ Target makeH100() {
   return {.name = "h100",
           .architecture = 90,
           .memoryBytes = 81079 * kMiB,
+          .sharedBytes = int64_t{227} * 1024,
           .runtimeBytes = 284 * kMiB,
           .startupBytes = 520 * kMiB,
           .bytesPerLaunch = 6144,
@@ -97,11 +100,11 @@ std::span<const Target> getBuiltInTargets() {
       makeCpu(),
       Target(),
       makeH100(),
-      estimate({"a100", 80, 40326, 221184, 312e12, 19.5e12, 1555e9, 4, 32}),
-      estimate({"rtx3090", 86, 24154, 125952, 71e12, 35.6e12, 936e9, 4, 16}),
-      estimate({"rtx4090", 89, 24110, 196608, 165e12, 82.6e12, 1008e9, 4, 16}),
-      estimate({"t4", 75, 14912, 40960, 65e12, 8.1e12, 320e9, 3, 6}),
-      estimate({"v100", 70, 16140, 163840, 125e12, 15.7e12, 900e9, 3, 16})};
+      estimate({"a100", 80, 40326, 163, 221184, 312e12, 19.5e12, 1555e9, 4, 32}),
+      estimate({"rtx3090", 86, 24154, 99, 125952, 71e12, 35.6e12, 936e9, 4, 16}),
+      estimate({"rtx4090", 89, 24110, 99, 196608, 165e12, 82.6e12, 1008e9, 4, 16}),
+      estimate({"t4", 75, 14912, 64, 40960, 65e12, 8.1e12, 320e9, 3, 6}),
+      estimate({"v100", 70, 16140, 96, 163840, 125e12, 15.7e12, 900e9, 3, 16})};
   return targets;
 }
 
@@ -118,6 +121,7 @@ Target describeGpu(const cuda::Gpu &gpu) {
       target = builtIn;
   target.architecture = gpu.architecture;
   target.memoryBytes = gpu.memoryBytes;
+  target.sharedBytes = gpu.sharedBytes;
   target.hasBf16 = target.hasCudnnAttention = gpu.architecture >= 80;
   const int64_t threads =
       int64_t{gpu.multiprocessors} * gpu.threadsPerMultiprocessor;

@@ -22,6 +22,7 @@ void forEachField(Profile &target, const Visitor &visit) {
   visit("name", target.name);
   visit("architecture", target.architecture);
   visit("memory_bytes", target.memoryBytes);
+  visit("shared_bytes", target.sharedBytes);
   visit("runtime_bytes", target.runtimeBytes);
   visit("startup_bytes", target.startupBytes);
   visit("bytes_per_launch", target.bytesPerLaunch);
@@ -112,6 +113,17 @@ Kind castField(StringRef key, Attribute attribute) {
 }
 
 } // namespace
+
+/// From the table of compute capabilities in CUDA's programming guide.
+int64_t Target::getSharedBytes() const {
+  if (sharedBytes > 0 || !isGpu())
+    return sharedBytes;
+  if (architecture == 90 || architecture == 100)
+    return int64_t{227} * 1024;
+  if (architecture >= 80)
+    return int64_t{architecture == 80 ? 163 : 99} * 1024;
+  return int64_t{architecture == 75 ? 64 : architecture >= 70 ? 96 : 48} * 1024;
+}
 
 int64_t Target::overheadOf(int64_t launches, int64_t pinnedBytes) const {
   // A page table has 8 bytes for each page of 4 KiB.

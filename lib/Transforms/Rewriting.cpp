@@ -1,6 +1,6 @@
 #include "Rewriting.h"
 
-#include "format/Program.h"
+#include "format/Packing.h"
 #include "memopt/Support/Module.h"
 
 #include "mlir/IR/Dominance.h"
@@ -51,6 +51,17 @@ void rewriteEach(ModuleOp module,
 bool isBatchLoop(Operation *op) {
   auto loop = dyn_cast_or_null<graph::LoopOp>(op);
   return loop && loop.getOver() == graph::LoopKind::Batch;
+}
+
+bool isPacked(EntryOp entry) {
+  return llvm::any_of(entry.getOps<InputOp>(), [](InputOp input) {
+    return packing::isLayoutInput(input.getName());
+  });
+}
+
+bool isDivided(InputOp input) {
+  return packing::isLayoutInput(input.getName()) ||
+         (rankOf(input) > 0 && !isPacked(input->getParentOfType<EntryOp>()));
 }
 
 void mergeEqualOps(ModuleOp module) {
@@ -131,13 +142,23 @@ void sortByProducer(MutableArrayRef<GradientOp> gradients) {
   });
 }
 
-int64_t findBatchRows(ModuleOp module) {
+int64_t findBatchRows(Operation *moduleOrEntry) {
   SmallVector<int64_t> rows;
-  module.walk([&](InputOp input) {
-    if (rankOf(input) > 0)
+  moduleOrEntry->walk([&](InputOp input) {
+    if (rankOf(input) > 0 && !packing::isLayoutInput(input.getName()))
       rows.push_back(shapeOf(input)[0]);
   });
   return !rows.empty() && llvm::all_equal(rows) ? rows[0] : 0;
+}
+
+int64_t findRowLength(ModuleOp module) {
+  SmallVector<int64_t> lengths;
+  module.walk([&](InputOp input) {
+    if (rankOf(input) > 1 && !isFloat(input) &&
+        !packing::isLayoutInput(input.getName()))
+      lengths.push_back(shapeOf(input)[1]);
+  });
+  return !lengths.empty() && llvm::all_equal(lengths) ? lengths[0] : 0;
 }
 
 OutputOp findFirstOutput(EntryOp entry) {

@@ -22,6 +22,12 @@ mlir::Value outerSourceOf(mlir::Value value);
 
 bool isBatchLoop(mlir::Operation *op);
 
+/// Whether its rows lie end to end.
+bool isPacked(graph::EntryOp entry);
+
+/// Whether an input has a first axis that ranks and micro-batches divide.
+bool isDivided(graph::InputOp input);
+
 void mergeEqualOps(mlir::ModuleOp module);
 
 /// Whether two views have the same elements in the same order.
@@ -58,8 +64,11 @@ Shape findRepeatedAxes(mlir::ValueRange values);
 /// In the order in which their values are computed.
 void sortByProducer(llvm::MutableArrayRef<graph::GradientOp> gradients);
 
-/// The size of the first axis of every input that has one; 0 if they differ.
-int64_t findBatchRows(mlir::ModuleOp module);
+/// The size of the first axis of every padded input that has one; 0 if they differ.
+int64_t findBatchRows(mlir::Operation *moduleOrEntry);
+
+/// The same for the second axis of those that hold integers.
+int64_t findRowLength(mlir::ModuleOp module);
 
 /// The first output of an entry, which is its loss; null if it has none.
 graph::OutputOp findFirstOutput(graph::EntryOp entry);

@@ -6,15 +6,17 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from memopt.errors import DoesNotFitError, MemoptError
+from memopt.errors import DoesNotFitError, MemoptError, NeedsPaddingError
 
 DOES_NOT_FIT = 3
+CANNOT_PACK = "rows cannot lie end to end"
 _PRCTL, _SET_PARENT_DEATH_SIGNAL = ctypes.CDLL(None).prctl, 1
 
 
@@ -52,12 +54,12 @@ def end_with_parent() -> None:
 
 
 def _start(
-    name: str, arguments: Sequence[object], stdout: int | None = None
+    name: str, arguments: Sequence[object], stdout: int | None = None, stderr: int | None = None
 ) -> "subprocess.Popen[bytes]":
     """The tool writes its own messages, and ends with this process, even if that is killed."""
     offer_cuda_libraries()
     line = [str(find_tool(name)), *map(str, arguments)]
-    return subprocess.Popen(line, stdout=stdout, preexec_fn=end_with_parent)
+    return subprocess.Popen(line, stdout=stdout, stderr=stderr, preexec_fn=end_with_parent)
 
 
 def _check_status(name: str, status: int) -> None:
@@ -70,11 +72,18 @@ def _check_status(name: str, status: int) -> None:
 
 
 def run_tool(name: str, *arguments: object) -> None:
-    with _start(name, arguments) as process:
+    """Raises NeedsPaddingError, and prints nothing, if the tool cannot pack rows as it is asked."""
+    packs = any(str(each).startswith("--row-lengths=") for each in arguments)
+    with _start(name, arguments, stderr=subprocess.PIPE if packs else None) as process:
         try:
-            _check_status(name, process.wait())
+            said = (process.communicate()[1] or b"").decode(errors="replace")
         finally:
             process.kill()
+    if said.startswith(f"error: {CANNOT_PACK}"):
+        raise NeedsPaddingError(said.removeprefix("error: ").partition("\n")[0])
+    if said:
+        print(said, end="", file=sys.stderr, flush=True)
+    _check_status(name, process.returncode)
 
 
 @contextmanager

@@ -2,20 +2,23 @@
 
 import json
 import shutil
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
 
 from memopt import binaries, cache
+from memopt.errors import NeedsPaddingError
 from memopt.exporting import ExportError, export, is_sparse
 from memopt.log import say
 from memopt.models.heads import COUNTED
 from memopt.models.pretrained import Pretrained
 from memopt.options import Options, PlanOptions, listed, spell_flags
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Shapes:
     varying: Collection[str]
     # The inputs that hold real numbers, and not integers.
     real: Collection[str] = ()
+    # The compiler's flags that lay rows end to end, which then need only the longest length.
+    packing: Sequence[str] = ()
 
     def make_batch(self) -> dict[str, torch.Tensor]:
         return {
@@ -38,6 +43,16 @@ class Shapes:
             )
             for name, shape in self.inputs.items()
         }
+
+
+def try_packed(work: Callable[[Shapes], _Result], shapes: Shapes) -> _Result:
+    """Rows are padded to the length of their bucket only if the model needs that."""
+    if shapes.packing:
+        try:
+            return work(replace(shapes, lengths=shapes.lengths[:1]))
+        except NeedsPaddingError as error:
+            say(f"note: {error}; batches are padded")
+    return work(replace(shapes, packing=()))
 
 
 def choose_hardware(options: Options, needs_card: bool = True) -> Options:
@@ -87,6 +102,7 @@ def export_cached(source: Pretrained, model: Any, shapes: Shapes) -> list[str]:
     return [
         str(folder / "model.onnx"),
         *lengths * json.loads((folder / "varying.json").read_text()),
+        *shapes.packing,
     ]
 
 

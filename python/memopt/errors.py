@@ -15,6 +15,10 @@ class DoesNotFitError(MemoptError):
     """The model needs more memory than the budget or the card has."""
 
 
+class NeedsPaddingError(MemoptError):
+    """The model's rows cannot lie end to end. Its message says why."""
+
+
 @contextmanager
 def attempt(action: str) -> Iterator[None]:
     """For other libraries, which answer a bad file or a full disk with any kind of exception."""

@@ -65,15 +65,15 @@ public:
     std::memset(to, static_cast<int>(value), count);
   }
 
-  void run(const Entry &entry) override {
-    for (const Step &step : stepsOf(entry))
+  void run(const Entry &entry, const Usage &usage) override {
+    for (const Step &step : stepsOf(entry, usage))
       runStep(entry, step);
   }
 
-  std::vector<double> runTimed(const Entry &entry) override {
+  std::vector<double> runTimed(const Entry &entry, std::span<const Step> steps) override {
     using Clock = std::chrono::steady_clock;
     std::vector<double> seconds;
-    for (const Step &step : stepsOf(entry)) {
+    for (const Step &step : steps) {
       const Clock::time_point start = Clock::now();
       runStep(entry, step);
       seconds.push_back(
@@ -95,7 +95,7 @@ public:
       return tensors;
     };
     findKernel(launch)(
-        {launch, bind(launch.inputs), bind(launch.outputs), threads, peers()});
+        {launch, bind(launch.inputs), bind(launch.outputs), threads, peers(), step.used});
   }
 
 private:

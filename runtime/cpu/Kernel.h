@@ -17,6 +17,11 @@ struct Call {
   std::vector<Tensor> outputs;
   ThreadPool &threads;
   Peers &peers;
+  int64_t used = 0;
+
+  int64_t shorten(int64_t size) const {
+    return memopt::shorten(launch, used, size);
+  }
 };
 
 } // namespace memopt::cpu

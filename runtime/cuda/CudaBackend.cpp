@@ -4,6 +4,7 @@
 #include "cuda/TimedRecording.h"
 
 #include "base/Error.h"
+#include "format/Packing.h"
 
 #include <algorithm>
 #include <bit>
@@ -28,10 +29,7 @@ public:
         device(peers), generated(createGeneratedKernels(device, program)) {
     // Libraries take memory when they first load a kernel, so that comes before
     // the arena, while a shortfall can still be reported within the budget.
-    for (const auto &entry : program.entries)
-      for (const Launch *launch : launchesOf(*entry))
-        if (launch->kernel != kEmit)
-          kernels[launch] = providerOf(*launch).prepare(*launch);
+    prepareKernels();
     if (program.host_bytes > 0)
       hostArena = device.allocatePinned(program.host_bytes);
     if (separateBuffers) {
@@ -48,17 +46,13 @@ public:
     rehearse();
     // Only training is worth a graph's memory.
     for (const auto &entry : program.entries) {
-      if (entries::kindOf(entry->name) == entries::kTrain)
-        training
-            .try_emplace(entry.get(), device,
-                         [&] {
-                           program.branches ? enqueueSideBySide(*entry)
-                                            : enqueue(*entry);
-                         })
-            .first->second.upload();
-      else
-        // NOLINTNEXTLINE(bugprone-unused-raii): loads kernels
-        Recording(device, [&] { enqueue(*entry); });
+      const bool trains = entries::kindOf(entry->name) == entries::kTrain;
+      const bool packs = packing::packs(*entry);
+      if (!trains || packs)
+        loadCode(*entry);
+      if (trains)
+        for (const int64_t slots : packs ? program.packing->recorded : Dimensions{0})
+          record(*entry, slots);
     }
     device.synchronize();
     checkRoomFor(0);
@@ -79,6 +73,12 @@ public:
                   device.isShared() ? ", which ranks share)" : ")");
   }
   MemoryUse memoryUse() override { return active().memoryUse(); }
+  std::vector<std::string> listWarnings() const override {
+    if (!libraryFailure)
+      return {};
+    return {"memopt's own kernels run attention, which may be slower than "
+            "planned, since " + *libraryFailure};
+  }
 
   Address addressOf(const Variable &variable) override {
     if (variable.on_host)
@@ -106,20 +106,24 @@ public:
 
   BatchChannel *batchChannel() override { return pipe ? &*pipe : nullptr; }
 
-  void run(const Entry &entry) override {
+  void run(const Entry &entry, const Usage &usage) override {
     device.activate();
     if (separateBuffers)
-      for (const Step &step : stepsOf(entry))
+      for (const Step &step : stepsOf(entry, usage))
         runStep(entry, step);
-    else if (const auto found = training.find(&entry); found != training.end())
-      found->second.replay();
+    else if (const Recording *recording = findRecording(entry, usage))
+      recording->replay();
     else
-      enqueue(entry);
+      enqueue(entry, usage);
   }
 
-  std::vector<double> runTimed(const Entry &entry) override {
+  std::vector<double> runTimed(const Entry &entry,
+                               std::span<const Step> steps) override {
+    // Its steps differ from batch to batch.
+    if (packing::packs(entry))
+      timed.erase(&entry);
     const auto enqueueOne = [&](const Step &step) { enqueue(entry, step); };
-    return timed.try_emplace(&entry, active(), stepsOf(entry), enqueueOne)
+    return timed.try_emplace(&entry, active(), steps, enqueueOne)
         .first->second.replay();
   }
 
@@ -146,7 +150,7 @@ private:
 #define MEMOPT_FAMILY(name) {#name, name::createProvider},
 #include "LibraryFamilies.inc"
     };
-    if (!launch.dispatches.empty())
+    if (!launch.dispatches.empty() && (!hasSpare(launch) || libraryFailure))
       return *generated;
     const std::string_view family =
         memopt::kernels::contractOf(launch.kernel).family;
@@ -159,6 +163,73 @@ private:
     return *libraries.emplace_back(family, factories.at(family)(device)).second;
   }
 
+  bool hasSpare(const Launch &launch) const {
+    return !launch.dispatches.empty() &&
+           program.modules[launch.dispatches[0]->module_index]->spare;
+  }
+
+  /// If a library cannot run one launch, the spare kernels take all that have
+  /// them, since a gradient must draw the dropout masks of its forward pass.
+  void prepareKernels() {
+    for (const auto &entry : program.entries) {
+      for (const Launch *launch : launchesOf(*entry)) {
+        try {
+          if (launch->kernel != kEmit)
+            kernels[launch] = providerOf(*launch).prepare(*launch);
+        } catch (const Error &error) {
+          if (!hasSpare(*launch) || libraryFailure)
+            throw;
+          libraryFailure = error.what();
+          return prepareKernels();
+        }
+      }
+    }
+  }
+
+  /// One micro-batch with this many slots in use; all of the entry for 0.
+  Usage useSlots(int64_t slots) const {
+    return slots > 0 ? Usage{program.packing->slots, {{slots, slots}}} : Usage();
+  }
+
+  /// Capturing a launch makes its library load the code, which takes memory. A
+  /// library may have other code for each number of slots.
+  void loadCode(const Entry &entry) {
+    const int64_t most = packing::packs(entry) ? program.packing->slots : 0;
+    std::map<std::string, const Launch *> bySignature;
+    for (const Launch *launch : launchesOf(entry))
+      if (launch->slots > 0 && launch->dispatches.empty() && !isCopy(launch->kernel))
+        bySignature.try_emplace(signatureOf(*launch), launch);
+    std::set<const Launch *> shortened;
+    for (const auto &[signature, launch] : bySignature)
+      shortened.insert(launch);
+    // NOLINTNEXTLINE(bugprone-unused-raii)
+    Recording(device, [&] {
+      enqueue(entry, useSlots(most));
+      for (int64_t slots = packing::roundSlots(1); slots < most;
+           slots = packing::roundSlots(slots + 1))
+        for (const Step &step : stepsOf(entry, useSlots(slots)))
+          if (shortened.contains(step.launch) && step.used < step.launch->slots)
+            enqueue(entry, step);
+    });
+  }
+
+  void record(const Entry &entry, int64_t slots) {
+    const auto enqueueAll = [&] {
+      program.branches ? enqueueSideBySide(entry, useSlots(slots))
+                       : enqueue(entry, useSlots(slots));
+    };
+    training[&entry].try_emplace(slots, device, enqueueAll).first->second.upload();
+  }
+
+  const Recording *findRecording(const Entry &entry, const Usage &usage) {
+    if (packing::packs(entry) && usage.counts.size() != 1)
+      return nullptr;
+    const std::map<int64_t, Recording> &bySlots = training[&entry];
+    const auto found =
+        bySlots.lower_bound(usage.counts.empty() ? 0 : usage.counts[0].tokens);
+    return found == bySlots.end() ? nullptr : &found->second;
+  }
+
   /// The arena holds nothing yet, so these runs spoil nothing.
   void rehearse() {
     std::set<std::string> rehearsed;
@@ -166,7 +237,7 @@ private:
       for (Launch *launch : launchesOf(*entry))
         if (launch->kernel != kEmit && providerOf(*launch).needsRehearsal() &&
             rehearsed.insert(signatureOf(*launch)).second)
-          runStep(*entry, {launch});
+          runStep(*entry, {launch, 0, launch->slots});
   }
 
   void checkRoomFor(int64_t bytes) {
@@ -225,11 +296,11 @@ private:
                               ? std::bit_cast<Address>(
                                     shiftOf(*view, step.turn, peers().rank()))
                               : Backend::addressOf(entry, *view, step.turn));
-    kernels.at(step.launch)(addresses);
+    kernels.at(step.launch)(addresses, step.used);
   }
 
-  void enqueue(const Entry &entry) {
-    for (const Step &step : stepsOf(entry))
+  void enqueue(const Entry &entry, const Usage &usage) {
+    for (const Step &step : stepsOf(entry, usage))
       if (step.launch->kernel != kEmit)
         enqueue(entry, step);
   }
@@ -261,9 +332,9 @@ private:
   }
 
   /// Small kernels then fill what large ones leave idle.
-  void enqueueSideBySide(const Entry &entry) {
+  void enqueueSideBySide(const Entry &entry, const Usage &usage) {
     Branches branches(device.stream());
-    for (const Step &step : stepsOf(entry))
+    for (const Step &step : stepsOf(entry, usage))
       if (step.launch->kernel != kEmit)
         branches.add(listAccesses(entry, step), [&] { enqueue(entry, step); });
     branches.join();
@@ -276,7 +347,10 @@ private:
   std::vector<std::pair<std::string_view, std::unique_ptr<KernelProvider>>>
       libraries;
   std::map<const Launch *, Kernel> kernels;
-  std::map<const Entry *, Recording> training;
+  /// Why the spare kernels run, if they do.
+  std::optional<std::string> libraryFailure;
+  /// By the slots in use, which are 0 where rows are padded.
+  std::map<const Entry *, std::map<int64_t, Recording>> training;
   std::map<const Entry *, TimedRecording> timed;
   Address arena = nullptr;
   Address hostArena = nullptr;

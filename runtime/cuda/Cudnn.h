@@ -37,7 +37,7 @@ public:
   Kernel prepare(const Launch &launch) override {
     Plan &plan =
         plans.try_emplace(signatureOf(launch), handle, launch).first->second;
-    return [this, &plan](std::span<Address> addresses) {
+    return [this, &plan](std::span<Address> addresses, int64_t) {
       plan.run(addresses, stream);
     };
   }

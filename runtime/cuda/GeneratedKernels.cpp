@@ -2,6 +2,7 @@
 
 #include "base/Error.h"
 
+#include <bit>
 #include <future>
 
 namespace memopt::cuda {
@@ -25,41 +26,46 @@ void reserveStackFor(CUfunction function) {
     MEMOPT_DRIVER(cuCtxSetLimit, CU_LIMIT_STACK_SIZE, needed);
 }
 
+int64_t countBlocks(const format::DispatchT &dispatch, const Launch &launch,
+                    int64_t used) {
+  if (launch.slots == 0 || dispatch.extra_blocks < 0)
+    return dispatch.blocks;
+  return std::min<int64_t>(dispatch.blocks,
+                           ceilDiv(dispatch.blocks * used, launch.slots) +
+                               dispatch.extra_blocks);
+}
+
 class GeneratedKernels final : public KernelProvider {
 public:
-  GeneratedKernels(Device &device, const Program &program) : device(device) {
+  GeneratedKernels(Device &device, const Program &program)
+      : device(device), modules(program.modules.size()) {
     const int architecture = device.gpu().architecture;
-    std::vector<std::future<std::vector<uint8_t>>> cubins;
-    cubins.reserve(program.modules.size());
     for (const auto &module : program.modules)
-      cubins.push_back(std::async(std::launch::async, [&] {
-        return runsOn(*module, architecture)
-                   ? module->cubin
-                   : compileToCubin(module->source, architecture);
-      }));
-    for (auto &cubin : cubins) {
-      CUmodule &module = modules.emplace_back();
-      MEMOPT_DRIVER(cuModuleLoadData, &module, cubin.get().data());
-      cleanups.add(MEMOPT_FUNCTION(Driver, cuModuleUnload), module);
-    }
+      cubins.push_back(std::async(
+          module->spare ? std::launch::deferred : std::launch::async,
+          [&module, architecture] {
+            return runsOn(*module, architecture)
+                       ? module->cubin
+                       : compileToCubin(module->source, architecture);
+          }));
   }
 
   Kernel prepare(const Launch &launch) override {
     std::vector<CUfunction> functions;
+    functions.reserve(launch.dispatches.size());
     for (const auto &dispatch : launch.dispatches)
-      MEMOPT_DRIVER(cuModuleGetFunction, &functions.emplace_back(),
-                    modules[dispatch->module_index],
-                    dispatch->function.c_str());
-    for (CUfunction function : functions)
-      reserveStackFor(function);
-    return [this, functions, &launch](std::span<Address> addresses) {
-      // The one argument is a struct that holds the array of addresses.
-      void *argument = static_cast<void *>(addresses.data());
+      functions.push_back(load(*dispatch));
+    return [this, functions, &launch](std::span<Address> addresses, int64_t used) {
+      // The one argument is a struct that holds this array.
+      arguments.assign(addresses.begin(), addresses.end());
+      arguments.push_back(std::bit_cast<Address>(used));
+      void *argument = static_cast<void *>(arguments.data());
       for (size_t index = 0; index < functions.size(); ++index) {
         const format::DispatchT &dispatch = *launch.dispatches[index];
-        MEMOPT_DRIVER(cuLaunchKernel, functions[index], dispatch.blocks, 1, 1,
-                      dispatch.threads, 1, 1, 0, device.stream(), &argument,
-                      nullptr);
+        MEMOPT_DRIVER(cuLaunchKernel, functions[index],
+                      countBlocks(dispatch, launch, used), 1, 1,
+                      dispatch.threads, 1, 1, dispatch.shared_bytes,
+                      device.stream(), &argument, nullptr);
       }
     };
   }
@@ -67,9 +73,34 @@ public:
   const void *sharedState() const override { return nullptr; }
 
 private:
+  CUfunction load(const format::DispatchT &dispatch) {
+    CUmodule &module = modules[dispatch.module_index];
+    if (!module) {
+      MEMOPT_DRIVER(cuModuleLoadData, &module,
+                    cubins[dispatch.module_index].get().data());
+      cleanups.add(MEMOPT_FUNCTION(Driver, cuModuleUnload), module);
+    }
+    CUfunction function = nullptr;
+    MEMOPT_DRIVER(cuModuleGetFunction, &function, module,
+                  dispatch.function.c_str());
+    reserveStackFor(function);
+    const Gpu &gpu = device.gpu();
+    require(dispatch.shared_bytes <= gpu.sharedBytes, "a kernel needs ",
+            describeBytes(dispatch.shared_bytes), " of shared memory, and ",
+            gpu.name, " has ", describeBytes(gpu.sharedBytes),
+            "; compile the program for this card");
+    if (dispatch.shared_bytes > 0)
+      MEMOPT_DRIVER(cuFuncSetAttribute, function,
+                    CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                    static_cast<int>(dispatch.shared_bytes));
+    return function;
+  }
+
   Device &device;
   Cleanups cleanups;
+  std::vector<std::future<std::vector<uint8_t>>> cubins;
   std::vector<CUmodule> modules;
+  std::vector<Address> arguments;
 };
 
 } // namespace

@@ -13,6 +13,8 @@ uint32_t alignmentOf(const View &view) {
 
 std::string signatureOf(const Launch &launch) {
   std::string text = launch.kernel;
+  if (launch.slots > 0)
+    text += concat(launch.sums ? " over " : " for ", launch.slots, " slots");
   for (const View *view : viewsOf(launch))
     text += concat(" ", view->operand, ":", nameOf(view->dtype),
                    describeShape(view->shape), describeShape(view->strides),

@@ -6,9 +6,10 @@
 
 namespace memopt::cuda {
 
-/// Puts a launch on the stream, given the addresses of its views. It allocates
-/// nothing and waits for nothing, so it can be captured in a graph.
-using Kernel = std::function<void(std::span<Address>)>;
+/// Puts a launch on the stream, given the addresses of its views and the slots
+/// in use. It allocates no device memory and waits for nothing, so it can be
+/// captured in a graph.
+using Kernel = std::function<void(std::span<Address>, int64_t used)>;
 
 /// A source of kernels. Preparing one loads its code and checks that its
 /// workspace suffices. Kernels must not outlive their provider.

@@ -105,6 +105,7 @@ public:
     return {{"name", gpu.name},
             {"architecture", gpu.architecture},
             {"memory_bytes", gpu.memoryBytes},
+            {"shared_bytes", gpu.sharedBytes},
             {"runtime_bytes", runtimeBytes},
             {"startup_bytes", std::max(device.startupBytes(), runtimeBytes)},
             {"bytes_per_launch",
@@ -149,7 +150,7 @@ private:
   double time(KernelProvider &provider, const Launch &launch, int count) {
     const Kernel kernel = provider.prepare(launch);
     return time(count, [&] {
-      kernel(std::span(slices).first(viewsOf(launch).size()));
+      kernel(std::span(slices).first(viewsOf(launch).size()), 0);
     });
   }
 

@@ -49,7 +49,8 @@ std::optional<Gpu> findGpu(int ordinal) {
                  query(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
              query(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
              query(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR),
-             static_cast<int64_t>(memory)};
+             static_cast<int64_t>(memory),
+query(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)};
 }
 
 bool canCompile(int architecture) {

@@ -18,6 +18,8 @@ struct Gpu {
   int multiprocessors = 0;
   int threadsPerMultiprocessor = 0;
   int64_t memoryBytes = 0;
+  /// The most shared memory that a block can ask for.
+  int64_t sharedBytes = 0;
 };
 
 /// 0 is the CPU's.

@@ -42,6 +42,8 @@ public:
   Peers &peers() const { return others; }
   virtual std::string name() const = 0;
   virtual MemoryUse memoryUse() = 0;
+  /// Of what it runs in a slower way than was planned.
+  virtual std::vector<std::string> listWarnings() const { return {}; }
 
   virtual Address addressOf(const Variable &variable) = 0;
   virtual Address addressOf(const Entry &entry, int32_t buffer) = 0;
@@ -56,10 +58,11 @@ public:
   virtual BatchChannel *batchChannel() { return nullptr; }
 
   /// For an entry with no streamed output.
-  virtual void run(const Entry &entry) = 0;
+  virtual void run(const Entry &entry, const Usage &usage) = 0;
   virtual void runStep(const Entry &entry, const Step &step) = 0;
-  /// As `run`, and gives the seconds that each of the entry's steps took.
-  virtual std::vector<double> runTimed(const Entry &entry) = 0;
+  /// Runs all of an entry's steps, and gives the seconds that each took.
+  virtual std::vector<double> runTimed(const Entry &entry,
+                                       std::span<const Step> steps) = 0;
 
   /// The address of a view's first element; null for the index sequence.
   Address addressOf(const Entry &entry, const View &view, int64_t turn = 0) {

@@ -88,7 +88,7 @@ void Executor::readOutput(const Entry &entry, const HostTensor &output) {
           countElements(output.shape));
 }
 
-void Executor::run(const Entry &entry,
+void Executor::run(const Entry &entry, const Usage &usage,
                    const std::function<void(const Step &)> &takePart) {
   const auto runStep = [&](const Step &step) {
     if (step.launch->kernel != kEmit)
@@ -97,11 +97,11 @@ void Executor::run(const Entry &entry,
       takePart(step);
   };
   if (checksArena)
-    runChecked(*device, program, entry, runStep);
+    runChecked(*device, program, entry, usage, runStep);
   else if (isStreamed(entry))
-    std::ranges::for_each(stepsOf(entry), runStep);
+    std::ranges::for_each(stepsOf(entry, usage), runStep);
   else
-    device->run(entry);
+    device->run(entry, usage);
 }
 
 void Executor::writeVariable(const HostTensor &tensor) {

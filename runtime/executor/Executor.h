@@ -35,7 +35,7 @@ public:
   void readOutput(const Entry &entry, const HostTensor &output);
 
   /// `takePart` gets the steps that hand over a streamed output.
-  void run(const Entry &entry,
+  void run(const Entry &entry, const Usage &usage = {},
            const std::function<void(const Step &)> &takePart = {});
 
   /// These two take the shape in the model. Every rank must read, and rank 0

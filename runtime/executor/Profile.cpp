@@ -56,10 +56,12 @@ private:
 
 } // namespace
 
-void Profile::add(const Entry &entry, std::span<const double> seconds) {
-  const std::vector<Step> taken = stepsOf(entry);
+void Profile::add(std::span<const Step> taken, std::span<const double> seconds) {
   for (size_t index = 0; index < taken.size(); ++index) {
-    Runs &own = runs[taken[index].launch];
+    const auto &[launch, turn, used] = taken[index];
+    Runs &own = runs[launch];
+    own.wholes +=
+        launch->slots > 0 ? realProduct(used) / realProduct(launch->slots) : 1;
     ++own.count;
     own.seconds += seconds[index];
   }
@@ -78,13 +80,14 @@ std::string Profile::describe(const Program &program) const {
       if (found == runs.end())
         continue;
       const double count = found->second.count / static_cast<double>(steps);
+      const double wholes = found->second.wholes / static_cast<double>(steps);
       const kernels::Work work = kernels::workOf(*launch);
       const Json figures = {
           {"launches", count},
           {"seconds", found->second.seconds / static_cast<double>(steps)},
-          {"floor_seconds", count * work.floorSeconds(program)},
-          {"bytes", count * (work.readBytes + work.writtenBytes)},
-          {"flops", count * work.flops}};
+          {"floor_seconds", wholes * work.floorSeconds(program)},
+          {"bytes", wholes * (work.readBytes + work.writtenBytes)},
+          {"flops", wholes * work.flops}};
       whole.add({{"target", program.target}, {"steps", steps}}, figures);
       kinds.add({{"kernel", launch->kernel}}, figures);
       ops.add({{"kernel", launch->kernel},

@@ -11,8 +11,8 @@ namespace memopt {
 /// Where the time of the steps that were profiled went.
 class Profile {
 public:
-  /// Takes a time for each of the entry's steps.
-  void add(const Entry &entry, std::span<const double> seconds);
+  /// Takes a time for each run of a launch in one step.
+  void add(std::span<const Step> taken, std::span<const double> seconds);
   /// The mean step as JSON, whose keys docs/speed.md lists.
   std::string describe(const Program &program) const;
 
@@ -20,6 +20,8 @@ private:
   struct Runs {
     double count = 0;
     double seconds = 0;
+    /// A shortened run counts with its share.
+    double wholes = 0;
   };
 
   int64_t steps = 0;

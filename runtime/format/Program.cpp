@@ -14,17 +14,58 @@ namespace {
 
 using Instructions = decltype(Entry::instructions);
 
-void addSteps(const Instructions &instructions, int64_t turn, bool unrolls,
-              std::vector<Step> &steps) {
+void addLaunches(const Instructions &instructions,
+                 std::vector<Launch *> &launches) {
   for (const auto &instruction : instructions) {
-    const format::LoopT *loop = instruction->operation.AsLoop();
-    if (!loop)
-      steps.push_back({instruction->operation.AsLaunch(), turn});
-    for (int64_t inner = 0; loop && inner < (unrolls ? loop->count : 1);
-         ++inner)
-      addSteps(loop->instructions, inner, unrolls, steps);
+    if (const format::LoopT *loop = instruction->operation.AsLoop())
+      addLaunches(loop->instructions, launches);
+    else
+      launches.push_back(instruction->operation.AsLaunch());
   }
 }
+
+struct Unroller {
+  void add(const Instructions &instructions, int64_t turn, int64_t batch) {
+    for (const auto &instruction : instructions) {
+      const format::LoopT *loop = instruction->operation.AsLoop();
+      if (!loop) {
+        Launch *launch = instruction->operation.AsLaunch();
+        steps.push_back({launch, turn, countUsed(*launch, turn, batch)});
+        continue;
+      }
+      const int64_t turns = countTurns(*loop, batch);
+      for (int64_t inner = 0; inner < turns; ++inner)
+        add(loop->instructions, inner,
+            loop->counter == Counter::MicroBatches ? inner : batch);
+    }
+  }
+
+  int64_t read(Counter counter, int64_t batch) const {
+    const Usage::Counts &counts = usage.counts.at(batch);
+    return counter == Counter::Labels ? counts.labels : counts.tokens;
+  }
+
+  int64_t countUsed(const Launch &launch, int64_t turn, int64_t batch) const {
+    if (launch.slots == 0 || usage.counts.empty())
+      return launch.slots;
+    const int64_t before = launch.slots < usage.slots ? turn * launch.slots : 0;
+    return std::clamp<int64_t>(read(launch.counter, batch) - before, 1,
+                               launch.slots);
+  }
+
+  int64_t countTurns(const format::LoopT &loop, int64_t batch) const {
+    if (loop.counter == Counter::None || usage.counts.empty())
+      return loop.count;
+    return std::min(loop.count,
+                    loop.counter == Counter::MicroBatches
+                        ? std::ssize(usage.counts)
+                        : ceilDiv(read(loop.counter, batch),
+                                  ceilDiv(usage.slots, loop.count)));
+  }
+
+  const Usage &usage;
+  std::vector<Step> steps;
+};
 
 } // namespace
 
@@ -142,17 +183,15 @@ const LowRank *findLowRank(const Program &program, const Variable &variable) {
   return nullptr;
 }
 
-std::vector<Step> stepsOf(const Entry &entry) {
-  std::vector<Step> steps;
-  addSteps(entry.instructions, 0, /*unrolls=*/true, steps);
-  return steps;
+std::vector<Step> stepsOf(const Entry &entry, const Usage &usage) {
+  Unroller unroller{usage};
+  unroller.add(entry.instructions, 0, 0);
+  return std::move(unroller.steps);
 }
 
 std::vector<Launch *> launchesOf(const Entry &entry) {
-  std::vector<Step> steps;
-  addSteps(entry.instructions, 0, /*unrolls=*/false, steps);
-  std::vector<Launch *> launches(steps.size());
-  std::ranges::transform(steps, launches.begin(), &Step::launch);
+  std::vector<Launch *> launches;
+  addLaunches(entry.instructions, launches);
   return launches;
 }
 

@@ -20,6 +20,7 @@ using Port = format::PortT;
 using Variable = format::VariableT;
 using View = format::ViewT;
 using format::AttributeKind;
+using format::Counter;
 using format::Role;
 
 constexpr uint32_t kProgramVersion = 2;
@@ -143,10 +144,30 @@ struct Step {
   Launch *launch = nullptr;
   /// Of the innermost loop around it.
   int64_t turn = 0;
+  /// The launch's slots that are in use.
+  int64_t used = 0;
+};
+
+/// The part of one of a launch's sizes that belongs to the slots in use.
+inline int64_t shorten(const Launch &launch, int64_t used, int64_t size) {
+  return launch.slots > 0 ? size / launch.slots * used : size;
+}
+
+/// The slots that a step uses in each micro-batch that it runs. With none
+/// listed, it uses all.
+struct Usage {
+  struct Counts {
+    int64_t tokens = 0;
+    int64_t labels = 0;
+  };
+
+  /// Of a micro-batch.
+  int64_t slots = 0;
+  std::vector<Counts> counts;
 };
 
 /// An entry's launches as they run, with its loops unrolled.
-std::vector<Step> stepsOf(const Entry &entry);
+std::vector<Step> stepsOf(const Entry &entry, const Usage &usage = {});
 /// Each of an entry's launches once.
 std::vector<Launch *> launchesOf(const Entry &entry);
 /// The shortest bucket of an entry that takes rows of that length, else itself.

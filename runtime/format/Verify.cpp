@@ -1,6 +1,7 @@
 #include "format/Verify.h"
 
 #include "base/Error.h"
+#include "format/Packing.h"
 #include "format/Quantization.h"
 #include "kernels/Contract.h"
 
@@ -205,6 +206,41 @@ void verifyAdapter(const LowRank &layer, const Program &program) {
           "an adapter does not suit its weight");
 }
 
+/// The runtime fills these inputs, and reads the labels, by the sizes here.
+void verifyPacking(const Entry &entry, const Program &program) {
+  const auto hasShape = [](const Port &port, const Dimensions &shape) {
+    return port.view->shape == shape && port.view->dtype == DType::I32;
+  };
+  const format::PackingT *sizes = program.packing.get();
+  const auto spans =
+      std::ranges::find(entry.inputs, packing::kSpans, &Port::name);
+  const bool packs = spans != entry.inputs.end();
+  require(!packs || (sizes && (*spans)->view->shape.size() == 3 &&
+                     sizes->length > 0 && sizes->length <= sizes->slots &&
+                     sizes->slots == packing::roundSlots(std::min<int64_t>(
+                                         sizes->slots, INT32_MAX)) &&
+                     sizes->label_shift >= 0 &&
+                     sizes->label_shift < sizes->length),
+          "an entry packs rows, and the program does not say how");
+  const int64_t rows = packs ? (*spans)->view->shape[1] : 0;
+  for (const auto &port : entry.inputs) {
+    const Dimensions &shape = port->view->shape;
+    if (port->name == packing::kSpans)
+      require(hasShape(*port, {sizes->micro_batches, rows, 2}) &&
+                  checkedProduct(rows, sizes->length) <= INT32_MAX,
+              "the spans of packed rows are malformed");
+    else if (packing::isLayoutInput(port->name))
+      require(packs && hasShape(*port, {sizes->micro_batches, sizes->slots}),
+              "the slots of packed rows are malformed");
+    else if (packs && port->name == sizes->labels)
+      require(shape == Dimensions{rows, sizes->length} && port->ignored,
+              "the labels of packed rows are malformed");
+  }
+  for (const int64_t slots : packs ? sizes->recorded : Dimensions())
+    require(slots > 0 && slots <= sizes->slots,
+            "a recorded step has more slots than there are");
+}
+
 /// Data is checked against the longest entry only.
 void verifyBucket(const Entry &bucket, const Program &program) {
   const auto longest = std::ranges::find(
@@ -260,6 +296,7 @@ void verifyProgram(const Program &program) {
     }
     verifyInstructions(entry->instructions, *entry, program, 1);
     verifyBucket(*entry, program);
+    verifyPacking(*entry, program);
   }
   if (program.model)
     for (const auto &layer : program.model->adapters)

@@ -2,6 +2,7 @@
 
 #include "base/Error.h"
 #include "base/Random.h"
+#include "format/Packing.h"
 
 #include <algorithm>
 #include <atomic>
@@ -33,6 +34,11 @@ void shuffleRows(uint64_t seed, int64_t epoch, std::span<int64_t> order) {
   // std::shuffle differs between libraries, and a resumed run must not.
   for (size_t left = order.size(); left > 1; --left)
     std::swap(order[left - 1], order[mixBits(key + left) % left]);
+}
+
+bool canIgnoreRows(const Entry &entry) {
+  return std::ranges::any_of(
+      entry.inputs, [](const auto &port) { return port->ignored.has_value(); });
 }
 
 Dataset::Dataset(const std::filesystem::path &path)
@@ -105,7 +111,7 @@ void Dataset::check(const Entry &entry) {
         concat(port->name, describeShape(port->view->shape), port->limit, " ",
                nameOf(port->view->dtype), port->ignored.value_or(0), " ",
                port->most_nonzero);
-    if (checked.contains(demands))
+    if (checked.contains(demands) || packing::isLayoutInput(port->name))
       continue;
     checkShape(*port);
     checkValues(*port);

@@ -12,6 +12,9 @@ namespace memopt {
 /// The order of an epoch's rows, which depends on nothing else.
 void shuffleRows(uint64_t seed, int64_t epoch, std::span<int64_t> order);
 
+/// Whether an input can mark a row as one that only fills the batch.
+bool canIgnoreRows(const Entry &entry);
+
 /// Rows, with one tensor per input of a model.
 class Dataset {
 public:

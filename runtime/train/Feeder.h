@@ -9,9 +9,10 @@ namespace memopt {
 /// Writes batches into the inputs of entries.
 class Feeder {
 public:
-  explicit Feeder(Backend &backend) : backend(backend) {}
+  Feeder(const Program &program, Backend &backend) : program(program), backend(backend) {}
 
-  void feed(const Entry &entry, const Dataset &dataset,
+  /// Gives the slots that the entry must run for these rows.
+  Usage feed(const Entry &entry, const Dataset &dataset,
             std::span<const int64_t> rows);
 
   /// Collects a batch of the training entry while the device is busy, if the
@@ -27,6 +28,10 @@ private:
     std::vector<int64_t> rows;
   };
 
+  /// Whose rows of the batch an entry takes.
+  int64_t rankOf(const Entry &entry) const;
+
+  const Program &program;
   Backend &backend;
   Batch prepared;
 };

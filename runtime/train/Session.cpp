@@ -2,6 +2,7 @@
 
 #include "base/Error.h"
 #include "base/Random.h"
+#include "format/Packing.h"
 #include "weights/Adapter.h"
 #include "weights/Weights.h"
 
@@ -19,7 +20,7 @@ Session::Session(Program loaded, const WeightOptions &weights,
           options.starts_ranks ? std::optional(options.rank) : std::nullopt)),
       source(program, weights),
       device(program, *peers, options.device, options.check),
-      backend(device.backend()), feeder(backend), deviceName(backend.name()),
+      backend(device.backend()), feeder(program, backend), deviceName(backend.name()),
       progress{options.seed, 0} {
   peers->requireSame(concat(options.seed),
                      "program, device, --seed or --check");
@@ -28,6 +29,8 @@ Session::Session(Program loaded, const WeightOptions &weights,
         concat(" as ", program.ranks, " ranks over ", peers->linkName());
   progress.frozenWeights = initializeVariables(backend, program, source);
   for (std::string &warning : source.takeWarnings())
+    warnings.push_back(std::move(warning));
+  for (std::string &warning : backend.listWarnings())
     warnings.push_back(std::move(warning));
 }
 
@@ -55,6 +58,8 @@ std::optional<std::string> Session::takeWarning() {
 }
 
 int64_t Session::batchRowsOf(const Entry &entry) const {
+  if (packing::packs(entry))
+    return packing::countRows(entry);
   const Port *first = nullptr;
   for (const auto &port : entry.inputs) {
     if (port->view->shape.empty())
@@ -91,10 +96,7 @@ const Entry &Session::chooseBucket(const Entry &entry, const Dataset &dataset,
 
 void Session::warnIfRowsRepeat(const Entry &entry, const Dataset &dataset) {
   const int64_t batchRows = batchRowsOf(entry);
-  if (dataset.rows() % batchRows == 0 ||
-      std::ranges::any_of(entry.inputs, [](const auto &port) {
-        return port->ignored.has_value();
-      }))
+  if (dataset.rows() % batchRows == 0 || canIgnoreRows(entry))
     return;
   const std::string warning = concat(
       dataset.rows(), " rows do not fill batches of ", batchRows,
@@ -175,12 +177,14 @@ memopt_result Session::trainOn(Dataset &dataset, std::span<const int64_t> rows,
   device.writeControl(control::kWeightDecay, &step.weight_decay, DType::F64);
   const Entry &bucket = chooseBucket(entry, dataset, rows);
   const std::vector<int64_t> lengths = dataset.lengthsOf(rows);
-  feeder.feed(bucket, dataset, rows);
+  const Usage usage = feeder.feed(bucket, dataset, rows);
   isMidStep = true;
-  if (step.profiles)
-    profile.add(bucket, backend.runTimed(bucket));
-  else
-    device.run(bucket);
+  if (step.profiles) {
+    const std::vector<Step> steps = stepsOf(bucket, usage);
+    profile.add(steps, backend.runTimed(bucket, steps));
+  } else {
+    device.run(bucket, usage);
+  }
   ++progress.stepsDone;
   meanwhile();
 
@@ -247,8 +251,7 @@ memopt_result Session::evaluate(Dataset &dataset) {
   memopt_result total = MEMOPT_INIT(memopt_result);
   runInOrder(entry, dataset, [&](std::span<const int64_t> rows) {
     const Entry &bucket = chooseBucket(entry, dataset, rows);
-    feeder.feed(bucket, dataset, rows);
-    device.run(bucket);
+    device.run(bucket, feeder.feed(bucket, dataset, rows));
     const memopt_result batch = readLoss(bucket);
     total.hits += batch.hits;
     total.scored_labels += batch.scored_labels;
@@ -269,7 +272,7 @@ void Session::predictOnce(const Entry &entry, Dataset &dataset,
                   dataset.readWhole(*port));
   PredictionWriter writer(backend, entry, 0, 0, path);
   writer.startBatch(0);
-  device.run(entry, [&](const Step &step) { writer.takePart(step); });
+  device.run(entry, {}, [&](const Step &step) { writer.takePart(step); });
   writer.finishBatch();
   writer.commit();
 }
@@ -286,7 +289,7 @@ void Session::predict(Dataset &dataset, const std::filesystem::path &path) {
   runInOrder(entry, dataset, [&](std::span<const int64_t> rows) {
     writer.startBatch(std::ssize(rows));
     feeder.feed(entry, dataset, rows);
-    device.run(entry, [&](const Step &step) { writer.takePart(step); });
+    device.run(entry, {}, [&](const Step &step) { writer.takePart(step); });
     writer.finishBatch();
   });
   writer.commit();

@@ -11,7 +11,7 @@ namespace {
 
 void check(Backend &backend, const Program &program) {
   const Entry &entry = *program.entries[0];
-  runChecked(backend, program, entry,
+  runChecked(backend, program, entry, {},
              [&](const Step &step) { backend.runStep(entry, step); });
 }
 

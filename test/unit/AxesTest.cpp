@@ -153,7 +153,7 @@ TEST(LoopAxes, PartsGiveTheWhole) {
   const auto backend = createCpuBackend(program, alone);
   WeightSource weights(program, {.source = "random"});
   initializeVariables(*backend, program, weights);
-  backend->run(compiled);
+  backend->run(compiled, {});
   for (size_t index = 1; index < compiled.outputs.size(); index += 2) {
     const std::vector<float> whole = readOutput(*backend, compiled, index);
     const std::vector<float> joined = readOutput(*backend, compiled, index + 1);

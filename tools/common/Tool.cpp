@@ -165,7 +165,19 @@ PlanFlags::PlanFlags()
       sharding("sharding",
                cl::desc("What the GPUs divide: replicated, optimizer, "
                         "gradients, parameters, or auto (default)"),
-               cl::init("auto"), cl::cat(getCategory())) {}
+               cl::init("auto"), cl::cat(getCategory())),
+      rowLengths("row-lengths",
+                 cl::desc("Lay rows end to end without their padding, and plan "
+                          "for rows like these"),
+                 cl::value_desc("tokens"), cl::CommaSeparated, cl::cat(getCategory())),
+      mostTokens("most-tokens",
+                 cl::desc("With --row-lengths, the most tokens in a batch "
+                          "(default: as many as when it is padded)"),
+                 cl::init(0), cl::cat(getCategory())),
+      labelShare("label-share",
+                 cl::desc("With --row-lengths, the share of the tokens that "
+                          "have a label (default: 1)"),
+                 cl::init(1), cl::cat(getCategory())) {}
 
 PlanOptions PlanFlags::get() const {
   return {.budget = budget,
@@ -187,13 +199,16 @@ PlanOptions PlanFlags::get() const {
           .hostBudget = hostBudget,
           .predictOnly = predict,
           .gpus = gpus,
+          .rowLengths = {rowLengths.begin(), rowLengths.end()},
+          .mostTokens = mostTokens,
+          .labelShare = labelShare,
           .sharding = parseSharding(sharding)};
 }
 
 bool PlanFlags::isAnyGiven() const {
   return isGiven(budget, target, precision, optimizer, loss, noClip, train,
                  freeze, loraRank, quantize, noDoubleQuant, hostBudget, predict,
-                 gpus, sharding);
+                 gpus, sharding, rowLengths);
 }
 
 OwningOpRef<ModuleOp> PlanFlags::plan(const std::string &path,
@@ -218,6 +233,10 @@ OwningOpRef<ModuleOp> PlanFlags::plan(const std::string &path,
     fail("--host-budget needs a size, such as 8GiB, or 0");
   if (isGiven(loraAlpha, loraDropout, loraTargets) && !isGiven(loraRank))
     fail("the other LoRA options need --lora-rank");
+  if (isGiven(mostTokens, labelShare) && !isGiven(rowLengths))
+    fail("--most-tokens and --label-share need --row-lengths");
+  if (isGiven(rowLengths) && (predict || !shorter.empty()))
+    fail("--row-lengths is for training, and takes one size for each --dim");
   if (predict && isGiven(optimizer, loss, noClip))
     fail("--predict trains nothing; leave out --optimizer, --loss and "
          "--no-clip");
@@ -257,13 +276,17 @@ DialectRegistry makeRegistry() {
   return registry;
 }
 
+bool isOnnx(const std::string &path) {
+  // An ONNX file starts with its field 1, a number; no MLIR file starts so.
+  return StringRef(path).ends_with_insensitive(".onnx") ||
+         (path != "-" && std::filesystem::is_regular_file(path) &&
+          MappedFile(path).text().starts_with('\x08'));
+}
+
 OwningOpRef<ModuleOp> loadModel(const std::string &path,
                                 const ImportOptions &options,
                                 MLIRContext &context) {
-  // An ONNX file starts with its field 1, a number; no MLIR file starts so.
-  if (StringRef(path).ends_with_insensitive(".onnx") ||
-      (path != "-" && std::filesystem::is_regular_file(path) &&
-       MappedFile(path).text().starts_with('\x08')))
+  if (isOnnx(path))
     return importOnnx(path, options, context);
   if (options.roundsAsDeclared)
     fail("--round-as-declared applies to an ONNX model, not to ",

@@ -58,11 +58,16 @@ private:
   llvm::cl::opt<bool> predict;
   llvm::cl::opt<int64_t> gpus;
   llvm::cl::opt<std::string> sharding;
+  llvm::cl::list<int64_t> rowLengths;
+  llvm::cl::opt<int64_t> mostTokens;
+  llvm::cl::opt<double> labelShare;
 };
 
 void parseCommandLine(int argc, char **argv, const char *overview);
 
 mlir::DialectRegistry makeRegistry();
+
+bool isOnnx(const std::string &path);
 
 /// Reads an ONNX model, or an imported or a planned module.
 mlir::OwningOpRef<mlir::ModuleOp> loadModel(const std::string &path,

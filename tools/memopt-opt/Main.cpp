@@ -20,6 +20,8 @@ static void screenFile(const std::string &path) {
     return;
   const MappedFile file(path);
   try {
+    require(!tools::isOnnx(path),
+            "passes take a module; give --budget, or run memopt-import first");
     if (!tools::isBytecode(file.text()))
       tools::screenText(file.text());
   } catch (const Error &error) {

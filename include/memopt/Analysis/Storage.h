@@ -16,9 +16,13 @@ double estimateSeconds(graph::Kernel kernel, const Target &target);
 /// Whether an op is a kernel that accepts its operands, or needs no launch.
 bool isReadyToPlan(mlir::Operation *op);
 
-/// What a spill or a fetch of that size costs, as a node without tensors.
+/// What a spill or a fetch of that size costs, as a node without tensors. A
+/// usual step copies `share` of it.
 planning::Node describeCopy(planning::Task task, int64_t bytes,
-                            const Target &target);
+                            const Target &target, double share = 1);
+
+/// What a usual step runs of a kernel's work, or of a loop's turns.
+double usualShareOf(mlir::Operation *op);
 
 struct PersistentRegion {
   explicit PersistentRegion(mlir::ModuleOp module);

@@ -31,6 +31,12 @@ struct PlanOptions {
   /// Only the forward pass, which needs no loss and no parameter.
   bool predictOnly = false;
   int64_t gpus = 1;
+  /// The lengths of some typical rows. With any, rows lie end to end.
+  std::vector<int64_t> rowLengths;
+  /// In a batch; 0 if every row may be as long as the inputs.
+  int64_t mostTokens = 0;
+  /// Of the tokens, those that have a label.
+  double labelShare = 1;
   /// These are absent where planning chooses.
   std::optional<Sharding> sharding;
   std::optional<int64_t> offloadedBytes;
@@ -41,6 +47,8 @@ struct PlanChoices {
   /// The most rows of logits that exist at once.
   int64_t logitRows = 1024;
   int64_t microBatches = 1;
+  /// Without slots where rows are padded.
+  PackRowsOptions packing;
   /// The most parts of an MLP's rows, and groups of heads.
   int64_t rowParts = 1;
   int64_t headParts = 1;

@@ -3,6 +3,7 @@
 
 #include "memopt/Dialect/Exec/Ops.h"
 #include "memopt/Report/Savings.h"
+#include "memopt/Support/RowPacking.h"
 #include "mlir/IR/BuiltinOps.h"
 
 namespace memopt {
@@ -32,6 +33,7 @@ struct MemoryReport {
   double stepSeconds = 0;
   int64_t launches = 0;
   int64_t recomputedLaunches = 0;
+  std::optional<RowPacking> packing;
   /// The inputs, and how long the step waits for their upload.
   int64_t batchBytes = 0;
   double uploadSeconds = 0;

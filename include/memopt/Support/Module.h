@@ -24,6 +24,8 @@ constexpr llvm::StringLiteral kRanks = "memopt.ranks";
 constexpr llvm::StringLiteral kSharding = "memopt.sharding";
 /// The outputs of which each rank gives its own rows.
 constexpr llvm::StringLiteral kSplitOutputs = "memopt.split_outputs";
+/// See RowPacking.
+constexpr llvm::StringLiteral kPacking = "memopt.packing";
 /// What planning has to tell the user, in the report.
 constexpr llvm::StringLiteral kNotes = "memopt.notes";
 constexpr llvm::StringLiteral kBudget = "memopt.budget_bytes";

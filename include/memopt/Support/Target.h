@@ -15,6 +15,8 @@ struct Target {
   int64_t architecture = 80;
   /// 0 where it is unknown.
   int64_t memoryBytes = 0;
+  /// The most shared memory that a block may have; 0 for its architecture's.
+  int64_t sharedBytes = 0;
   /// What the driver and the libraries hold beside the arena.
   int64_t runtimeBytes = int64_t{512} << 20;
   /// What a new context holds until the runtime has trimmed it.
@@ -41,6 +43,7 @@ struct Target {
   bool hasCudnnAttention = true;
 
   bool isGpu() const { return architecture > 0; }
+  int64_t getSharedBytes() const;
 
   /// What the driver holds for a CUDA graph, and to map pinned host memory.
   int64_t overheadOf(int64_t launches, int64_t pinnedBytes) const;

@@ -75,9 +75,9 @@ def RaiseComposites : ModulePass<"raise-composites"> {
 def RaiseAttention : ModulePass<"raise-attention"> {
   let summary = "Recognise attention, and factor its mask";
   let description = [{
-    Needs a simplified graph. Recovers the scale, dropout, causality and shared
-    heads. A mask made of causal and per-key terms is never expanded; any other
-    becomes a dense bias. Attention with a trained bias stays as primitives.
+    Needs a simplified graph. Recovers the scale, a soft cap, sinks, dropout,
+    causality, windows and shared heads. A mask made of those and of per-key terms
+    is never expanded; any other becomes a dense bias. Attention with a trained bias stays as primitives.
   }];
 }
 
@@ -113,6 +113,29 @@ def DeriveEntries : ModulePass<"derive-entries"> {
   let options = [
     Option<"predictOnly", "predict-only", "bool", "false",
            "Make only the entry predict">];
+}
+
+def PackRows : ModulePass<"pack-rows"> {
+  let summary = "Lay the rows of a batch end to end, without their padding";
+  let description = [{
+    Needs derived entries, with inputs of [row, position] that are padded on the
+    right. In training and evaluation, all that weights feed is rebuilt on slots
+    of tokens, which new inputs describe. What only the loss reads is computed for
+    the tokens that have a label. Masks, positions and labels are still worked out
+    on the padded inputs. An op that mixes positions is an error that names it,
+    unless it is attention or picks one token of a row.
+  }];
+  let options = [
+    Option<"slots", "slots", "int64_t", "0", "For the tokens of a micro-batch">,
+    Option<"microBatches", "micro-batches", "int64_t", "1", "On each rank">,
+    Option<"ranks", "ranks", "int64_t", "1", "That will share the batch">,
+    Option<"usualTurns", "usual-turns", "double", "1",
+           "The micro-batches that a usual step runs">,
+    Option<"usualTokens", "usual-tokens", "double", "0", "In each of those">,
+    Option<"labelShare", "label-share", "double", "1",
+           "Of the tokens, those that have a label">,
+    Option<"usualLength", "usual-length", "int64_t", "0",
+           "Of the row that a token is in">];
 }
 
 def SplitRanks : ModulePass<"split-ranks"> {
@@ -215,7 +238,9 @@ def SplitBatch : ModulePass<"split-batch"> {
     Needs the gradients, and no optimizer yet. What no parameter feeds, such as
     the count of labels, comes before the loop, so the loss keeps its
     normalisation. Gradients are summed in f32. Training in which one row of the
-    batch depends on another, as through BatchNorm, is left alone.
+    batch depends on another, as through BatchNorm, is left alone. Packed rows
+    have their own micro-batches, and padded ones beside them are cut into parts
+    with no more tokens.
   }];
   let options = [Option<"count", "count", "int64_t", "1",
                         "Micro-batches; must divide the batch">];
@@ -348,6 +373,16 @@ def MergeSmallKernels : ModulePass<"merge-small-kernels"> {
     Needs fused entries. On a GPU, such a kernel as the rounding or the update of
     a bias takes far less time than its launch. One that is merged moves up to
     the others, or they move down to it, and together they hold at most 2 MiB.
+  }];
+}
+
+def SkipUnusedSlots : ModulePass<"skip-unused-slots"> {
+  let summary = "Mark the kernels and loops that run only for the slots in use";
+  let description = [{
+    Needs fused kernels, scheduled or not, and does nothing unless rows are
+    packed. Slots past those in use then hold anything, so every sum over slots
+    must be marked too. Where one cannot be, nothing in its entry is, and the
+    report says so. Buffers keep their offsets, so one plan serves every step.
   }];
 }
 

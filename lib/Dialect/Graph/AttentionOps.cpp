@@ -7,12 +7,15 @@ using namespace mlir;
 namespace memopt::graph {
 namespace {
 
+bool isOperand(MutableOperandRange range, unsigned operand) {
+  return !range.empty() && range[0].getOperandNumber() == operand;
+}
+
 /// The bias and the lists, which have their heads before their positions.
 template <typename Op>
 bool isPattern(Op op, unsigned operand) {
-  const Value value = op->getOperand(operand);
-  return value == op.getBlocks() ||
-         (op.getBias() && op.getBiasMutable()[0].getOperandNumber() == operand);
+  return isOperand(op.getBlocksMutable(), operand) ||
+         isOperand(op.getBiasMutable(), operand);
 }
 
 template <typename Op>
@@ -23,12 +26,22 @@ SmallVector<LoopAxis> attentionAxes(Op op) {
   LoopAxis heads{llvm::map_to_vector<4>(op->getOperands(), headAxis),
                  llvm::map_to_vector<4>(op->getResults(), headAxis),
                  shapeOf(op.getValue())[2]};
-  for (const unsigned operand : llvm::seq(op->getNumOperands()))
+  LoopAxis batch = matchingAxes(op, [](int64_t axis) { return axis == 0; })[0];
+  for (const unsigned operand : llvm::seq(op->getNumOperands())) {
     if (isPattern(op, operand))
       heads.operands[operand] = 1;
-  auto axes = matchingAxes(op, [](int64_t axis) { return axis == 0; });
-  axes.push_back(heads);
-  return axes;
+    if (isOperand(op.getSpansMutable(), operand))
+      heads.operands[operand] = LoopAxis::kNone;
+    const bool isSinks = isOperand(op.getSinksMutable(), operand);
+    if (isSinks)
+      heads.operands[operand] = 0;
+    // Any row of the padded batch may lie in any micro-batch.
+    const bool isPadded = isPattern(op, operand) ||
+                          isOperand(op.getRandomKeysMutable(), operand);
+    if (isSinks || (op.getSpans() && isPadded))
+      batch.operands[operand] = LoopAxis::kNone;
+  }
+  return {batch, heads};
 }
 
 template <typename Op>
@@ -58,12 +71,27 @@ void AttentionOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
   auto gradient = b.make<AttentionGradOp>(
       tensors.getTypes(), getQuery(), getKey(), getValue(), getOutput(),
       getLogSumExp(), b.cast(cotangent, elementOf(getOutput())), getBias(),
-      getRandomKeys(), getBlocks(), getScale(), getCausal(), getDropout());
-  for (const StringAttr name : {getWindowAttrName(), getBlockSizeAttrName()})
+      getRandomKeys(), getBlocks(), getSinks(), getSpans(), getScale(),
+      getCausal(), getDropout());
+  for (const StringAttr name :
+       {getWindowAttrName(), getWindowAheadAttrName(), getBlockSizeAttrName(),
+        getSoftcapAttrName(), getRowLengthAttrName(), getUsualLengthAttrName()})
     if (const Attribute size = (*this)->getAttr(name))
       gradient->setAttr(name, size);
   for (const auto [tensor, result] : llvm::zip(tensors, gradient.getResults()))
     out.add(tensor, [&]() -> Value { return result; });
+  if (!getSinks())
+    return;
+  // A sink takes its share from every value alike.
+  out.add(getSinks(), [&] {
+    const Value logSums = b.swapAxes(getLogSumExp(), 1, 2);
+    const Value slopes =
+        b.reshape(b.reduceRows(Reduction::Sum, b.mul(getOutput(), cotangent)),
+                  shapeOf(logSums));
+    const Value terms = b.mul(b.exp(b.sub(getSinks(), logSums)), slopes);
+    return b.map(Function::Neg, {b.reshape(b.reduce(Reduction::Sum, terms, {0, 1}),
+                                           shapeOf(getSinks()))});
+  });
 }
 
 void AttentionOp::disableRandomness() {

@@ -55,6 +55,8 @@ LogicalResult DropoutOp::verify() {
   if (shapeOf(getInput()) != getType().getShape() ||
       shapeOf(getIndex()) != getType().getShape() || isFloat(getIndex()))
     return emitOpError("needs an input and integer indices of its own shape");
+  if (getOrigin() && getOrigin().getType() != getIndex().getType())
+    return emitOpError("needs an origin of its indices' type");
   if (!(getRatio() >= 0 && getRatio() < 1))
     return emitOpError("needs a ratio in [0, 1)");
   return success();
@@ -63,7 +65,7 @@ LogicalResult DropoutOp::verify() {
 void DropoutOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
   out.add(getInput(), [&]() -> Value {
     return b.make<DropoutOp>(getType().clone(b.getF32Type()), cotangent,
-                             getIndex(), getRatio(), getStream());
+                             getIndex(), getOrigin(), getRatio(), getStream(), getUnit());
   });
 }
 
@@ -73,8 +75,10 @@ SmallVector<LoopAxis> DropoutOp::getLoopAxes() {
 
 Value DropoutOp::decompose(Builder &b) {
   const Value key = b.randomKey(getStream(), getType().getShape());
+  const Value index =
+      getOrigin() ? b.add(getIndex(), b.mul(getOrigin(), getUnit())) : getIndex();
   const Value kept = b.le(dropThreshold(getRatio()),
-                          b.map(Function::Random, {key, getIndex()}));
+                          b.map(Function::Random, {key, index}));
   return b.select(kept, b.mul(getInput(), 1 / (1 - getRatio())), 0);
 }
 

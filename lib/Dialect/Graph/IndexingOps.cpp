@@ -14,12 +14,15 @@ struct IndexingAxis {
 
 /// Where each axis of the rows comes from.
 static SmallVector<IndexingAxis> traceAxes(Value rows, Value indices,
-                                           int64_t axis) {
+                                           int64_t axis, bool isBatched) {
   SmallVector<IndexingAxis> axes;
-  const int64_t rank = rankOf(indices);
+  const int64_t shared = isBatched ? 1 : 0;
+  const int64_t rank = rankOf(indices) - shared;
   for (int64_t cut = 0; cut < rankOf(rows); ++cut) {
-    if (cut >= axis && cut < axis + rank)
-      axes.push_back({LoopAxis::kNone, cut - axis, cut});
+    if (cut < shared)
+      axes.push_back({cut, cut, cut});
+    else if (cut >= axis && cut < axis + rank)
+      axes.push_back({LoopAxis::kNone, cut - axis + shared, cut});
     else
       axes.push_back({cut < axis ? cut : cut - rank + 1, LoopAxis::kNone, cut});
   }
@@ -30,12 +33,12 @@ void GatherOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
   out.add(getTable(), [&]() -> Value {
     return b.make<ScatterAddOp>(getTable().getType().clone(b.getF32Type()),
                                 cotangent, getIndices(), getAxis(),
-                                getPaddingIndex());
+                                getPaddingIndex(), getBatched());
   });
 }
 
 SmallVector<LoopAxis> GatherOp::getLoopAxes() {
-  return llvm::map_to_vector(traceAxes(getResult(), getIndices(), getAxis()),
+  return llvm::map_to_vector(traceAxes(getResult(), getIndices(), getAxis(), getBatched()),
                              [&](IndexingAxis axis) {
                                return LoopAxis{{axis.table, axis.indices},
                                                {axis.rows},
@@ -54,6 +57,8 @@ int64_t GatherOp::getLinkBytes() {
 }
 
 std::optional<Numbers> GatherOp::evaluate(ArrayRef<const Numbers *> operands) {
+  if (getBatched())
+    return std::nullopt;
   const ArrayRef<int64_t> shape = shapeOf(getTable());
   const int64_t entries = shape[getAxis()];
   const int64_t inner = productOf(shape.drop_front(getAxis() + 1));
@@ -71,12 +76,14 @@ std::optional<Numbers> GatherOp::evaluate(ArrayRef<const Numbers *> operands) {
 }
 
 void ScatterAddOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
-  out.add(getRows(), [&] {
+  out.add(getRows(), [&]() -> Value {
     if (getPaddingIndex() >= 0) {
       const Value entries = b.positions(getType().getShape(), getAxis());
       cotangent = b.select(b.eq(entries, getPaddingIndex()), 0, cotangent);
     }
-    return b.gather(cotangent, getIndices(), getAxis());
+    return b.make<GatherOp>(getRows().getType().clone(elementOf(cotangent)),
+                            cotangent, getIndices(), getAxis(), -1,
+                            /*from_host=*/false, getBatched());
   });
 }
 
@@ -88,7 +95,7 @@ bool ScatterAddOp::prefersWhole() {
 PrecisionRule ScatterAddOp::getPrecisionRule() { return PrecisionRule::Wide; }
 
 SmallVector<LoopAxis> ScatterAddOp::getLoopAxes() {
-  return llvm::map_to_vector(traceAxes(getRows(), getIndices(), getAxis()),
+  return llvm::map_to_vector(traceAxes(getRows(), getIndices(), getAxis(), getBatched()),
                              [&](IndexingAxis axis) {
                                return LoopAxis{{axis.rows, axis.indices},
                                                {axis.table},

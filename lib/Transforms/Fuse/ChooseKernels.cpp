@@ -1,6 +1,6 @@
 #include "memopt/Transforms/Passes.h"
 
-#include "kernels/attention/Contract.h"
+#include "kernels/attention/Tiles.h"
 #include "kernels/convolution/Contract.h"
 #include "kernels/recurrence/Contract.h"
 #include "memopt/Dialect/Graph/Launches.h"
@@ -53,7 +53,7 @@ int64_t measureWorkspace(const AttentionForm &n, bool usesCudnn) {
   if (!n.isGradient)
     return usesCudnn ? kCudnnBookkeeping : 0;
   if (!usesCudnn)
-    return 4 * n.batch * n.heads * n.queries;
+    return 4 * n.groups * n.heads * n.slots;
   const auto padded = [](int64_t size, int64_t tile) {
     return ceilDiv(size, tile) * tile;
   };
@@ -64,22 +64,42 @@ int64_t measureWorkspace(const AttentionForm &n, bool usesCudnn) {
   return kCudnnBookkeeping + n.batch * (8 + n.heads * perHead);
 }
 
+/// What cuDNN has engines for, forward and backward.
+bool suitsCudnn(const AttentionForm &n, const Target &target) {
+  return target.hasCudnnAttention && n.keySize == n.valueSize &&
+         n.keySize <= (target.architecture == 90 ? 256 : 128) &&
+         !n.isPacked() && n.blocks < 0 && n.sinks < 0 && n.softcap == 0 &&
+         n.queries > 1 && n.keys > 1 && (n.bias < 0 || n.keys % 8 == 0) &&
+         (n.window == 0 || n.keys == n.queries);
+}
+
+bool areTilesFaster(const AttentionForm &n) {
+  // Dropout slows cuDNN more than it slows our products by warp groups.
+  if (n.hasWarpGroups && n.keySize == 64 && n.dropout > 0)
+    return true;
+  // cuDNN's passes over its f32 sums outweigh the products of a narrow window.
+  constexpr int64_t kFewKeys = 512;
+  return n.window > 0 && n.countKeysSeen() <= kFewKeys &&
+         4 * n.countKeysVisited() <= realProduct(n.keys, n.causal ? 0.5 : 1);
+}
+
 /// Both ops must choose alike, since cuDNN draws other masks than we do.
 template <typename Op>
 void chooseAttention(Op op, const Target &target) {
-  const AttentionForm n(describeLaunch(op, Layout::dense));
-  const bool suitsTiles = target.isGpu() && n.dtype != DType::F32 &&
-                          n.keySize == n.valueSize && n.keySize % 8 == 0 &&
-                          n.keySize <= 128;
-  // Dropout slows cuDNN more than it slows our products by warp groups.
-  const bool tilesAreFaster =
-      target.architecture == 90 && n.keySize == 64 && n.dropout > 0;
-  op.setCudnn(suitsTiles && target.hasCudnnAttention && !tilesAreFaster &&
-              n.window == 0 && n.blocks < 0 && n.queries > 1 && n.keys > 1 &&
-              (n.bias < 0 || n.keys % 8 == 0));
+  AttentionForm n(describeLaunch(op, Layout::dense));
+  n.sharedBytes = target.getSharedBytes();
+  n.hasWarpGroups = target.architecture == 90;
+  n.mmaDepth = target.architecture >= 80 ? 16 : target.architecture >= 75 ? 8 : 0;
+  const bool suitsTiles = target.isGpu() && !planTiles(n).empty();
+  op.setCudnn(suitsTiles && suitsCudnn(n, target) && !areTilesFaster(n));
   op.setTiled(suitsTiles && !op.getCudnn());
-  if (op.getTiled() && target.architecture >= 75)
-    op.setMmaDepth(target.architecture >= 80 ? 16 : 8);
+  if (target.isGpu())
+    op.setSharedBytes(n.sharedBytes);
+  // Tiles also stand in where cuDNN proves to have no engine.
+  if (suitsTiles) {
+    op.setMmaDepth(n.mmaDepth);
+    op.setWarpGroups(n.hasWarpGroups);
+  }
   op.setWorkspace(measureWorkspace(n, op.getCudnn()));
 }
 

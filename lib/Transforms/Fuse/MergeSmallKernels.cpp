@@ -1,6 +1,7 @@
 #include "memopt/Transforms/Passes.h"
 
 #include "FusedBuilder.h"
+#include "Transforms/Pack/SlotFlow.h"
 #include "Transforms/Rewriting.h"
 #include "format/Program.h"
 #include "memopt/Analysis/Storage.h"
@@ -73,13 +74,16 @@ struct Batch {
 
 class BatchFinder {
 public:
+  explicit BatchFinder(const SlotFlow &flow) : flow(flow) {}
+
   std::list<Batch> run(Block &block) {
     for (Operation &op : block) {
       if (isa<ViewLike>(op))
         continue;
       pinThoseBefore(&op);
       if (auto kernel = dyn_cast<FusedOp>(op);
-          kernel && kernel.getOps<RowReduceOp>().empty())
+          kernel && kernel.getOps<RowReduceOp>().empty() &&
+          llvm::none_of(op.getUsers(), llvm::IsaPred<NextOp>))
         if (const Load load(kernel); load.fits())
           place(kernel, load);
       // Nothing should outlast a loop, which is where a tight plan peaks.
@@ -103,6 +107,8 @@ private:
   bool canRunAt(FusedOp kernel, Operation *place) const {
     const auto existsThere = [&](Value input) {
       Operation *maker = sourceOf(input).getDefiningOp();
+      if (!maker)
+        return true;
       const Batch *batch = owners.lookup(maker);
       return (batch ? batch->anchor : maker)->isBeforeInBlock(place);
     };
@@ -112,7 +118,7 @@ private:
 
   void place(FusedOp kernel, const Load &load) {
     Batch *&batch = latest[{kernel.getRows(), kernel.getColumns(),
-                            kernel.getParts(), Load::sumsColumns(kernel)}];
+                            kernel.getParts(), Load::sumsColumns(kernel), flow.uses.lookup(kernel).slots}];
     const bool hasRoom = batch && (batch->load + load).fits();
     if (!hasRoom || !canRunAt(kernel, batch->anchor)) {
       if (!hasRoom || batch->isPinned)
@@ -127,9 +133,10 @@ private:
         readers[read.getVariable()].push_back(batch);
   }
 
+  const SlotFlow &flow;
   std::list<Batch> batches;
-  /// By what decides how a kernel's threads are laid out.
-  std::map<std::tuple<int64_t, int64_t, int64_t, bool>, Batch *> latest;
+  /// By what decides how a kernel's threads are laid out, and which of them run.
+  std::map<std::tuple<int64_t, int64_t, int64_t, bool, Slots>, Batch *> latest;
   DenseMap<Operation *, Batch *> owners;
   DenseMap<StringRef, SmallVector<Batch *>> readers;
 };
@@ -164,11 +171,19 @@ struct MergeSmallKernels : impl::MergeSmallKernelsBase<MergeSmallKernels> {
     if (!Target::of(getOperation()).isGpu())
       return;
     for (EntryOp entry : getOperation().getOps<EntryOp>()) {
-      for (const Batch &batch : BatchFinder().run(*entry.getBody()))
-        if (batch.members.size() > 1)
-          merge(batch);
-      restoreOrder(*entry.getBody());
-      eraseDeadOps(*entry.getBody());
+      const SlotFlow flow(entry);
+      SmallVector<Block *> blocks = {entry.getBody()};
+      // Packed rows seldom fill a second micro-batch, so that is their step.
+      for (LoopOp loop : entry.getOps<LoopOp>())
+        if (isBatchLoop(loop) && isPacked(entry))
+          blocks.push_back(loop.getBody());
+      for (Block *block : blocks) {
+        for (const Batch &batch : BatchFinder(flow).run(*block))
+          if (batch.members.size() > 1)
+            merge(batch);
+        restoreOrder(*block);
+        eraseDeadOps(*block);
+      }
     }
   }
 };

@@ -1,11 +1,8 @@
 #include "memopt/Transforms/Passes.h"
 
+#include "AttentionMask.h"
 #include "Transforms/Rewriting.h"
-#include "format/Program.h"
 #include "memopt/Analysis/Activity.h"
-
-#include <cmath>
-#include <list>
 
 using namespace mlir;
 
@@ -16,11 +13,6 @@ namespace memopt {
 namespace {
 
 using namespace graph;
-
-bool hidesKeys(Value value) {
-  const std::optional<Number> number = splatOf(value);
-  return number && *number <= kHiddenBias;
-}
 
 /// Takes a constant factor off `value`, and multiplies `scale` by it.
 bool takeFactor(graph::Builder &b, Value &value, double &scale) {
@@ -38,139 +30,6 @@ bool takeFactor(graph::Builder &b, Value &value, double &scale) {
   }
   return false;
 }
-
-/// The terms of a mask over scores whose last two axes are queries and keys.
-class Mask {
-public:
-  explicit Mask(graph::Builder &b) : b(b) {}
-
-  /// Keys are visible where `test` equals `expected`.
-  void addCondition(Value test, bool expected) {
-    const SmallVector<Value> all =
-        matchMapUnderViews(b, test, expected ? Function::And : Function::Or);
-    const SmallVector<Value> compared =
-        matchMapUnderViews(b, test, Function::Eq);
-    const SmallVector<Value> copied =
-        matchMapUnderViews(b, test, Function::Copy);
-    if (!all.empty() && elementOf(test).isInteger(1)) {
-      for (const Value term : all)
-        addCondition(term, expected);
-    } else if (!compared.empty() && splatOf(compared[1]) == 0) {
-      addCondition(compared[0], !expected);
-    } else if (!copied.empty() && elementOf(copied[0]).isInteger(1)) {
-      addCondition(copied[0], expected);
-    } else if (isCausal(test, expected)) {
-      causal = true;
-    } else {
-      biases.push_back(expected ? b.select(test, 0.0, -HUGE_VAL)
-                                : b.select(test, -HUGE_VAL, 0.0));
-    }
-  }
-
-  /// If `value` is a selection that hides keys, gives what it is elsewhere.
-  Value takeSelection(Value value) {
-    const SmallVector<Value> choice =
-        matchMapUnderViews(b, value, Function::Select);
-    if (choice.empty() || hidesKeys(choice[1]) == hidesKeys(choice[2]))
-      return nullptr;
-    const bool expected = hidesKeys(choice[2]);
-    addCondition(choice[0], expected);
-    return choice[expected ? 1 : 2];
-  }
-
-  void addBias(Value bias) {
-    const SmallVector<Value> terms = matchMapUnderViews(b, bias, Function::Add);
-    if (const Value elsewhere = takeSelection(bias)) {
-      addBias(elsewhere);
-    } else if (!terms.empty() && isQuadratic(bias)) {
-      for (const Value term : terms)
-        addBias(term);
-    } else if (holdsTriangle(bias, [](Number x, bool visible) {
-                 return visible ? x == 0 : x <= kHiddenBias;
-               })) {
-      causal = true;
-    } else if (splatOf(bias) != 0) {
-      // cuDNN hides a key only at minus infinity.
-      biases.push_back(
-          b.select(b.le(bias, double{kHiddenBias}), -HUGE_VAL, bias));
-    }
-  }
-
-  /// The simplifier later computes this on only the axes where it varies.
-  Value buildBias() const {
-    Value sum;
-    for (const Value bias : biases)
-      sum = sum ? b.add(sum, bias) : bias;
-    return sum && splatOf(sum) == 0 ? nullptr : sum;
-  }
-
-  bool causal = false;
-
-private:
-  static bool isQuadratic(Value value) {
-    const Layout layout = layoutOf(value);
-    return layout.variesAlong(rankOf(value) - 2) &&
-           layout.variesAlong(rankOf(value) - 1);
-  }
-
-  /// The elements of a constant that varies along exactly the given axes.
-  const Numbers *evaluateAlong(Value value, ArrayRef<int64_t> axes) {
-    const Layout layout = layoutOf(value);
-    Shape others;
-    for (int64_t axis = 0; axis < rankOf(value); ++axis) {
-      if (layout.variesAlong(axis) != llvm::is_contained(axes, axis))
-        return nullptr;
-      if (!layout.variesAlong(axis))
-        others.push_back(axis);
-    }
-    // Straight from the root, since the views in between may be huge.
-    const Numbers *root = evaluator.evaluate(layout.root);
-    if (!root)
-      return nullptr;
-    Layout line = layout;
-    for (const int64_t axis : others)
-      line.axes[axis].clear();
-    return &lines.emplace_back(readThrough(line, *root));
-  }
-
-  bool holdsTriangle(Value value, function_ref<bool(Number, bool)> isRight) {
-    const int64_t last = rankOf(value) - 1;
-    const int64_t keys = shapeOf(value)[last];
-    const Numbers *matrix = evaluateAlong(value, {last - 1, last});
-    for (int64_t index = 0; matrix && index < std::ssize(*matrix); ++index)
-      if (!isRight((*matrix)[index], index % keys <= index / keys))
-        return false;
-    return matrix != nullptr;
-  }
-
-  /// Whether key <= query is what a comparison of positions says, or else what
-  /// a constant holds. The first takes time linear in length.
-  bool isCausal(Value test, bool expected) {
-    const int64_t last = rankOf(test) - 1;
-    for (const Function function : {Function::Le, Function::Lt}) {
-      const SmallVector<Value> sides = matchMapUnderViews(b, test, function);
-      if (sides.empty())
-        continue;
-      const Numbers *keys = evaluateAlong(sides[expected ? 0 : 1], last);
-      const Numbers *queries = evaluateAlong(sides[expected ? 1 : 0], last - 1);
-      const auto countsFrom = [](const Numbers &numbers, Number first) {
-        return llvm::all_of(numbers, [&](Number x) { return x == first++; });
-      };
-      const bool isStrict = (function == Function::Lt) == expected;
-      if (keys && queries && countsFrom(*keys, keys->front()) &&
-          countsFrom(*queries, keys->front() + (isStrict ? 1 : 0)))
-        return true;
-    }
-    return holdsTriangle(test, [&](Number x, bool visible) {
-      return ((x != 0) == expected) == visible;
-    });
-  }
-
-  graph::Builder &b;
-  Evaluator evaluator{int64_t{1} << 22};
-  std::list<Numbers> lines;
-  SmallVector<Value> biases;
-};
 
 /// Matches backwards from the product of attention's weights and values.
 class AttentionMatcher {
@@ -205,8 +64,11 @@ public:
     auto attention = b.make<AttentionOp>(
         typeOf(query).clone({shape[0], shape[1], shape[2], shapeOf(value)[3]}),
         typeOf(query).clone({shape[0], shape[2], shape[1]}), query, key, value,
-        bias ? withHeadAxis(bias) : nullptr, randomKeys, /*blocks=*/nullptr,
-        scale, mask.causal, dropout ? dropout.getRatio() : 0.0);
+        bias ? withHeadAxis(bias) : nullptr, randomKeys, /*blocks=*/nullptr, sinks, /*spans=*/nullptr,
+        scale, /*causal=*/false, dropout ? dropout.getRatio() : 0.0);
+    mask.describeBand(attention);
+    if (softcap > 0)
+      attention.setSoftcap(softcap);
     return b.reshape(b.swapAxes(attention.getOutput(), 1, 2), shapeOf(mixing));
   }
 
@@ -221,11 +83,38 @@ private:
         llvm::equal(matchMap(choice[0], Function::Ne),
                     ArrayRef{choice[2], choice[2]}))
       weights = choice[2];
-    auto softmax = weights.getDefiningOp<SoftmaxOp>();
-    return softmax && !softmax.getLog() ? softmax.getInput() : nullptr;
+    auto slice = weights.getDefiningOp<SliceOp>();
+    auto softmax =
+        (slice ? slice.getSource() : weights).getDefiningOp<SoftmaxOp>();
+    if (!softmax || softmax.getLog())
+      return nullptr;
+    return slice ? takeSinks(softmax.getInput(), slice) : softmax.getInput();
   }
 
-  /// Takes off the mask and then the scale, which must not apply to the mask.
+  /// A sink is a score of each head that follows those of the keys, and whose
+  /// weight is then cut off.
+  Value takeSinks(Value scores, SliceOp kept) {
+    constexpr int64_t kKeyAxis = 3;
+    if (rankOf(scores) != 4 || kept.getStart() != 0)
+      return nullptr;
+    // No softmax depends on what is taken off a whole row.
+    if (const ValueRange shifted = matchMap(scores, Function::Sub);
+        !shifted.empty() && !layoutOf(shifted[1]).variesAlong(kKeyAxis))
+      scores = shifted[0];
+    auto joined = scores.getDefiningOp<ConcatOp>();
+    if (!joined || joined.getAxis() != kKeyAxis || joined->getNumOperands() != 2 ||
+        shapeOf(joined->getOperand(0)) != shapeOf(kept))
+      return nullptr;
+    const Value added = joined->getOperand(1);
+    const Layout layout = layoutOf(added);
+    if (shapeOf(added)[kKeyAxis] != 1 || layout.variesAlong(0) ||
+        layout.variesAlong(2))
+      return nullptr;
+    sinks = b.reshape(narrow(b, added, {0, 2}), shapeOf(added)[1]);
+    return joined->getOperand(0);
+  }
+
+  /// Takes off the mask, and then a soft cap and the scale, which must not apply to the mask.
   MatmulOp matchScores(Value scores) {
     while (!scores.getDefiningOp<ViewLike>()) {
       const ValueRange sum = matchMap(scores, Function::Add);
@@ -242,6 +131,12 @@ private:
       }
     }
     while (takeFactor(b, scores, scale)) {
+    }
+    if (const ValueRange bent = matchMap(scores, Function::Tanh); !bent.empty()) {
+      softcap = scale;
+      scores = bent[0];
+      while (takeFactor(b, scores, scale)) {
+      }
     }
     return scores.getDefiningOp<MatmulOp>();
   }
@@ -283,7 +178,9 @@ private:
 
   graph::Builder &b;
   const DenseSet<Value> &inactive;
-  Mask mask;
+  AttentionMask mask;
+  Value sinks;
+  double softcap = 0;
   DropoutOp dropout;
   double scale = 1;
 };

@@ -42,6 +42,13 @@ bool isSent(Value value) {
   });
 }
 
+/// A launch has its mean time over all turns, of which a usual step runs this
+/// share.
+double findShareOfTurns(Operation *op) {
+  auto loop = op->getParentOfType<graph::LoopOp>();
+  return loop ? usualShareOf(loop) * findShareOfTurns(loop) : 1;
+}
+
 class EntryLowering {
 public:
   EntryLowering(graph::EntryOp entry, const PersistentRegion &persistent,
@@ -151,7 +158,7 @@ private:
     auto launch = exec::LaunchOp::create(
         b, location, "fused", ValueRange(), viewOf(sum, true), nullptr,
         b.getDictionaryAttr(options), APFloat(seconds), false,
-        b.getStrArrayAttr({"outputs"}), 1, nullptr);
+        b.getStrArrayAttr({"outputs"}), 1, nullptr, nullptr);
     OpBuilder body = OpBuilder::atBlockEnd(&launch.getScalars().emplaceBlock());
     graph::YieldOp::create(
         body, location,
@@ -179,7 +186,7 @@ private:
     for (const Value sum : sums)
       clear(sum);
     auto lowered = exec::LoopOp::create(b, loop.getLoc(), loop.getCount(),
-                                        loop.getOverAttr());
+                                        loop.getOverAttr(), graph::getExtent(loop));
     const OpBuilder::InsertionGuard guard(b);
     b.setInsertionPointToEnd(&lowered.getContents().emplaceBlock());
     lowerBlock(*loop.getBody());
@@ -208,7 +215,7 @@ private:
         b, started->getLoc(), kAwait, ends, ValueRange(), nullptr,
         b.getDictionaryAttr({}), APFloat(0.0), false,
         b.getStrArrayAttr(SmallVector<StringRef>(ends.size(), "ends")), 1,
-        nullptr);
+        nullptr, nullptr);
   }
 
   void launch(graph::Kernel kernel) {
@@ -231,9 +238,9 @@ private:
     auto launch = exec::LaunchOp::create(
         b, kernel.getLoc(), kernel->getName().stripDialect(), inputs, outputs,
         workspace, b.getDictionaryAttr({}),
-        APFloat(estimateSeconds(kernel, target)),
+        APFloat(estimateSeconds(kernel, target) * findShareOfTurns(kernel)),
         kernel->hasAttr(attributes::kRecomputed), nullptr, kernel.getLaunches(),
-        collective ? b.getI64IntegerAttr(collective.getSentBytes()) : nullptr);
+        collective ? b.getI64IntegerAttr(collective.getSentBytes()) : nullptr, graph::getExtent(kernel));
     launch.describeAs(graph::describeLaunch(kernel));
     if (isFused)
       launch.getScalars().takeBody(kernel->getRegion(0));

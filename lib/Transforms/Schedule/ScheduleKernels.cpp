@@ -5,6 +5,7 @@
 #include "memopt/Planning/Copies.h"
 #include "memopt/Planning/Scheduler.h"
 #include "memopt/Support/Module.h"
+#include "memopt/Support/RowPacking.h"
 
 using namespace mlir;
 
@@ -21,8 +22,8 @@ constexpr int64_t kSmallestSpill = int64_t{64} << 10;
 
 class BlockScheduler {
 public:
-  BlockScheduler(const Target &target, planning::Care care)
-      : target(target), care(care) {}
+  BlockScheduler(const Target &target, planning::Care care, double copiedShare)
+      : target(target), care(care), copiedShare(copiedShare) {}
 
   /// Schedules a block and its loops. The bytes of the result count the arena
   /// alone, which the limit covers together with the overhead.
@@ -36,7 +37,7 @@ public:
     if (limits.hostBytes > 0)
       allowOffload(model->problem, kSmallestSpill,
                    [&](planning::Task task, int64_t size) {
-                     return describeCopy(task, size, target);
+                     return describeCopy(task, size, target, copiedShare);
                    });
     allowWaits(model->problem);
     planning::Plan plan = findPlan(model->problem, limits, care);
@@ -69,8 +70,8 @@ private:
                            sumOf(&planning::Node::overhead, problem, order) +
                            node.overhead;
       Target repeated = target;
-      repeated.bytesPerLaunch *= loop.getCount();
-      BlockScheduler(repeated, care)
+      repeated.bytesPerLaunch *= getExtent(loop) ? 1 : loop.getCount();
+      BlockScheduler(repeated, care, copiedShare)
           .run(*loop.getBody(), {room, limits.hostBytes});
       return true;
     }
@@ -79,6 +80,8 @@ private:
 
   Target target;
   planning::Care care;
+  /// What a usual step has of the values that are worth offloading.
+  double copiedShare;
 };
 
 struct ScheduleKernels : impl::ScheduleKernelsBase<ScheduleKernels> {
@@ -92,9 +95,12 @@ struct ScheduleKernels : impl::ScheduleKernelsBase<ScheduleKernels> {
                                 target.overheadOf(0, persistent.hostSize),
                             target.isGpu() ? hostBudget - persistent.hostSize
                                            : 0};
+    const std::optional<RowPacking> packing = RowPacking::of(module);
+    const double copiedShare =
+        packing ? packing->usualTokens / static_cast<double>(packing->slots) : 1;
     for (EntryOp entry : module.getOps<EntryOp>()) {
       BlockScheduler scheduler(target, quick ? planning::Care::Quick
-                                             : planning::Care::Thorough);
+                                             : planning::Care::Thorough, copiedShare);
       const std::optional<planning::Plan> plan =
           scheduler.run(*entry.getBody(), limits);
       if (!plan)

@@ -1,6 +1,7 @@
 #include "memopt/Transforms/Passes.h"
 
 #include "EntryLowering.h"
+#include "SlowPaths.h"
 #include "memopt/Planning/Copies.h"
 #include "memopt/Support/Module.h"
 
@@ -85,9 +86,11 @@ struct ShareBuffers : impl::ShareBuffersBase<ShareBuffers> {
         return signalPassFailure();
       transient = std::max(transient, *size);
       hostBytes = std::max(hostBytes, placer.hostEnd);
-      if (index == 0)
+      if (index == 0) {
         setInteger(module, attributes::kStepTime,
                    std::llround(1e9 * placer.seconds));
+        noteSlowPaths(entry, placer.seconds);
+      }
       lowerEntry(entry, persistent, placer.places, target);
     }
     if (hostBytes > 0) {

@@ -77,7 +77,9 @@ Value scatterInLoop(Value gradient, int64_t length) {
 /// those are less than half the table. The whole gradient then never exists.
 Value scatterAllRows(Value gradient, int64_t length) {
   auto scatter = gradient.getDefiningOp<ScatterAddOp>();
-  if (!scatter || !gradient.hasOneUse() || scatter.getAxis() != 0)
+  // Of packed rows, the ranks could not leave out the slots that are unused.
+  if (!scatter || !gradient.hasOneUse() || scatter.getAxis() != 0 ||
+      isPacked(scatter->getParentOfType<EntryOp>()))
     return nullptr;
   graph::Builder b(scatter);
   if (2 * b.countRanks() * countOf(scatter.getRows()) > countOf(gradient))

@@ -3,6 +3,8 @@
 #include "Transforms/Logits.h"
 #include "Transforms/LoopBuilder.h"
 #include "Transforms/Rewriting.h"
+#include "format/Packing.h"
+#include "memopt/Support/RowPacking.h"
 
 #include "mlir/Analysis/TopologicalSortUtils.h"
 
@@ -26,7 +28,7 @@ bool readsAny(Operation *op, const auto &values) {
 class BatchSplitter {
 public:
   BatchSplitter(EntryOp entry, int64_t count)
-      : entry(entry), symbols(entry->getParentOp()) {
+      : entry(entry), symbols(entry->getParentOp()), packs(isPacked(entry)) {
     chunking.parts = count;
     chunking.roundsWeights = true;
     chunking.over = LoopKind::Batch;
@@ -69,12 +71,16 @@ private:
   }
 
   bool belongsAfter(Operation *op) const {
+    // Micro-batches of packed rows that do not run would leave gaps in a whole.
     auto sliceable = dyn_cast<Sliceable>(op);
     return outputProducts.contains(op) ||
-           (sliceable && sliceable.prefersWhole());
+           (sliceable && sliceable.prefersWhole() && !packs);
   }
 
+  /// So is all that differs between micro-batches of packed rows, few of which run.
   bool isLearned(Operation *op) const {
+    if (auto input = dyn_cast<InputOp>(op))
+      return packing::isLayoutInput(input.getName());
     auto read = dyn_cast<ReadOp>(op);
     return read ? symbols.lookup<VariableOp>(read.getVariable()).isParameter()
                 : readsAny(op, learned);
@@ -83,7 +89,7 @@ private:
   /// Says whether the op can do without the whole batch at once.
   bool follow(Operation *op) {
     if (auto input = dyn_cast<InputOp>(op);
-        input && rankOf(input) > 0 && shapeOf(input)[0] % chunking.parts == 0)
+        input && isDivided(input) && shapeOf(input)[0] % chunking.parts == 0)
       batchAxes[input] = 0;
     const std::optional<LoopAxis> axis = findAxis(op);
     for (const auto [result, cut] :
@@ -122,6 +128,7 @@ private:
 
   EntryOp entry;
   SymbolTable symbols;
+  bool packs;
   Chunking chunking;
   llvm::SetVector<Operation *> outputProducts;
   DenseMap<Value, int64_t> batchAxes;
@@ -141,9 +148,24 @@ struct SplitBatch : impl::SplitBatchBase<SplitBatch> {
                 "a batch needs at least one part");
       return signalPassFailure();
     }
-    for (const EntryOp entry : getOperation().getOps<EntryOp>())
-      if (count > 1)
-        BatchSplitter(entry, count).run();
+    const std::optional<RowPacking> packing = RowPacking::of(getOperation());
+    for (const EntryOp entry : getOperation().getOps<EntryOp>()) {
+      const int64_t parts = !packing          ? int64_t{count}
+                            : isPacked(entry) ? packing->microBatches
+                                              : countPaddedParts(entry, *packing);
+      if (parts > 1)
+        BatchSplitter(entry, parts).run();
+    }
+  }
+
+  /// The fewest with no more positions each than a micro-batch has slots.
+  static int64_t countPaddedParts(EntryOp entry, const RowPacking &packing) {
+    const int64_t rows = findBatchRows(entry);
+    int64_t parts = 1;
+    while (parts < rows &&
+           (rows % parts != 0 || rows / parts * packing.length > packing.slots))
+      ++parts;
+    return parts;
   }
 };
 

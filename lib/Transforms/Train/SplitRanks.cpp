@@ -58,7 +58,7 @@ private:
     const auto *const first =
         llvm::find_if(op->getOpOperands(),
                       [&](auto &use) { return cuts.contains(use.get()); });
-    if (auto input = dyn_cast<InputOp>(op); input && rankOf(input) > 0)
+    if (auto input = dyn_cast<InputOp>(op); input && isDivided(input))
       return join(input,
                   cloneOnSlice(b, op, {{}, {0}}, ranks, {})->getResult(0), {0});
     if (auto output = dyn_cast<OutputOp>(op))

@@ -45,7 +45,8 @@ class TwinCheck:
     def _export(self, twin: Any, batch: Tensors) -> tuple[Path, int | None]:
         """The graph, and the size of its symbolic axis if it has one."""
         source = replace(self.source, config=copy.deepcopy(twin.config))
-        shapes = replace(self.shapes, inputs={name: tuple(x.shape) for name, x in batch.items()})
+        inputs = {name: tuple(x.shape) for name, x in batch.items()}
+        shapes = replace(self.shapes, inputs=inputs, packing=())
         try:
             graph, *dims = compiling.export_cached(source, source.build_empty(()), shapes)
         except ExportError as error:
@@ -62,7 +63,10 @@ class TwinCheck:
         twin, batch = self._make_twin()
         graph, length = self._export(twin, batch)
         with borrow(twin) as loan:
-            Trial(loan, batch).compare(f"a small twin of {type(twin).__name__}", graph, length)
+            trial = Trial(loan, batch)
+            trial.compare(f"a small twin of {type(twin).__name__}", graph, length)
+            if self.shapes.packing:
+                trial.compare_packed(graph)
 
     def run(self) -> str:
         """Returns what was checked."""
@@ -70,5 +74,5 @@ class TwinCheck:
         fields = config.to_dict() | {"_name_or_path": "", "id2label": None, "label2id": None}
         kinds = (type(self.model), config._attn_implementation, config.num_labels)
         layout = (shapes.inputs, len(shapes.lengths) > 1, twins.is_padded_on_left(self.rows))
-        verdicts.remember((fields, kinds, layout), self._compare)
+        verdicts.remember((fields, kinds, layout, bool(shapes.packing)), self._compare)
         return "a small twin"

@@ -11,6 +11,7 @@ from pathlib import Path
 import onnx_ir as ir
 import torch
 
+from memopt.binaries import CANNOT_PACK
 from memopt.checking import explaining
 from memopt.checking.borrowing import Loan
 from memopt.checking.comparing import Difference, list_differences
@@ -20,11 +21,15 @@ from memopt.checking.pinning import pin_draws
 from memopt.checking.reference import Observed, Reference
 from memopt.checking.steps import Outcome, Tensors, UncheckedError
 from memopt.checking.watching import Shaker, shake
+from memopt.data.batching import LENGTH
+from memopt.errors import NeedsPaddingError
 from memopt.exporting import ExportError, export
 
 _SHAKEN_RUNS = 4
 # Far enough to leave a tie or a kink behind.
 _NEARBY = 1e-2
+# Padding that leaks into a row moves a gradient far more than another order of its sums does.
+_PACKING_TOLERANCE = 1e-3
 
 
 def _is_finite(outcome: Outcome) -> bool:
@@ -114,9 +119,9 @@ class Trial:
             return False
         return not self._find_differences(compiled, start, theirs) and self._is_repeatable
 
-    def _prepare(self, model: ir.Model, folder: Path, length: int | None) -> Compiled:
-        flags = [f"--dim=length={length}"] if length else []
-        flags += [f"--loss={self._reference.added_loss}"] if self._reference.added_loss else []
+    def _prepare(self, model: ir.Model, folder: Path, flags: list[str]) -> Compiled:
+        if self._reference.added_loss:
+            flags = [*flags, f"--loss={self._reference.added_loss}"]
         saved = self._loan.model.state_dict().keys()
         stored = [n for n, t in self._start.items() if n in saved and t.is_floating_point()]
         batch = self._reference.batch
@@ -134,7 +139,7 @@ class Trial:
         if pairing.changes_draws:
             self.theirs = self._reference.run(self._start, len(self.theirs.losses))
         with tempfile.TemporaryDirectory() as work:
-            compiled = self._prepare(model, Path(work), length)
+            compiled = self._prepare(model, Path(work), [f"--dim=length={length}"] * bool(length))
             try:
                 differences = self._find_differences(compiled, self._start, self.theirs)
                 if not differences or self._agrees_nearby(compiled):
@@ -146,3 +151,29 @@ class Trial:
             self._loan.model, differences, self.theirs, pairing, self._is_repeatable
         )
         raise explaining.explain(subject, evidence)
+
+    def compare_packed(self, graph: Path) -> None:
+        """Raises NeedsPaddingError if our own step changes when its rows lose their padding.
+
+        The compiler cannot see that a mask hides the padding, since the mask is data.
+        """
+        batch, outcomes = self._reference.batch, []
+        # Without a mask, a row ends with its last label.
+        lengths = batch.get("attention_mask", torch.zeros_like(batch["input_ids"])).sum(1)
+        for flags in ([f"--row-lengths={batch['input_ids'].shape[1]}"], []):
+            with tempfile.TemporaryDirectory() as work:
+                try:
+                    compiled = self._prepare(read_graph(graph), Path(work), flags)
+                except UncheckedError as error:
+                    # The run's own compilation decides, and may train fewer weights.
+                    if CANNOT_PACK in str(error):
+                        return
+                    raise
+                compiled.batch = batch | {LENGTH: lengths}
+                try:
+                    outcomes.append(compiled.run(self._start, self.theirs))
+                except NotFiniteError:
+                    raise NeedsPaddingError(f"{CANNOT_PACK}, since it reads the padding") from None
+        for each in list_differences(outcomes[0], outcomes[1], self._start):
+            if not each.distance <= _PACKING_TOLERANCE * each.size:
+                raise NeedsPaddingError(f"{CANNOT_PACK}, since the padding changes its results")

@@ -1,8 +1,8 @@
-"""Keeps encoded rows in Arrow, pads each batch of them, and chooses the lengths to compile for."""
+"""Keeps encoded rows in Arrow, pads each batch of them, and describes them to the compiler."""
 
 import hashlib
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,9 @@ from memopt.errors import attempt
 from memopt.models.heads import COUNTED
 from memopt.runtime.library import Arrays
 
-# The runtime takes a batch's bucket from this column.
+# The runtime takes from this column which tokens are padding.
 LENGTH = "memopt.length"
+_TYPICAL_ROWS = 64
 
 
 def round_up(length: int, multiple: int = 8) -> int:
@@ -60,6 +61,11 @@ class Store:
             self.dataset.data[column]
         ).to_numpy()
         return lengths
+
+    def measure_label_share(self) -> float:
+        """Of the tokens, where each has a label or the ignored one."""
+        parts = (np.asarray(each.flatten()) for each in self.dataset.data["labels"].chunks)
+        return float(sum((part != IGNORED).sum() for part in parts) / self.measure("labels").sum())
 
 
 @dataclass(frozen=True)
@@ -116,6 +122,23 @@ class TokenRows(Rows):
         if self.mask_seed is not None:
             batch |= self._mask(batch, [self.mask_seed, epoch, int(indices[0])])
         return batch | ({COUNTED: np.zeros_like(batch[LENGTH])} if self.has_scores else {})
+
+
+def describe_packing(
+    stores: Sequence[Store], batch_size: int, longest: int, label_share: float
+) -> list[str]:
+    """The compiler's flags for rows end to end; none where that would save next to nothing."""
+    lengths = [np.sort(store.measure("input_ids")) for store in stores]
+    if lengths[0].mean() >= 0.9 * longest and label_share >= 0.5:
+        return []
+    # A row that only fills a batch keeps one token.
+    most = max(each[-batch_size:].sum() + max(batch_size - len(each), 0) for each in lengths)
+    groups = np.array_split(lengths[0], min(len(lengths[0]), _TYPICAL_ROWS))
+    return [
+        "--row-lengths=" + ",".join(str(round(group.mean())) for group in groups),
+        f"--most-tokens={most}",
+        f"--label-share={max(label_share, 0.01):.2f}",
+    ]
 
 
 def choose_buckets(lengths: np.ndarray, batch_size: int, longest: int) -> list[int]:

@@ -16,7 +16,7 @@ from memopt.data.encoding import Encoded, Encoder
 from memopt.data.labels import IGNORED
 from memopt.data.sources import open_table
 from memopt.data.tables import Table
-from memopt.data.tasks import Task
+from memopt.data.tasks import Task, is_decoder
 from memopt.data.tokens import Tokenizer
 from memopt.errors import MemoptError
 from memopt.log import quote, say
@@ -24,6 +24,7 @@ from memopt.models import heads, pretrained, tokenizers
 from memopt.options import Options, listed
 
 _SAMPLE_ROWS = 64
+_MASKED_SHARE = 0.15
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,12 @@ def _choose_limit(name: str, config: Any, tokenizer: Any, options: Options) -> t
     return limit, most
 
 
+def _estimate_label_share(task: Task, store: batching.Store) -> float:
+    if task == Task.MASKED_LM:
+        return _MASKED_SHARE
+    return 1 if task.labels_rows else store.measure_label_share()
+
+
 def _hash_cells(table: Table, job: jobs.Job) -> str:
     digest = hashlib.sha256()
     for row in zip(*(table.columns[name] for name in sorted(job.list_used(table))), strict=True):
@@ -170,7 +177,8 @@ def prepare(
     widths = dict.fromkeys(list_varying(task, stores[0].dataset.column_names), length)
     if task == Task.SEQ2SEQ:
         widths["labels"] = choose_width("labels", 8)
-    on_left = task.labels_rows and tokenizer.padding_side == "left"
+    # A decoder finds a row's last token on either side, and on the right sees it as if alone.
+    on_left = task.labels_rows and tokenizer.padding_side == "left" and not is_decoder(config)
     mask_seed = options["seed"] if task == Task.MASKED_LM else None
     sets = [
         batching.TokenRows(store, tokenizer, widths, on_left, task.has_scores, mask_seed)
@@ -199,6 +207,11 @@ def prepare(
         if on_left
         else batching.choose_buckets(stores[0].measure("input_ids"), size, length)
     )
-    shapes = Shapes(inputs, buckets, list_varying(task, list(inputs)), ["labels"] * task.has_scores)
+    packing = []
+    if not on_left and task != Task.SEQ2SEQ and pretrained.has_dense_attention(source.config):
+        share = _estimate_label_share(task, stores[0])
+        packing = batching.describe_packing(stores, size, length, share)
+    varying = list_varying(task, list(inputs))
+    shapes = Shapes(inputs, buckets, varying, ["labels"] * task.has_scores, packing)
     end_of_turn = encoder.end_of_turn if task == Task.CHAT else None
     return Prepared(source, tokenizer, shapes, sets, rows, _hash_cells(tables[0], job), end_of_turn)

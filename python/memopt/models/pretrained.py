@@ -66,6 +66,11 @@ def find_length_multiple(config: Any) -> int:
     return int(max(window) if isinstance(window, list) else window)
 
 
+def has_dense_attention(config: Any) -> bool:
+    is_in_blocks = getattr(config, "attention_type", None) == "block_sparse"
+    return not is_in_blocks and not hasattr(config, "attention_window")
+
+
 def _set_padding(config: Any, token: int | None) -> None:
     """A decoder's classifier finds a row's last token by it, and a target is shifted with it."""
     follows = token is not None and is_decoder(config)

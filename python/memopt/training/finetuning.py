@@ -52,21 +52,22 @@ class Result:
 
 
 def _compile_and_find_weights(
-    prepared: preparing.Prepared, program: Path, options: Options
+    prepared: preparing.Prepared, program: Path, options: Options, shapes: compiling.Shapes
 ) -> Weights:
     source = prepared.source
 
     def compile_model(model: torch.nn.Module) -> None:
-        arguments = compiling.export_cached(source, model, prepared.shapes)
+        arguments = compiling.export_cached(source, model, shapes)
         compiling.compile_cached(
             [*arguments, *compiling.spell_plan(source, model, options)], program
         )
 
-    # First, so that a model that does not fit is not downloaded.
-    compile_model(guessed := source.build_empty())
-    weights = Weights(source, options["seed"], options.get("allow_pickle", False))
-    if dict(weights.model.named_parameters()).keys() != dict(guessed.named_parameters()).keys():
-        compile_model(weights.model)
+    with checking.check_pretrained(source, prepared.sample, shapes):
+        # First, so that a model that does not fit is not downloaded.
+        compile_model(guessed := source.build_empty())
+        weights = Weights(source, options["seed"], options.get("allow_pickle", False))
+        if dict(weights.model.named_parameters()).keys() != dict(guessed.named_parameters()).keys():
+            compile_model(weights.model)
     return weights
 
 
@@ -90,8 +91,8 @@ def _tune_pretrained(
     prepared = preparing.prepare(name, command.list_sets(), options, start)
     rate = adapters.choose_rate(prepared.source.config) if "lora_rank" in options else Options()
     options = rate | options
-    with checking.check_pretrained(prepared.source, prepared.sample, prepared.shapes):
-        source, weights = prepared.source, _compile_and_find_weights(prepared, program, options)
+    work_for = partial(_compile_and_find_weights, prepared, program, options)
+    source, weights = prepared.source, compiling.try_packed(work_for, prepared.shapes)
     if resumed:
         merging.refuse_other_weights(out, resumed, weights)
 

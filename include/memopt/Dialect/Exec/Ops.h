@@ -34,6 +34,15 @@ inline int64_t turnsOf(mlir::Operation *op) {
   return loop ? loop.getCount() * turnsOf(loop) : 1;
 }
 
+/// The same in one CUDA graph, which holds one micro-batch of packed rows.
+inline int64_t recordedTurnsOf(mlir::Operation *op) {
+  auto loop = op->getParentOfType<LoopOp>();
+  if (!loop)
+    return 1;
+  const bool isPacked = loop.getExtent() && loop.getOver() == graph::LoopKind::Batch;
+  return (isPacked ? 1 : loop.getCount()) * recordedTurnsOf(loop);
+}
+
 } // namespace memopt::exec
 
 #endif

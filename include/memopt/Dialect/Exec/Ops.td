@@ -96,8 +96,10 @@ def LoopOp : Exec_Op<"loop",
     [NoTerminator, SingleBlock, NoRegionArguments,
     ParentOneOf<["EntryOp", "LoopOp"]>]> {
   let summary = "Runs its launches `count` times";
+  let description = "With an `extent`, only the turns that have slots in use.";
   let arguments = (ins ConfinedAttr<Graph_Int, [IntPositive]>:$count,
-                       OptionalAttr<LoopKind>:$over);
+                       OptionalAttr<LoopKind>:$over,
+                       OptionalAttr<ExtentAttr>:$extent);
   let regions = (region SizedRegion<1>:$contents);
   let assemblyFormat = "$count (`over` $over^)? attr-dict-with-keyword $contents";
 }
@@ -107,7 +109,7 @@ def LaunchOp : Exec_Op<"launch", [AttrSizedOperandSegments, IsolatedFromAbove]> 
   let description = [{
     `names` has the contract's name for each input and output, and `options` its
     attributes. A library's call may make several `launches`, and a collective
-    has the bytes `sent` by each rank.
+    has the bytes `sent` by each rank. One with an `extent` is shortened.
   }];
   let arguments = (ins StrAttr:$kernel,
                        Variadic<AnyStaticShapeMemRef>:$inputs,
@@ -116,7 +118,8 @@ def LaunchOp : Exec_Op<"launch", [AttrSizedOperandSegments, IsolatedFromAbove]> 
                        DictionaryAttr:$options, F64Attr:$seconds,
                        UnitAttr:$recomputed, OptionalAttr<StrArrayAttr>:$names,
                        DefaultValuedOptionalAttr<Graph_Int, "1">:$launches,
-                       OptionalAttr<Graph_Int>:$sent);
+                       OptionalAttr<Graph_Int>:$sent,
+                       OptionalAttr<ExtentAttr>:$extent);
   let regions = (region MaxSizedRegion<1>:$scalars);
   let assemblyFormat = [{
     $kernel $options `ins` `(` $inputs `)` `outs` `(` $outputs `)`

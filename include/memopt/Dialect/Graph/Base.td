@@ -2,6 +2,7 @@
 #define MEMOPT_GRAPH_BASE_TD
 
 include "memopt/Dialect/Graph/Interfaces.td"
+include "mlir/IR/AttrTypeBase.td"
 include "mlir/IR/EnumAttr.td"
 include "mlir/IR/SymbolInterfaces.td"
 include "mlir/Interfaces/SideEffectInterfaces.td"
@@ -18,6 +19,7 @@ def Graph_Dialect : Dialect {
   }];
   let dependentDialects = ["::mlir::arith::ArithDialect",
                            "::mlir::math::MathDialect"];
+  let useDefaultAttributePrinterParser = 1;
 }
 
 def Graph_Tensor : Type<CPred<"::memopt::isStorable($_self)">,
@@ -50,6 +52,27 @@ def Encoding : Graph_Enum<"Encoding", [
 // What a loop runs over, in the order in which the report lists them.
 def LoopKind : Graph_Enum<"LoopKind", [
   ["Batch", "batch"], ["Rows", "rows"], ["Heads", "heads"], ["Logits", "logits"]]>;
+
+// As in the program file.
+def Counter : Graph_Enum<"Counter", [
+  ["None", "none"], ["Tokens", "tokens"], ["Labels", "labels"],
+  ["MicroBatches", "micro_batches"]]>;
+
+def ExtentAttr : AttrDef<Graph_Dialect, "Extent"> {
+  let mnemonic = "extent";
+  let summary = "A kernel or a loop runs only for the slots that a step uses";
+  let description = [{
+    Of its `slots`, the counter says how many. They lie along the kernel's leading
+    axis, or along the one that it `sums`. A usual step runs `per_mille` of the
+    work, or of a loop's turns.
+  }];
+  let parameters = (ins EnumParameter<Counter>:$counter, "int64_t":$slots,
+                        "bool":$sums, "int64_t":$per_mille);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let extraClassDeclaration = [{
+    double getShare() const { return static_cast<double>(getPerMille()) / 1000; }
+  }];
+}
 
 class Rule<OpInterface interface, list<string> overridden = []>
     : DeclareOpInterfaceMethods<interface, overridden>;

@@ -40,10 +40,13 @@ def DropoutOp : Graph_TensorOp<"dropout", [Rule<Differentiable>,
   let description = [{
     An element's fate depends on the step's random key, on `stream`, and on its
     `index` in the whole batch. So no mask is stored: the gradient, a recomputed
-    copy and a slice all draw the same one.
+    copy and a slice all draw the same one. With an `origin`, the index is
+    index + origin * unit, of which neither term need be stored whole.
   }];
   let arguments = (ins Graph_Tensor:$input, Graph_Tensor:$index,
-                       Graph_Real:$ratio, Graph_Int:$stream);
+                       Optional<Graph_Tensor>:$origin, Graph_Real:$ratio,
+                       Graph_Int:$stream,
+                       DefaultValuedOptionalAttr<Graph_Int, "1">:$unit);
 }
 
 def RotaryOp : Graph_TensorOp<"rotary",

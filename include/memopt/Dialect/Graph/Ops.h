@@ -14,10 +14,18 @@
 #include "memopt/Dialect/Graph/Dialect.h.inc"
 #include "memopt/Dialect/Graph/Enums.h.inc"
 
+#define GET_ATTRDEF_CLASSES
+#include "memopt/Dialect/Graph/Attributes.h.inc"
+
 #define GET_OP_CLASSES
 #include "memopt/Dialect/Graph/Ops.h.inc"
 
 namespace memopt::graph {
+
+/// Of a kernel or a loop that `memopt-skip-unused-slots` has shortened; or null.
+ExtentAttr getExtent(mlir::Operation *op);
+/// Null removes it.
+void setExtent(mlir::Operation *op, ExtentAttr extent);
 
 /// The bytes of a quantized [outputs, inputs]; null if that has no encoding.
 mlir::RankedTensorType getEncodedType(mlir::MLIRContext *context,

@@ -1,0 +1,200 @@
+#include "memopt/Transforms/Passes.h"
+
+#include "TokenPacker.h"
+#include "Transforms/Rewriting.h"
+#include "base/Error.h"
+#include "format/Program.h"
+#include "memopt/Support/Module.h"
+#include "memopt/Support/RowPacking.h"
+
+using namespace mlir;
+
+namespace memopt {
+#define GEN_PASS_DEF_PACKROWS
+#include "memopt/Transforms/Passes.h.inc"
+
+namespace {
+
+using namespace graph;
+
+/// The command knows this failure by its first words.
+[[noreturn]] void refuse(Operation *op, StringRef reason) {
+  fail("rows cannot lie end to end, since ", op->getName().stripDialect().str(),
+       labelOf(op).empty() ? "" : concat(" in '", labelOf(op).str(), "'"), " ",
+       reason.str());
+}
+
+Value skipReshapes(Value value) {
+  while (auto reshape = value.getDefiningOp<ReshapeOp>())
+    value = reshape.getSource();
+  return value;
+}
+
+/// An input that has each position's label, `shift` positions later.
+struct Labels {
+  InputOp input;
+  int64_t shift = 0;
+};
+
+/// The runtime reads there which tokens have a label.
+std::optional<Labels> traceLabels(CrossEntropyOp loss, int64_t rows) {
+  const auto isIgnored = [&](Value fill) { return splatOf(fill) == loss.getIgnored(); };
+  Value value = loss.getLabels();
+  for (int64_t shift = 0;;) {
+    value = skipReshapes(value);
+    Operation *op = value.getDefiningOp();
+    const bool hasRows = rankOf(value) == 2 && shapeOf(value)[0] == rows;
+    auto slice = dyn_cast<SliceOp>(op);
+    auto joined = dyn_cast<ConcatOp>(op);
+    if (auto input = dyn_cast<InputOp>(op);
+        input && hasRows && input.getIgnored() == loss.getIgnored())
+      return Labels{input, shift};
+    if (hasRows && slice && slice.getAxis() == 1)
+      shift += slice.getStart();
+    else if (!(hasRows && joined && joined.getAxis() == 1 &&
+               llvm::all_of(joined.getInputs().drop_front(), isIgnored)) &&
+             matchMap(value, Function::Copy).empty())
+      return std::nullopt;
+    value = op->getOperand(0);
+  }
+}
+
+class EntryPacker {
+public:
+  EntryPacker(EntryOp entry, const TokenPacker::Sizes &sizes, RowPacking &packing)
+      : entry(entry), sizes(sizes), packing(packing),
+        padded(llvm::to_vector(llvm::make_pointer_range(*entry.getBody()))),
+        b(OpBuilder::atBlockEnd(entry.getBody()), entry.getLoc()),
+        packer(entry, b, sizes) {}
+
+  void run() {
+    // In their order, so that each finds the layers before it packed.
+    for (Operation *op : padded)
+      if (auto attention = dyn_cast<AttentionOp>(op);
+          attention && !packer.packAttention(attention))
+        refuse(packer.obstacle, packer.reason);
+    for (Operation *op : padded)
+      if (auto mean = dyn_cast<MeanLossOp>(op);
+          mean && packer.isActivation(mean.getTotal()))
+        packLoss(mean);
+    // All that reads the loss follows it.
+    for (Operation *op : padded)
+      if (llvm::any_of(op->getOperands(), [&](Value operand) {
+            return totals.contains(operand);
+          })) {
+        op->moveBefore(entry.getBody(), entry.getBody()->end());
+        totals.insert_range(op->getResults());
+      }
+    refuseWhatIsLeft();
+    eraseDeadOps(*entry.getBody());
+  }
+
+private:
+  void packLoss(MeanLossOp mean) {
+    b.location = mean.getLoc();
+    Value terms = skipReshapes(mean.getTotal());
+    if (auto sum = terms.getDefiningOp<ReduceOp>();
+        sum && sum.getKind() == Reduction::Sum)
+      terms = skipReshapes(sum.getInput());
+    const int64_t length = countOf(terms) / sizes.rows;
+    Selection &chosen = countOf(terms) == sizes.rows ? packer.selectRows()
+                                                     : selectLabelled(mean, terms);
+    const auto axes = TokenAxes{{0, 1, sizes.rows}, {1, 1, length}}.reshape(
+        {sizes.rows, length}, shapeOf(terms));
+    const Value packed = axes ? packer.pack(terms, *axes, chosen) : nullptr;
+    if (!packed)
+      refuse(packer.obstacle ? packer.obstacle : mean,
+             packer.obstacle ? packer.reason : "mixes the positions of a row");
+    const Value total =
+        b.sumAll(b.select(chosen.isValid, b.reshape(packed, chosen.count()), 0.0));
+    mean.getTotalMutable().assign(total);
+    totals.insert(total);
+  }
+
+  /// Only a cross-entropy is known to be zero for the padding.
+  Selection &selectLabelled(MeanLossOp mean, Value terms) {
+    auto loss = terms.getDefiningOp<CrossEntropyOp>();
+    std::optional<Labels> labels =
+        loss ? traceLabels(loss, sizes.rows) : std::nullopt;
+    if (!labels || shapeOf(labels->input)[1] != sizes.length ||
+        countOf(terms) % sizes.rows != 0 ||
+        countOf(terms) / sizes.rows + labels->shift < sizes.length ||
+        (!packing.labels.empty() && (packing.labels != labels->input.getName() ||
+                                     packing.labelShift != labels->shift)))
+      refuse(mean, "may count the padding");
+    packing.labels = labels->input.getName();
+    packing.labelShift = labels->shift;
+    return packer.selectLabelled();
+  }
+
+  /// A bias of attention is read where it lies. Nothing else may need the
+  /// padded batch's activations.
+  void refuseWhatIsLeft() {
+    const DenseSet<Operation *> isPadded(padded.begin(), padded.end());
+    DenseSet<Value> needed;
+    for (Operation &op : llvm::reverse(*entry.getBody())) {
+      if (op.getNumResults() > 0 && llvm::none_of(op.getResults(), [&](Value result) {
+            return needed.contains(result);
+          }))
+        continue;
+      auto attention = dyn_cast<AttentionOp>(op);
+      for (const Value operand : op.getOperands()) {
+        if (attention && operand == attention.getBias())
+          continue;
+        if (packer.isActivation(operand) && !totals.contains(operand) &&
+            isPadded.contains(operand.getDefiningOp()))
+          refuse(sourceOf(operand).getDefiningOp(),
+                 "is read by more than a mean loss over rows or labels");
+        needed.insert(operand);
+      }
+    }
+  }
+
+  EntryOp entry;
+  TokenPacker::Sizes sizes;
+  RowPacking &packing;
+  SmallVector<Operation *> padded;
+  graph::Builder b;
+  TokenPacker packer;
+  /// The packed sums, and what is computed from them.
+  DenseSet<Value> totals;
+};
+
+struct PackRows : impl::PackRowsBase<PackRows> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    if (!getTrainingEntry(getOperation()))
+      return signalPassFailure();
+    try {
+      pack(findBatchRows(getOperation()), findRowLength(getOperation()));
+    } catch (const Error &error) {
+      emitError(UnknownLoc::get(&getContext()), error.what());
+      signalPassFailure();
+    }
+  }
+
+  void pack(int64_t rows, int64_t length) {
+    require(rows > 0 && length > 1 && rows <= INT32_MAX / length,
+            "rows cannot lie end to end, since the inputs are not all "
+            "[row, position] with one length");
+    require(microBatches > 0 && ranks > 0 && slots >= length,
+            "a micro-batch needs slots for a whole row");
+    RowPacking packing{.microBatches = microBatches,
+                       .slots = slots,
+                       .length = length,
+                       .usualTurns = usualTurns,
+                       .usualTokens = usualTokens,
+                       .usualLabels = usualTokens * labelShare};
+    for (EntryOp entry : getOperation().getOps<EntryOp>())
+      if (entry.getSymName() != StringRef(entries::kPredict))
+        EntryPacker(entry, {rows, length, microBatches * ranks, slots, usualLength},
+                    packing)
+            .run();
+    packing.attachTo(getOperation());
+    mergeEqualOps(getOperation());
+  }
+};
+
+} // namespace
+} // namespace memopt

@@ -1,0 +1,101 @@
+#ifndef MEMOPT_TRANSFORMS_PACK_TOKENPACKER_H
+#define MEMOPT_TRANSFORMS_PACK_TOKENPACKER_H
+
+#include "TokenAxes.h"
+#include "memopt/Dialect/Graph/Builder.h"
+
+#include <list>
+#include <map>
+
+namespace memopt {
+
+/// Some tokens or rows of the batch, the same number in each micro-batch. Each
+/// value here has an element for each of them.
+struct Selection {
+  int64_t count() const { return countOf(row); }
+
+  mlir::Value row;
+  /// Null if it selects whole rows.
+  mlir::Value position;
+  /// One that is not valid only fills its micro-batch. Its values are finite,
+  /// and count for nothing.
+  mlir::Value isValid;
+  /// Where each lies among all tokens of its micro-batch, if it selects some.
+  mlir::Value slot;
+  /// What is built already, and null for what cannot be.
+  std::map<std::pair<void *, TokenAxes>, mlir::Value> packed;
+};
+
+/// Rebuilds values of the padded batch for a selection, from their operands. The
+/// result has the selection as a new first axis, in place of row and position.
+class TokenPacker {
+public:
+  struct Sizes {
+    int64_t rows = 0;
+    int64_t length = 0;
+    /// On all ranks together.
+    int64_t microBatches = 0;
+    int64_t slots = 0;
+    int64_t usualLength = 0;
+  };
+
+  /// Adds the inputs that describe the packing, and builds at `b`.
+  TokenPacker(graph::EntryOp entry, graph::Builder &b, const Sizes &sizes);
+
+  /// The tokens that have a label.
+  Selection &selectLabelled();
+  /// Each micro-batch has a place for every row, of which its own are valid.
+  Selection &selectRows();
+
+  /// Null if an op on the way mixes tokens.
+  mlir::Value pack(mlir::Value value, const TokenAxes &axes, Selection &chosen);
+  /// For all tokens. Says whether it can be.
+  bool packAttention(graph::AttentionOp attention);
+
+  /// Whether a value depends both on weights and on inputs.
+  bool isActivation(mlir::Value value) const {
+    return learned.contains(value) && fromInputs.contains(value);
+  }
+
+  /// The first op that could not be packed, and what it does.
+  mlir::Operation *obstacle = nullptr;
+  llvm::StringRef reason;
+
+private:
+  mlir::Value addInput(std::string_view name, llvm::ArrayRef<int64_t> shape);
+  mlir::Value refuse(mlir::Operation *op, llvm::StringRef why);
+
+  mlir::Value rebuild(mlir::Value value, const TokenAxes &axes, Selection &chosen);
+  mlir::Value rebuildView(mlir::Operation *op, const TokenAxes &axes, Selection &chosen);
+  mlir::Value rebuildOp(mlir::Operation *op, const TokenAxes &axes, Selection &chosen);
+  mlir::Value rebuildDropout(graph::DropoutOp op, const TokenAxes &axes, Selection &chosen);
+  mlir::Value pickFirst(graph::SliceOp slice, const TokenAxes &axes, Selection &rows);
+  mlir::Value pickIndexed(graph::GatherOp gather, const TokenAxes &axes, Selection &rows);
+
+  /// From a value that is computed for the padded batch.
+  mlir::Value lookUp(mlir::Value value, const TokenAxes &axes, const Selection &chosen);
+  /// From a value that is packed for all tokens.
+  mlir::Value takeSlots(mlir::Value all, mlir::Value slot);
+  mlir::Value gatherEach(mlir::Value table, mlir::Value indices);
+  Selection &selectInRows(const Selection &rows, mlir::Value position);
+
+  graph::EntryOp entry;
+  graph::Builder &b;
+  Sizes sizes;
+  llvm::DenseSet<mlir::Value> learned;
+  llvm::DenseSet<mlir::Value> fromInputs;
+  mlir::Value spans;
+  mlir::Value places;
+  Selection tokens;
+  Selection *labelled = nullptr;
+  Selection *wholeRows = nullptr;
+  Selection *firstTokens = nullptr;
+  /// Where each of `wholeRows` starts, and its tokens.
+  mlir::Value starts;
+  mlir::Value lengths;
+  std::list<Selection> selections;
+};
+
+} // namespace memopt
+
+#endif
