@@ -1,37 +1,20 @@
-"""Attention as models write it, on each kind of card, padded and packed, against PyTorch in fp64.
-
-A row's queries, keys and values are entries of trained tables, so the tables' gradients are theirs.
-"""
+"""Attention as models write it, on each kind of card, padded and packed, against fp64."""
 
 import itertools
 import json
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import onnx
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from attention_forms import Attention, Form, export_for_any_length, make_case
 from capi import open_session
 from models import export_plainly
 from tools import GRADIENT_PLAN, GRADIENT_RATE, HAS_GPU, call, recover_gradients, write_rows
-
-
-@dataclass(frozen=True)
-class Form:
-    key_size: int = 64
-    value_size: int | None = None
-    heads: int = 2
-    key_heads: int = 1
-    # How far before and after its query a key may lie.
-    behind: float = math.inf
-    ahead: float = 0
-    softcap: float | None = None
-    has_sinks: bool = False
-    dropout: float = 0.0
-    lengths: tuple = (200, 70, 1, 129)
 
 
 FORMS = {
@@ -51,66 +34,23 @@ FORMS = {
 # By target: its precision, and the shared memory of a block in KiB.
 CARDS = {"h100": ("bf16", 227), "a100": ("bf16", 163), "rtx4090": ("bf16", 99), "t4": ("fp16", 64)}
 TOLERANCES = {"fp32": 1e-5, "bf16": 1.2e-2, "fp16": 2e-3}
-CLASSES = 8
-
-
-class Attention(torch.nn.Module):
-    def __init__(self, form, tokens):
-        super().__init__()
-        self.form, value_size = form, form.value_size or form.key_size
-        self.query = torch.nn.Embedding(tokens, form.heads * form.key_size)
-        self.key = torch.nn.Embedding(tokens, form.key_heads * form.key_size)
-        self.value = torch.nn.Embedding(tokens, form.key_heads * value_size)
-        self.sinks = torch.nn.Parameter(torch.randn(form.heads)) if form.has_sinks else None
-        self.head = torch.nn.Linear(form.heads * value_size, CLASSES, bias=False)
-
-    def split_heads(self, table, ids, heads):
-        apart = table(ids).view(*ids.shape, heads, -1).transpose(1, 2)[:, :, None]
-        return apart.expand(-1, -1, self.form.heads // heads, -1, -1).flatten(1, 2)
-
-    def find_visible(self, mask):
-        form, positions = self.form, torch.arange(mask.shape[1])
-        lead, visible = positions - positions[:, None], mask.bool()[:, None, None]
-        if form.behind == form.ahead:
-            return visible & (lead.abs() <= form.behind)
-        if form.behind < math.inf:
-            visible = visible & (lead >= -form.behind)
-        return visible & (lead <= form.ahead) if form.ahead < math.inf else visible
-
-    def forward(self, ids, mask, labels):
-        form = self.form
-        query = self.split_heads(self.query, ids, form.heads)
-        key, value = (self.split_heads(x, ids, form.key_heads) for x in (self.key, self.value))
-        scores = query @ key.transpose(2, 3) / math.sqrt(form.key_size)
-        if form.softcap:
-            scores = torch.tanh(scores / form.softcap) * form.softcap
-        scores = scores.masked_fill(~self.find_visible(mask), -1e35)
-        if form.has_sinks:
-            sinks = self.sinks.view(1, -1, 1, 1).expand(len(ids), -1, ids.shape[1], -1)
-            scores = torch.cat([scores, sinks], -1)
-            weights = (scores - scores.max(-1, keepdim=True).values).softmax(-1)[..., :-1]
-        else:
-            weights = scores.softmax(-1)
-        weights = torch.nn.functional.dropout(weights, form.dropout, form.dropout > 0)
-        logits = self.head((weights @ value).transpose(1, 2).flatten(2))
-        # Small, so that fp16's first loss scale holds.
-        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()) / 8
 
 
 def write_case(form, folder):
-    torch.manual_seed(0)
-    mask = torch.arange(max(form.lengths)) < torch.tensor(form.lengths)[:, None]
-    labels = torch.randint(CLASSES, mask.shape).masked_fill(~mask, -100)
-    ids = torch.arange(mask.numel()).view(mask.shape)
-    batch = {"ids": ids, "mask": mask.long(), "labels": labels}
-    model = Attention(form, mask.numel())
-    export_plainly(model, batch, folder / "case.onnx", dynamo=False, do_constant_folding=False)
-    write_rows(batch | {"memopt.length": mask.sum(1)}, folder / "rows")
+    model, batch = make_case(form)
+    export_plainly(model, batch, folder / "case.onnx", dynamo=False)
+    write_rows(batch | {"memopt.length": batch["mask"].sum(1)}, folder / "rows")
     return model, batch
 
 
 def plan(folder, target, precision, *options):
-    flags = ("--budget=8GiB", f"--target={target}", f"--precision={precision}", *GRADIENT_PLAN, *options)
+    flags = (
+        "--budget=8GiB",
+        f"--target={target}",
+        f"--precision={precision}",
+        *GRADIENT_PLAN,
+        *options,
+    )
     call("opt", folder / "case.onnx", "-o", folder / "case.mlir", *flags)
     call("compile", folder / "case.mlir", "-o", folder / "case.mopt")
     return (folder / "case.mlir").read_text()
@@ -153,7 +93,9 @@ def test_gradients(name, card, precision, is_packed, tmp_path):
     model, batch = write_case(form, tmp_path)
     text = plan(tmp_path, card, precision, *["--row-lengths=50"] * is_packed)
     launch = re.search(r'exec.launch "attention_grad" .*', text)[0]
-    assert "stored whole" not in call("opt", tmp_path / "case.mlir", "--report", tmp_path / "plan.json")
+    assert "stored whole" not in call(
+        "opt", tmp_path / "case.mlir", "--report", tmp_path / "plan.json"
+    )
     assert f"shared_bytes = {CARDS[card][1] * 1024}" in launch
     on_tensor_cores = precision != "fp32" and (card != "t4" or form.key_size < 512)
     assert ("mma_depth = 0" not in launch) == on_tensor_cores
@@ -180,9 +122,7 @@ def test_packing_keeps_the_dropout_masks(name, tmp_path):
 def test_a_window_costs_no_more_than_none(length, ahead, tmp_path):
     def predict(behind, ahead):
         form = replace(FORMS["causal_128"], behind=behind, ahead=ahead, lengths=(8,))
-        model, batch = write_case(form, tmp_path)
-        axes = {name: {1: "length"} for name in batch}
-        export_plainly(model, batch, tmp_path / "case.onnx", dynamo=False, dynamic_axes=axes)
+        export_for_any_length(form, tmp_path / "case.onnx")
         report = tmp_path / "report.json"
         flags = (f"--dim=length={length}", "--target=h100", f"--report={report}")
         call("opt", tmp_path / "case.onnx", *flags)

@@ -49,7 +49,7 @@ def test_classification(bert, capfd, tmp_path):
     result = memopt.finetune(bert, data, tmp_path / "run", data, tensorboard=True, **QUICK)
     assert result.steps == 26
     assert (result.eval_loss, result.eval_accuracy) == classify(result.out, texts)
-    assert b"train/16" in (result.out / "model.mopt").read_bytes()
+    assert b"memopt.spans" in (result.out / "model.mopt").read_bytes()
     (events,) = (result.out / "tensorboard").iterdir()
     assert events.read_bytes().count(b"grad_norm") == 26
     log = capfd.readouterr().err

@@ -141,7 +141,10 @@ def test_a_batch_of_one_row(name, exported, device, tmp_path):
 @pytest.mark.parametrize("name", ["gpt2", "bert"])
 def test_an_epoch_draws_the_masks_of_padded_rows(name, exported, device, tmp_path):
     _, onnx, rows = exported(name, dropout=0.3)
-    data, plan = write_with_lengths(rows, tmp_path / "rows"), ("--precision=fp32", "--optimizer=sgd")
+    data, plan = (
+        write_with_lengths(rows, tmp_path / "rows"),
+        ("--precision=fp32", "--optimizer=sgd"),
+    )
     packed, _ = compile_packed(onnx, tmp_path, device, *plan, "--budget=min")
     compile_model(onnx, tmp_path / "padded.mopt", "--target=cpu", *plan)
     recipe = ("--lr=0.1", "--eval-data", data)

@@ -46,8 +46,14 @@ public:
         return;
     if (results.empty())
       return;
+    // The body computes them in this order. A weight's gradient that came after
+    // an earlier layer's would keep its operands waiting.
+    SmallVector<Value> ordered = results.takeVector();
+    llvm::stable_sort(ordered, [](Value lhs, Value rhs) {
+      return lhs.getDefiningOp()->isBeforeInBlock(rhs.getDefiningOp());
+    });
     LoopBuilder loop(chunking, entry.getLoc());
-    for (const Value result : results)
+    for (const Value result : ordered)
       loop.addResult(result);
     loop.finish(lastMember);
     sortTopologically(entry.getBody());
