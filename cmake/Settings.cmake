@@ -25,6 +25,9 @@ if(MEMOPT_SANITIZE)
 else()
   # The tools must run on a machine that has only libc and NVIDIA's libraries.
   add_link_options(-static-libstdc++ -static-libgcc $<$<CONFIG:Release>:-s>)
+  include(CheckLinkerFlag)
+  check_linker_flag(CXX -Wl,--icf=all MEMOPT_FOLDS_CODE)
+  add_link_options($<$<BOOL:${MEMOPT_FOLDS_CODE}>:-Wl,--icf=all>)
 endif()
 
 find_package(Threads REQUIRED)

@@ -132,12 +132,12 @@ namespace {
 /// product with as many flops. docs/figures.md has the measurements.
 double priceKernel(const AttentionForm &form) {
   if (form.usesCudnn)
-    return 1;
+    return form.bias >= 0 || form.keySize > 128 ? 1.9 : 1;
   if (!form.isTiled)
-    return form.sharedBytes == 0 ? 1 : form.dtype == DType::F32 ? 25 : 350;
+    return form.sharedBytes == 0 ? 1 : form.dtype == DType::F32 ? 70 : 600;
   if (form.mmaDepth == 0)
     return 30;
-  const double ofProducts = form.hasWarpGroups ? 1.7 : 2.5;
+  const double ofProducts = form.hasWarpGroups ? 1.45 : 2.5;
   return ofProducts * countRepeatedWork(form);
 }
 

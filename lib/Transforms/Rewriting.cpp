@@ -82,6 +82,8 @@ void restoreOrder(Block &block) {
       op->moveBefore(&block, block.end());
     else if (isa<ViewLike>(op) && op->getOperand(0).getDefiningOp())
       op->moveAfter(op->getOperand(0).getDefiningOp());
+    else if (isa<ViewLike>(op))
+      op->moveBefore(&block, block.begin());
   }
 }
 

@@ -74,13 +74,14 @@ bool suitsCudnn(const AttentionForm &n, const Target &target) {
 }
 
 bool areTilesFaster(const AttentionForm &n) {
-  // Dropout slows cuDNN more than it slows our products by warp groups.
-  if (n.hasWarpGroups && n.keySize == 64 && n.dropout > 0)
+  // A bias or dropout slows cuDNN more than it slows products by warp groups.
+  if (n.hasWarpGroups && n.keySize >= 64 &&
+      (n.bias >= 0 || (n.keySize == 64 && n.dropout > 0)))
     return true;
   // cuDNN's passes over its f32 sums outweigh the products of a narrow window.
   constexpr int64_t kFewKeys = 512;
   return n.window > 0 && n.countKeysSeen() <= kFewKeys &&
-         4 * n.countKeysVisited() <= realProduct(n.keys, n.causal ? 0.5 : 1);
+         3 * n.countKeysVisited() <= realProduct(n.keys, n.causal ? 0.5 : 1);
 }
 
 /// Both ops must choose alike, since cuDNN draws other masks than we do.
