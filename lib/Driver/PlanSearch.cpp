@@ -1,5 +1,6 @@
 #include "PlanSearch.h"
 
+#include "Speculation.h"
 #include "Tokens.h"
 #include "Transforms/Schedule/Offloadable.h"
 #include "memopt/Report/MemoryReport.h"
@@ -163,28 +164,42 @@ PlanSearch::PlanSearch(ModuleOp imported, const PlanOptions &options,
     target = Target::of(*prepare(0).fused);
 }
 
-const PlanSearch::Way &PlanSearch::prepare(size_t index) {
-  Way &way = ways[index];
-  if (way.fused)
-    return way;
-  way.fused = adapted->clone();
-  runPasses(*way.fused, [&](PassManager &passes) {
+void PlanSearch::build(Way &way) const {
+  OwningOpRef<ModuleOp> fused = adapted.get().clone();
+  runPasses(*fused, [&](PassManager &passes) {
     addTrainingPasses(passes, options, way.choices);
   });
-  if (failed(verify(*way.fused)))
+  if (failed(verify(*fused)))
     throw PassFailed();
-  way.unscheduled = measure(*way.fused);
+  way.unscheduled = measure(*fused);
   way.turns = {way.choices.packing.slots};
-  way.fused->walk(
+  fused->walk(
       [&](graph::Sequential op) { way.turns.push_back(op.countSteps()); });
+  way.fused = std::move(fused);
+}
+
+const PlanSearch::Way &PlanSearch::prepare(size_t index) {
+  Way &way = ways[index];
+  if (!way.fused)
+    build(way);
+  way.isReached = true;
   return way;
+}
+
+void PlanSearch::buildAhead(ArrayRef<size_t> likely) {
+  if (ways[likely.front()].fused)
+    return;
+  const auto missing = llvm::filter_to_vector(
+      likely, [&](size_t index) { return !ways[index].fused; });
+  speculate(*adapted->getContext(), std::min(missing.size(), countSpeculations()),
+            [&](size_t task) { build(ways[missing[task]]); });
 }
 
 bool PlanSearch::repeatsEarlier(size_t way) {
   const std::vector<int64_t> &turns = prepare(way).turns;
   return std::any_of(ways.begin(), ways.begin() + static_cast<int64_t>(way),
                      [&](const Way &earlier) {
-                       return earlier.fused && earlier.turns == turns &&
+                       return earlier.isReached && earlier.turns == turns &&
                               earlier.choices.sharding ==
                                   ways[way].choices.sharding;
                      });
@@ -241,9 +256,15 @@ void PlanSearch::tryWay(size_t index, int64_t limit, Candidate &best) const {
   if (amounts.empty())
     return;
 
+  std::vector<std::optional<Footprint>> known(amounts.size());
+  const auto measureAt = [&](int64_t position) {
+    std::optional<Footprint> &footprint = known[position];
+    if (!footprint)
+      footprint = measure(*schedule({index, amounts[position]}, limit, /*quick=*/true));
+    return *footprint;
+  };
   const auto timeAt = [&](int64_t position) {
-    Candidate candidate{index, amounts[position]};
-    candidate.footprint = measure(*schedule(candidate, limit, /*quick=*/true));
+    const Candidate candidate{index, amounts[position], measureAt(position)};
     if (candidate.footprint.bytes > limit)
       return HUGE_VAL;
     // Among equals, the one that needs less of the host.
@@ -258,6 +279,10 @@ void PlanSearch::tryWay(size_t index, int64_t limit, Candidate &best) const {
           ? last
           : std::min(last, llvm::lower_bound(amounts, best.offloadedBytes) -
                                amounts.begin());
+  const int64_t width = std::min<int64_t>(last + 1, countSpeculations());
+  const int64_t lowest = std::clamp<int64_t>(start - width / 2, 0, last + 1 - width);
+  speculate(*way.fused.get().getContext(), width,
+            [&](size_t task) { measureAt(lowest + static_cast<int64_t>(task)); });
   const double first = timeAt(start);
   if (first > 1.25 * best.footprint.seconds || first == HUGE_VAL)
     return;
@@ -276,17 +301,21 @@ void PlanSearch::tryWay(size_t index, int64_t limit, Candidate &best) const {
 PlanSearch::Candidate PlanSearch::findFastest(int64_t limit) {
   Candidate best;
   std::vector<PlanChoices> tooSlow;
+  const auto isPromising = [&](size_t index) {
+    return llvm::none_of(tooSlow, [&](const PlanChoices &slow) {
+      return chunksNoLess(ways[index].choices, slow);
+    });
+  };
   for (size_t index = 0; index < ways.size(); ++index) {
     const Way &way = ways[index];
     // More sharding has nothing to win from a level that needs no other lever.
     if (index > 0 && way.plain == index && best.footprint.bytes <= limit &&
         ways[ways[best.way].plain].unscheduled.bytes <= limit)
       break;
-    if (llvm::any_of(tooSlow,
-                     [&](const PlanChoices &slow) {
-                       return chunksNoLess(way.choices, slow);
-                     }) ||
-        leastBytes(prepare(way.plain)) > limit || repeatsEarlier(index))
+    if (!isPromising(index) || leastBytes(prepare(way.plain)) > limit)
+      continue;
+    buildAhead(llvm::filter_to_vector(llvm::seq(index, ways.size()), isPromising));
+    if (repeatsEarlier(index))
       continue;
     if (way.unscheduled.computing < best.footprint.seconds)
       tryWay(index, limit, best);
@@ -305,9 +334,11 @@ const PlanSearch::Candidate &PlanSearch::findSmallest() {
   llvm::stable_sort(order, [&](size_t lhs, size_t rhs) {
     return ways[lhs].choices.sharding > ways[rhs].choices.sharding;
   });
-  for (const size_t index : order) {
-    if (leastBytes(prepare(ways[index].plain)) >= best.footprint.bytes ||
-        repeatsEarlier(index))
+  for (const auto [place, index] : llvm::enumerate(order)) {
+    if (leastBytes(prepare(ways[index].plain)) >= best.footprint.bytes)
+      continue;
+    buildAhead(ArrayRef(order).drop_front(place));
+    if (repeatsEarlier(index))
       continue;
     Candidate candidate{index, listOffloads(ways[index]).back()};
     candidate.footprint = measure(*schedule(candidate, 0, /*quick=*/true));

@@ -39,6 +39,8 @@ private:
     Footprint unscheduled;
     /// Its slots, and the turns of its loops and recurrences, by which equal ways are found.
     std::vector<int64_t> turns;
+    /// The search has come to it, and has not only prepared it ahead.
+    bool isReached = false;
   };
   struct Candidate {
     size_t way = 0;
@@ -46,7 +48,10 @@ private:
     Footprint footprint{INT64_MAX, HUGE_VAL};
   };
 
+  void build(Way &way) const;
   const Way &prepare(size_t way);
+  /// Builds the first few of these ways side by side, unless the first is built.
+  void buildAhead(llvm::ArrayRef<size_t> likely);
   bool repeatsEarlier(size_t way);
   /// What its variables take, however much is offloaded.
   int64_t leastBytes(const Way &way) const;

@@ -339,7 +339,8 @@ def test_a_small_model_by_name_is_exported_and_checked_once(bert, checking_runs,
         memopt.finetune(bert, data, tmp_path / str(count), task="regression", **QUICK)
         log = capfd.readouterr().err
         assert f"on a small twin: {AGREES}" in log and log.count("exporting") == (count == 6)
-        assert len(checking_runs) == 1
+        # One is compared with PyTorch, and a packed one with a padded one.
+        assert len(checking_runs) == 3
 
 
 def test_a_fault_in_a_model_by_name(bert, monkeypatch, capfd, tmp_path):

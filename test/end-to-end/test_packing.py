@@ -132,6 +132,11 @@ def test_a_packed_step_is_pytorchs_padded_one(name, budget, exported, device, tm
         assert report["tokens_in_flight"] < sum(LENGTHS[:BATCH])
 
 
+@pytest.mark.parametrize("name", ["llama", "distilbert"])
+def test_the_smallest_plan_for_a_card_needs_no_card(name, exported, tmp_path):
+    compile_packed(exported(name)[1], tmp_path, "--device=cuda", "--target=t4", "--budget=min")
+
+
 @pytest.mark.parametrize("name", ["llama", "bert", "qwen3"])
 def test_a_batch_of_one_row(name, exported, device, tmp_path):
     model, onnx, rows = exported(name, batch=1)

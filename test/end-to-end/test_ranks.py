@@ -323,6 +323,7 @@ def test_each_rank_holds_one_gpu_alone(launcher, perceptron, tmp_path):
     run = command("run", tmp_path / "model.mopt", "--data", perceptron.data, "--out", tmp_path)
     log = subprocess.run(
         [*name_launcher(launcher, 4), *run],
+        cwd=tmp_path,
         env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)},
         capture_output=True,
         text=True,

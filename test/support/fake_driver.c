@@ -1,6 +1,8 @@
 // Stands in for NVIDIA's driver, with four H100s, until a context is asked for.
 // Each process prints the card that it asks for, and is then refused.
+// None is refused before all have asked, since a launcher would kill the rest.
 
+#include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -56,5 +58,9 @@ int cuGetErrorString(int error, const char **reason) {
 
 int cuDevicePrimaryCtxRetain(void **context, int device) {
   dprintf(STDERR_FILENO, "process %d takes card %d\n", getpid(), device);
+  const int asked = open("asked", O_WRONLY | O_CREAT | O_APPEND, 0600);
+  dprintf(asked, ".");
+  for (int tries = 0; tries < 200 && lseek(asked, 0, SEEK_END) < kCards; ++tries)
+    usleep(50000);
   return kUnavailable;
 }

@@ -20,6 +20,7 @@ from memopt.data import preparing, sources
 from memopt.data.tensors import TensorRows
 from memopt.errors import MemoptError
 from memopt.models import saving
+from memopt.models.prefetching import prefetch
 from memopt.models.shards import WEIGHTS
 from memopt.models.weights import Weights
 from memopt.options import DEFAULTS, Options, clean_options
@@ -62,7 +63,8 @@ def _compile_and_find_weights(
             [*arguments, *compiling.spell_plan(source, model, options)], program
         )
 
-    with checking.check_pretrained(source, prepared.sample, shapes):
+    # The check forks, which it should not do beside a thread.
+    with checking.check_pretrained(source, prepared.sample, shapes), prefetch(source):
         # First, so that a model that does not fit is not downloaded.
         compile_model(guessed := source.build_empty())
         weights = Weights(source, options["seed"], options.get("allow_pickle", False))
