@@ -11,8 +11,9 @@ INLINE Slopes findSlopes(const Pair &pair) {
     return {};
   const float share = expf(score - head.logSum(pair.query));
   const float gain = pair.dropoutGain();
-  const float slope = gain * dot<kValueSize>(head.ofQuery<OutputGradient>(pair.query),
-                                             head.ofKey<Value>(pair.key));
+  const float slope =
+      gain * dot<kValueSize>(head.ofQuery<OutputGradient>(pair.query),
+                             head.ofKey<Value>(pair.key));
   return {share * gain,
           kScale * slopeOfCap * share * (slope - head.meanSlope(pair.query))};
 }

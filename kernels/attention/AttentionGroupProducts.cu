@@ -24,7 +24,8 @@ INLINE u64 describe(const Tile<Rows, Depth> &tile, u32 row, u32 column) {
   u64 descriptor;
   asm("mov.b64 %0, {%1, %2};"
       : "=l"(descriptor)
-      : "r"(start + (((column / 64 * Rows + row) * 8 + column % 64 / 8) | kRun << 16)),
+      : "r"(start +
+            (((column / 64 * Rows + row) * 8 + column % 64 / 8) | kRun << 16)),
         "n"(kRun | 1 << 30));
   return descriptor;
 }

@@ -31,7 +31,8 @@ struct Owner {
   INLINE void placeInPackedRow(const Arguments &arguments) {
     head = blockIdx.x % Heads;
     int tile = blockIdx.x / Heads % u32{kPackedTiles};
-    isIdle = !findRow<kOwn>(row, arguments, blockIdx.x / Heads / u32{kPackedTiles}, tile);
+    isIdle = !findRow<kOwn>(row, arguments,
+                            blockIdx.x / Heads / u32{kPackedTiles}, tile);
     first = kOwn * (LastFirst ? (row.length - 1) / int{kOwn} - tile : tile);
   }
 

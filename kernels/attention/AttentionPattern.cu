@@ -123,7 +123,8 @@ struct Head {
       constexpr i64 kBehind = kWindow > 0 ? kWindow : kQueries;
       constexpr i64 kBeyond = kCausal ? 0 : kWindow > 0 ? kAhead : kKeys;
       reach.begin = Max()(first - (OwnsKeys ? kBeyond : kBehind), i64{0});
-      reach.end = Min()(i64{reach.end}, first + count + (OwnsKeys ? kBehind : kBeyond));
+      reach.end =
+          Min()(i64{reach.end}, first + count + (OwnsKeys ? kBehind : kBeyond));
     }
     return reach;
   }
@@ -137,14 +138,16 @@ struct Head {
   static INLINE bool areNear(int query, int lastQuery, int key, int lastKey) {
     return (!kCausal || key <= lastQuery) &&
            (kWindow == 0 || lastKey > kLastQuery ||
-            (key - lastQuery <= int{kAhead} && query - lastKey <= int{kWindow}));
+            (key - lastQuery <= int{kAhead} &&
+             query - lastKey <= int{kWindow}));
   }
 
   // Whether each of these queries is near each of these keys.
   static INLINE bool areAllNear(int query, int lastQuery, int key, int lastKey) {
     return (!kCausal || lastKey <= query) &&
            (kWindow == 0 || key > kLastQuery ||
-            (lastKey - query <= int{kAhead} && lastQuery - key <= int{kWindow}));
+            (lastKey - query <= int{kAhead} &&
+             lastQuery - key <= int{kWindow}));
   }
 
   // A bit for each of the 64 partners from `first` on that `own` is near.

@@ -5,15 +5,16 @@ INLINE float twoToThe(float x) {
   return x;
 }
 
-// For each step of positions within `reach` that `meets` takes: `load` its stage,
-// a step ahead if there is room; `draw` the dropout mask; `share` through shared
-// memory what waits in registers; and `compute`, which ends with products into
-// `sums`. If `load` used what it loads, the block would wait for that. `start`
-// runs while the first loads are on their way.
+// For each step of positions within `reach` that `meets` takes: `load` its
+// stage, a step ahead if there is room; `draw` the dropout mask; `share`
+// through shared memory what waits in registers; and `compute`, which ends with
+// products into `sums`. If `load` used what it loads, the block would wait for
+// that. `start` runs while the first loads are on their way.
 template <typename Meets, typename Start, typename Load, typename Draw,
           typename Share, typename Compute, typename... Sums>
 INLINE void forEachStep(Head::Reach reach, Meets meets, Start start, Load load,
-                        Draw draw, Share share, Compute compute, Sums &...sums) {
+                        Draw draw, Share share, Compute compute,
+                        Sums &...sums) {
   constexpr bool kLoadsAhead = kStages == 2 || kHoldsTiles;
   // The lanes ask about 32 steps at once.
   int base = reach.begin / kStep * kStep - 32 * kStep;
@@ -65,7 +66,8 @@ INLINE void forEachStep(Head::Reach reach, Meets meets, Start start, Load load,
 // A warp turns its rows and its slice around in a free tile, to store them 16
 // bytes at a time.
 template <typename Tensor, int Size, int Width>
-INLINE void storeStrip(const Strip<Width> &strip, Tile<kOwn, Width * kSlices> &tile,
+INLINE void storeStrip(const Strip<Width> &strip,
+                       Tile<kOwn, Width * kSlices> &tile,
                        const Arguments &arguments, const Row &to, int head,
                        int first, int positions) {
   // Read afresh, so that no register holds these addresses through the steps.
@@ -76,9 +78,9 @@ INLINE void storeStrip(const Strip<Width> &strip, Tile<kOwn, Width * kSlices> &t
   constexpr u32 kPacks = (Size < Width ? Size : Width) / 8;
   EACH_OF(8 * kPacks)
   if (e % 2 == 0)
-    *reinterpret_cast<u32 *>(tile.packAt(firstRow + lane / 4 + e * 4, firstColumn + n * 8) +
-                             lane % 4 * 2) =
-        packPair(strip.at[n][e], strip.at[n][e + 1]);
+    *reinterpret_cast<u32 *>(
+        tile.packAt(firstRow + lane / 4 + e * 4, firstColumn + n * 8) +
+        lane % 4 * 2) = packPair(strip.at[n][e], strip.at[n][e + 1]);
   __syncwarp();
   UNROLL for (u32 start = 0; start < 16 * kPacks; start += 32) {
     const u32 pack = start + lane;

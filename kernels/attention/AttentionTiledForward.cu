@@ -21,7 +21,8 @@ INLINE void forward(const Arguments &arguments) {
   Strip<kWidth> output;
   float largest[2] = {-infinity(), -infinity()}, total[2] = {};
   steps.forEach(head, own.first, keeps, output, [] {}, [&](int firstKey, u32 stage) {
-    Strip<kStep> weights = multiplyRows<kKeySize>(shared.queries, steps.keys[stage]);
+    Strip<kStep> weights =
+        multiplyRows<kKeySize>(shared.queries, steps.keys[stage]);
     awaitProducts(weights);
     EACH_OF(kStep) capProduct(weights.at[n][e]);
     steps.score(weights, head, own.first, firstKey, stage);

@@ -27,7 +27,8 @@ struct Partners {
 struct Shared {
   Owned<kSumsKeys>::Tiles own;
   Partners partners;
-  // For each query its log-sum and its mean slope, of which a thread brings one.
+  // For each query its log-sum and its mean slope, of which a thread brings
+  // one.
   alignas(16) float statistics[kStages][2 * kStep];
   float biases[kOwn];
 };
@@ -37,26 +38,32 @@ using KeySums = Strip<kKeyDepth / (kSumsKeys ? kSlices : 1)>;
 using ValueSums = Strip<kValueDepth / (kSumsValues ? kSlices : 1)>;
 
 template <bool SumsKeys, bool SumsValues, typename Keyed, typename Valued>
-INLINE void takeStep(Shared &shared, const Head &head, int firstKey, int firstQuery,
-                     u32 stage, const Keeps<kStep, kOwn> &keeps,
+INLINE void takeStep(Shared &shared, const Head &head, int firstKey,
+                     int firstQuery, u32 stage, const Keeps<kStep, kOwn> &keeps,
                      Keyed &keySums, Valued &valueSums) {
   const auto &queries = shared.partners.queries[stage];
   const auto &incoming = shared.partners.incoming[stage];
-  Strip<kStep> weights = multiplyRows<kKeySize>(shared.own.keys, queries), slopes;
+  Strip<kStep> weights = multiplyRows<kKeySize>(shared.own.keys, queries),
+               slopes;
   if constexpr (SumsKeys) {
     slopes = multiplyRows<kValueSize>(shared.own.values, incoming);
     awaitProducts(weights, slopes);
   } else {
     awaitProducts(weights);
   }
-  const auto *pairs = reinterpret_cast<const float4 *>(shared.statistics[stage]) + lane() % 4;
-  const auto meanOf = [&](int n, int e) { return e % 2 ? pairs[4 * n].w : pairs[4 * n].y; };
+  const auto *pairs =
+      reinterpret_cast<const float4 *>(shared.statistics[stage]) + lane() % 4;
+  const auto meanOf = [&](int n, int e) {
+    return e % 2 ? pairs[4 * n].w : pairs[4 * n].y;
+  };
   const float *ownBiases = shared.biases + rowOf(0);
   EACH_OF(kStep) {
     if constexpr (kSoftcap > 0)
-      slopes.at[n][e] = (keeps.keep<true>(slopes.at[n][e], n, e) - meanOf(n, e)) *
-                        capProduct(weights.at[n][e]);
-    weights.at[n][e] = weights.at[n][e] * (kScale * kLog2E) + ownBiases[e / 2 * 8];
+      slopes.at[n][e] =
+          (keeps.keep<true>(slopes.at[n][e], n, e) - meanOf(n, e)) *
+          capProduct(weights.at[n][e]);
+    weights.at[n][e] =
+        weights.at[n][e] * (kScale * kLog2E) + ownBiases[e / 2 * 8];
   }
   addBiasOfPairs<true>(weights, head, firstKey, firstQuery);
   EACH_OF(kStep) {
@@ -74,8 +81,9 @@ INLINE void takeStep(Shared &shared, const Head &head, int firstKey, int firstQu
 }
 
 template <typename Tensor, int Size, int Width, typename Scratch>
-INLINE void finish(Strip<Width> &sums, float factor, Scratch &tile, Partners &partners,
-                   const Arguments &arguments, const KeyOwner &own) {
+INLINE void finish(Strip<Width> &sums, float factor, Scratch &tile,
+                   Partners &partners, const Arguments &arguments,
+                   const KeyOwner &own) {
   own.join<false>(sums.at, partners, Sum());
   if (!own.leads())
     return;
@@ -111,20 +119,26 @@ INLINE void keys(const Arguments &arguments) {
       forEachStep(
           head.findReach<true>(own.first, kOwn),
           [&](int first) {
-            return own.takes(first) ? head.meets(first, kStep, own.first, kOwn) : 0;
+            return own.takes(first) ? head.meets(first, kStep, own.first, kOwn)
+                                    : 0;
           },
           [&] {
             if (const int key = own.first + thread(); thread() < kOwn)
-              shared.biases[thread()] = head.decodeBias(loadBiasOfKey(head, key), key) * kLog2E;
+              shared.biases[thread()] =
+                  head.decodeBias(loadBiasOfKey(head, key), key) * kLog2E;
           },
           [&](int first, u32 stage) {
-            nextQueries.load<Query, kQueries>(shared.partners.queries[stage], arguments,
-                                              head.row, head.head, first);
+            nextQueries.load<Query, kQueries>(shared.partners.queries[stage],
+                                              arguments, head.row, head.head,
+                                              first);
             nextIncoming.load<OutputGradient, kQueries>(
-                shared.partners.incoming[stage], arguments, head.row, head.head, first);
+                shared.partners.incoming[stage], arguments, head.row, head.head,
+                first);
             const u32 slot = thread() % (2 * kStep);
-            const int query = min(first + int(slot / 2), head.row.queries() - 1);
-            nextStatistic = *(slot % 2 ? &head.meanSlope(query) : &head.logSum(query));
+            const int query =
+                min(first + int(slot / 2), head.row.queries() - 1);
+            nextStatistic =
+                *(slot % 2 ? &head.meanSlope(query) : &head.logSum(query));
           },
           [&](int first) { keeps.draw(randomKey, first, own.first); },
           [&](int first, u32 stage, float biasOfStep) {
@@ -132,13 +146,15 @@ INLINE void keys(const Arguments &arguments) {
             nextIncoming.store(shared.partners.incoming[stage]);
             const u32 slot = thread();
             const float logSum =
-                decodeLogSum(nextStatistic, head.row, first + slot / 2) - biasOfStep;
+                decodeLogSum(nextStatistic, head.row, first + slot / 2) -
+                biasOfStep;
             if (slot < 2 * kStep)
-              shared.statistics[stage][slot] = slot % 2 ? nextStatistic : logSum;
+              shared.statistics[stage][slot] =
+                  slot % 2 ? nextStatistic : logSum;
           },
           [&](int first, u32 stage) {
-            takeStep<SumsKeys, SumsValues>(shared, head, own.first, first, stage, keeps,
-                                           keySums, valueSums);
+            takeStep<SumsKeys, SumsValues>(shared, head, own.first, first,
+                                           stage, keeps, keySums, valueSums);
           },
           sums...);
     };

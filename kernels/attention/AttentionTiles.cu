@@ -1,6 +1,6 @@
 // Attention in 16 bits by tiles, after FlashAttention-2 (Dao, 2023). A block
-// owns kOwn queries or keys, 16 for each warp, and steps through the tiles of the
-// other side that the pattern lets it meet. Tiles.h chooses the sizes.
+// owns kOwn queries or keys, 16 for each warp, and steps through the tiles of
+// the other side that the pattern lets it meet. Tiles.h chooses the sizes.
 
 using Element = Query::Element;
 
@@ -29,8 +29,8 @@ constexpr int kCrew = 2 * kOwn;
 INLINE u32 placeInCrew() { return thread() % kCrew; }
 INLINE int slice() { return thread() / kCrew; }
 
-// Swizzled, it has panels of 64 columns in what wgmma calls the 128-byte swizzle.
-// Otherwise 8 spare columns put neighbouring rows in different banks.
+// Swizzled, it has panels of 64 columns in what wgmma calls the 128-byte
+// swizzle. Otherwise 8 spare columns put neighbouring rows in different banks.
 template <int Rows, int Depth>
 struct alignas(kIsSwizzled ? 1024 : 16) Tile {
   static constexpr int kLine = kIsSwizzled ? 64 : Depth;
@@ -85,7 +85,7 @@ struct Staged {
         ((!kIsPacked && Padded % Rows == 0) || first + Rows <= positions)) {
       // In this form, the compiler sees that the packs are a constant apart.
       const Element *own = find(i64{first} + rowOf(0), 0);
-      UNROLL for (int i = 0; i < kPasses; ++i)
+    UNROLL for (int i = 0; i < kPasses; ++i)
         fetch(tile, i, own + i * kRowsPerPass * Tensor::kSecondStride);
     } else {
       UNROLL for (int i = 0; i < kPasses; ++i)

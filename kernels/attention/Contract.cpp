@@ -72,8 +72,9 @@ AttentionForm::AttentionForm(const Launch &launch)
   require(sinks < 0 || (inputs[sinks]->shape == Dimensions{heads} &&
                         isFloat(inputs[sinks]->dtype)),
           "needs a sink for each head");
-  require(softcap >= 0 && std::isfinite(softcap) && (softcap == 0 || scale > 0),
-          "needs a finite soft cap of at least 0, and with one a scale above 0");
+  require(
+      softcap >= 0 && std::isfinite(softcap) && (softcap == 0 || scale > 0),
+      "needs a finite soft cap of at least 0, and with one a scale above 0");
   require(bias < 0 || has(*inputs[bias], {batch, heads, queries, keys}, dtype),
           "needs a bias of [batch, head, query, key]");
   require(dropout >= 0 && dropout < 1 && (dropout > 0) == (randomKeys >= 0) &&
@@ -85,7 +86,8 @@ AttentionForm::AttentionForm(const Launch &launch)
               blockSize <= INT32_MAX && ahead >= 0 && ahead <= INT32_MAX,
           "needs a window and a block size in [0, 2^31)");
   ahead = window > 0 && ahead > 0 ? ahead : window;
-  usualLength = std::clamp<int64_t>(usualLength > 0 ? usualLength : keys, 1, keys);
+  usualLength =
+      std::clamp<int64_t>(usualLength > 0 ? usualLength : keys, 1, keys);
   if (blocks >= 0 && !inputs[blocks]->shape.empty())
     listLength = inputs[blocks]->shape.back();
   require((blockSize > 0) == (blocks >= 0) &&
@@ -117,8 +119,9 @@ double AttentionForm::countKeysSeen() const {
 
 double AttentionForm::countKeysVisited() const {
   if (blockSize > 0)
-    return std::min(realProduct(keys),
-                    realProduct(listLength + 2, std::max(blockSize, kTileRows)));
+    return std::min(
+        realProduct(keys),
+        realProduct(listLength + 2, std::max(blockSize, kTileRows)));
   const bool hasEdges = causal || window > 0 || isPacked();
   return countKeysSeen() + (hasEdges ? kTileRows : 0);
 }
@@ -128,8 +131,8 @@ double AttentionForm::countKeysVisited() const {
 namespace memopt::kernels::attention {
 namespace {
 
-/// The time that a kernel takes for the keys that it visits, over that of a large
-/// product with as many flops. docs/figures.md has the measurements.
+/// The time that a kernel takes for the keys that it visits, over that of a
+/// large product with as many flops. docs/figures.md has the measurements.
 double priceKernel(const AttentionForm &form) {
   if (form.usesCudnn)
     return form.bias >= 0 || form.keySize > 128 ? 1.9 : 1;
@@ -184,27 +187,27 @@ std::vector<Contract> listContracts() {
                                        {"bias", Arity::Optional},
                                        {"random_keys", Arity::Optional},
                                        {"blocks", Arity::Optional},
-{"sinks", Arity::Optional},
-{"spans", Arity::Optional}},
+                                       {"sinks", Arity::Optional},
+                                       {"spans", Arity::Optional}},
                             .outputs = {{"output"}, {"log_sum_exp"}},
                             .attributes = {{"scale", Real},
                                            {"causal", Flag},
                                            {"dropout", Real},
                                            {"window", Integer},
                                            {"window_ahead", Integer},
-{"block_size", Integer},
-{"softcap", Real},
-{"row_length", Integer},
-{"usual_length", Integer},
+                                           {"block_size", Integer},
+                                           {"softcap", Real},
+                                           {"row_length", Integer},
+                                           {"usual_length", Integer},
                                            {"cudnn", Flag},
                                            {"tiled", Flag},
                                            {"mma_depth", Integer},
-{"warp_groups", Flag},
-{"shared_bytes", Integer}},
+                                           {"warp_groups", Flag},
+                                           {"shared_bytes", Integer}},
                             .checkShapes = decode<AttentionForm>,
-.checkLaunch = checkKernel,
+                            .checkLaunch = checkKernel,
                             .amendWork = amendWork,
-.measureLeading = countSlots};
+                            .measureLeading = countSlots};
   Contract backward = forward;
   backward.name = "attention_grad";
   backward.inputs.insert(backward.inputs.begin() + AttentionForm::Output,

@@ -8,8 +8,8 @@ namespace memopt {
 /// Attention or its gradient. Tensors are [batch, position, head, feature].
 ///
 /// With spans, those tensors are [micro-batch, slot, head, feature], and hold
-/// rows end to end. The bias, the random keys and the sizes here are still those
-/// of the padded batch. Slots past the last row see no key.
+/// rows end to end. The bias, the random keys and the sizes here are still
+/// those of the padded batch. Slots past the last row see no key.
 struct AttentionForm {
   explicit AttentionForm(const Launch &launch);
 

@@ -31,7 +31,8 @@ public:
       for (int64_t row = 0; row < queries.rows; ++row) {
         const std::span line(weights.row(row), weights.columns);
         const float logSum = normalize(line, sinkOf(block.head));
-        call.outputs[1].store((own.group * form.heads + block.head) * form.slots +
+        call.outputs[1].store((own.group * form.heads + block.head) *
+                                      form.slots +
                                   own.offset + block.first + row,
                               1, &logSum, DType::F32);
         drop(block, row, line);
@@ -43,8 +44,7 @@ public:
 
   void backward() {
     const Matrix keyGradient = zeros(KeyGradient, keyRows, form.keySize);
-    const Matrix valueGradient =
-        zeros(ValueGradient, keyRows, form.valueSize);
+    const Matrix valueGradient = zeros(ValueGradient, keyRows, form.valueSize);
     forEachBlock([&](const QueryBlock &block, const Matrix &queries) {
       const Matrix weights = score(block, queries);
       const Matrix capSlopes = findCapSlopes(weights);
@@ -61,7 +61,8 @@ public:
         const auto mean = static_cast<float>(std::inner_product(
             line.begin(), line.end(), gradient.begin(), 0.0));
         for (int64_t column = 0; column < weights.columns; ++column)
-          gradient[column] = line[column] * (gradient[column] - mean) * capSlopes.row(row)[column];
+          gradient[column] = line[column] * (gradient[column] - mean) *
+                             capSlopes.row(row)[column];
         drop(block, row, line);
       }
       write(mix(block, scoreGradient, keys, form.scale), call.outputs[0],
@@ -132,8 +133,8 @@ private:
   }
 
   int64_t offsetOf(const View &view, int64_t head, int64_t position) const {
-    return own.group * view.strides[0] + (own.offset + position) * view.strides[1] +
-           head * view.strides[2];
+    return own.group * view.strides[0] +
+           (own.offset + position) * view.strides[1] + head * view.strides[2];
   }
 
   Matrix read(int input, int64_t head, int64_t first, int64_t count) const {
@@ -236,7 +237,8 @@ void run(const Call &call) {
   const AttentionForm form(call.launch);
   const std::vector<BatchRow> rows = listRows(call, form);
   call.threads.forEach(std::ssize(rows) * form.keyHeads, [&](int64_t task) {
-    HeadGroup group(call, form, rows[task / form.keyHeads], task % form.keyHeads);
+    HeadGroup group(call, form, rows[task / form.keyHeads],
+                    task % form.keyHeads);
     if (form.isGradient)
       group.backward();
     else

@@ -45,8 +45,9 @@ QueryBlock::QueryBlock(const Call &call, const AttentionForm &form,
       if (listings[block] > 0)
         addKeys(block * form.blockSize, (block + 1) * form.blockSize);
   } else if (form.window > 0) {
-    addKeys(first - form.window,
-            std::min(first + count + (form.causal ? 0 : form.ahead), form.queries));
+    addKeys(
+        first - form.window,
+        std::min(first + count + (form.causal ? 0 : form.ahead), form.queries));
     addKeys(form.queries, form.keys);
   } else {
     addKeys(0, form.causal ? first + count : form.keys);
@@ -89,15 +90,17 @@ void QueryBlock::addBiases(const Matrix &scores) const {
       listings = countListings(query);
     for (const KeyRun &run : runs) {
       if (form.bias >= 0)
-        call.inputs[form.bias].load((headIndex * form.queries + query) * form.keys + run.first,
-                                    run.count, biases.data(), DType::F32);
+        call.inputs[form.bias].load(
+            (headIndex * form.queries + query) * form.keys + run.first,
+            run.count, biases.data(), DType::F32);
       float *line = scores.row(row) + run.column;
       for (int64_t index = 0; index < run.count; ++index) {
         const int64_t key = run.first + index;
         const int32_t times =
             listings.empty() ? 1 : listings[key / form.blockSize];
-        const bool isFar = form.window > 0 && key < form.queries &&
-                           (query - key > form.window || key - query > form.ahead);
+        const bool isFar =
+            form.window > 0 && key < form.queries &&
+            (query - key > form.window || key - query > form.ahead);
         if (times == 0 || isFar || (form.causal && key > query) ||
             biases[index] <= kHiddenBias)
           line[index] = kHidden;

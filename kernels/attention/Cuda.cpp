@@ -28,11 +28,13 @@ struct Owners {
     const bool hasGlobals =
         form.blockSize > 0 || (ownKeys && form.keys > form.queries);
     const bool isSparse = form.window > 0 || form.blockSize > 0;
-    if (!sizes.usesWarpGroups || sizes.keyDepth + sizes.valueDepth != 128 || form.isPacked() || form.causal || (isSparse && !hasGlobals))
+    if (!sizes.usesWarpGroups || sizes.keyDepth + sizes.valueDepth != 128 ||
+        form.isPacked() || form.causal || (isSparse && !hasGlobals))
       return;
     const int64_t most = (ownKeys ? form.queries : form.keys) / sizes.own;
     const int64_t usual =
-        isSparse ? std::max<int64_t>(std::llround(form.countKeysVisited()) / sizes.own, 1)
+        isSparse ? std::max<int64_t>(
+                       std::llround(form.countKeysVisited()) / sizes.own, 1)
                  : most;
     // Sharing pays while a part has more steps than fall to each of the blocks
     // that an H100's multiprocessors hold at once.
@@ -174,7 +176,8 @@ void addTiledKernel(CudaSource &source, const AttentionForm &form,
                     tiles.ownsKeys() ? "TiledKeys"
                     : isForward      ? "TiledForward"
                                      : "TiledQueries"});
-  constexpr std::array kNames = {"forward", "queries", "keys", "keys", "values"};
+  constexpr std::array kNames = {"forward", "queries", "keys", "keys",
+                                 "values"};
   if (tiles.job == Job::Values)
     source.line("INLINE void values(const Arguments &all) { keys(all); }");
   source.dispatch(

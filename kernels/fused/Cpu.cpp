@@ -41,11 +41,9 @@ public:
 
   void run() const {
     const int64_t height =
-        form.sumsColumns
-            ? ceilDiv(rows, form.parts)
-            : std::min(rows, ceilDiv(kElementsPerTask, width));
-    const int64_t parts =
-        form.sumsColumns ? form.parts : ceilDiv(rows, height);
+        form.sumsColumns ? ceilDiv(rows, form.parts)
+                         : std::min(rows, ceilDiv(kElementsPerTask, width));
+    const int64_t parts = form.sumsColumns ? form.parts : ceilDiv(rows, height);
     const int64_t span = width * ceilDiv(kElementsPerTask, width * height);
     const int64_t spans = ceilDiv(columns, span);
     call.threads.forEach(parts * spans, [&](int64_t task) {

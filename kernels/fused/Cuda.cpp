@@ -108,8 +108,9 @@ private:
     source.line("    const Index at = ", start,
                 " + (k * kRunThreads + thread) * kWidth;");
     const bool isShortened = launch.slots > 0 && form.rows == 1;
-    source.line("    hasColumn[k] = ",
-                isShortened ? "" : "kColumns % kSpan == 0 || ", "at < columns;");
+    source.line(
+        "    hasColumn[k] = ", isShortened ? "" : "kColumns % kSpan == 0 || ",
+        "at < columns;");
     source.line("    column[k] = hasColumn[k] ? at : 0;\n  }");
   }
 

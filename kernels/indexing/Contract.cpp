@@ -75,15 +75,19 @@ std::vector<Contract> listContracts() {
   return {{.name = kGather,
            .inputs = {{"table"}, {"indices"}},
            .outputs = {{"result"}},
-           .attributes = {{"axis", Integer}, {"from_host", Flag}, {"batched", Flag}},
+           .attributes = {{"axis", Integer},
+                          {"from_host", Flag},
+                          {"batched", Flag}},
            .checkShapes = decode<IndexingForm>,
            .checkLaunch = requireDense,
            .amendWork = readOnlyWhatIsTaken,
-.measureLeading = countIndices},
+           .measureLeading = countIndices},
           {.name = kScatterAdd,
            .inputs = {{"rows"}, {"indices"}},
            .outputs = {{"result"}},
-           .attributes = {{"axis", Integer}, {"padding_index", Integer}, {"batched", Flag}},
+           .attributes = {{"axis", Integer},
+                          {"padding_index", Integer},
+                          {"batched", Flag}},
            .checkShapes = decode<IndexingForm>,
            .checkLaunch = requireDense,
            .measureLeading = countIndices},
@@ -92,7 +96,7 @@ std::vector<Contract> listContracts() {
            .outputs = {{"result"}},
            .attributes = {{"axis", Integer}},
            .checkShapes = checkConcat,
-.measureLeading = countJoinedRows}};
+           .measureLeading = countJoinedRows}};
 }
 
 } // namespace memopt::kernels::indexing

@@ -13,8 +13,8 @@ constexpr std::string_view kConcat = "concat";
 constexpr size_t kMostConcatInputs = 32;
 
 /// A gather or its gradient: a table of [outer, entries, inner] and rows of
-/// [outer, indices, inner]. If it is batched, each of `outer` has indices of its
-/// own.
+/// [outer, indices, inner]. If it is batched, each of `outer` has indices of
+/// its own.
 struct IndexingForm {
   explicit IndexingForm(const Launch &launch);
 

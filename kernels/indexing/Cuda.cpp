@@ -44,7 +44,8 @@ CudaSource generateScatterAdd(const Launch &launch) {
   const int64_t rowWidth = std::min(
       {width, packWidthOf(form.inner), packWidthOf(offsetDivisorOf(rows))});
   const int64_t added = countElements(rows.shape);
-  const bool warms = launch.slots == 0 && bytesOf(*launch.outputs.at(0)) > kCachedBytes &&
+  const bool warms = launch.slots == 0 &&
+                     bytesOf(*launch.outputs.at(0)) > kCachedBytes &&
                      added * sizeOf(DType::F32) <= kCachedBytes;
   const int64_t warmed = warms ? added : 0;
   source.define("kRowWidth", rowWidth);

@@ -30,7 +30,8 @@ cudaDataType_t toCudaType(DType type) {
 class Product {
 public:
   Product(cublasLtHandle_t handle, const Launch &launch, int64_t used)
-      : handle(handle), form(launch, used), workspaceBytes(workspaceBytesOf(launch)) {
+      : handle(handle), form(launch, used),
+        workspaceBytes(workspaceBytesOf(launch)) {
     // CUBLAS_COMPUTE_32F keeps fp32 products out of TF32.
     MEMOPT_CUBLAS(cublasLtMatmulDescCreate, &operation, CUBLAS_COMPUTE_32F,
                   CUDA_R_32F);

@@ -28,9 +28,11 @@ public:
         communicator.value().enqueue(launch, addresses);
       });
     CUstream stream = launch.kernel == kSpill ? toHost : toDevice;
-    return runOn(stream, [stream, &launch](std::span<Address> addresses, int64_t used) {
+    return runOn(stream, [stream, &launch](std::span<Address> addresses,
+                                           int64_t used) {
       MEMOPT_DRIVER(cuMemcpyAsync, toDevicePointer(addresses[1]),
-                    toDevicePointer(addresses[0]), shorten(launch, used, bytesOf(*launch.inputs[0])), stream);
+                    toDevicePointer(addresses[0]),
+                    shorten(launch, used, bytesOf(*launch.inputs[0])), stream);
     });
   }
 
@@ -38,14 +40,14 @@ public:
 
 private:
   Kernel runOn(CUstream stream, Kernel work) {
-    return
-        [this, stream, work = std::move(work)](std::span<Address> addresses, int64_t used) {
-          // Earlier kernels may still write a source, or use a destination.
-          MEMOPT_DRIVER(cuEventRecord, ready, kernels);
-          MEMOPT_DRIVER(cuStreamWaitEvent, stream, ready, 0);
-          work(addresses, used);
-          MEMOPT_DRIVER(cuEventRecord, arrivalOf(addresses), stream);
-        };
+    return [this, stream, work = std::move(work)](std::span<Address> addresses,
+                                                  int64_t used) {
+      // Earlier kernels may still write a source, or use a destination.
+      MEMOPT_DRIVER(cuEventRecord, ready, kernels);
+      MEMOPT_DRIVER(cuStreamWaitEvent, stream, ready, 0);
+      work(addresses, used);
+      MEMOPT_DRIVER(cuEventRecord, arrivalOf(addresses), stream);
+    };
   }
 
   /// The last address is a destination, which nothing else that runs has.

@@ -35,15 +35,19 @@ double usualShareOf(Operation *op) {
 
 double estimateSeconds(Kernel kernel, const Target &target) {
   if (const int64_t bytes = kernel.getLinkBytes(); bytes > 0)
-    return describeCopy(planning::Task::Fetch, bytes, target, usualShareOf(kernel)).cost;
+    return describeCopy(planning::Task::Fetch, bytes, target,
+                        usualShareOf(kernel))
+        .cost;
   if (auto collective = dyn_cast<Collective>(*kernel))
     return target.peerSeconds + static_cast<double>(collective.getSentBytes()) /
                                     target.peerBandwidth;
   const kernels::Work work = kernels::workOf(describeLaunch(kernel));
   return static_cast<double>(kernel.getLaunches()) * target.launchSeconds +
-         usualShareOf(kernel) * std::max((work.readBytes + work.writtenBytes) / target.bandwidth,
-                  work.slowdown * work.flops /
-                      (work.isHalf ? target.halfFlops : target.singleFlops));
+         usualShareOf(kernel) *
+             std::max(
+                 (work.readBytes + work.writtenBytes) / target.bandwidth,
+                 work.slowdown * work.flops /
+                     (work.isHalf ? target.halfFlops : target.singleFlops));
 }
 
 PersistentRegion::PersistentRegion(ModuleOp module) {

@@ -64,6 +64,20 @@ public:
     terms[operand].push_back(term);
   }
 
+  /// Parts that do not overlap wait, and become one term. Padding each of a
+  /// fused projection's queries, keys and values would write the whole thrice.
+  void addPart(Value operand, int64_t axis, int64_t start,
+               Value cotangent) override {
+    const Part part{axis, start, start + shapeOf(cotangent)[axis],
+                    b.cast(cotangent, elementOf(operand))};
+    if (llvm::any_of(parts[operand], [&](const Part &other) {
+          return other.axis != axis ||
+                 (other.start < part.end && start < other.end);
+        }))
+      joinParts(operand);
+    parts[operand].push_back(part);
+  }
+
   void refuse(Value operand, StringRef what) override {
     if (active.contains(operand))
       refused = what;
@@ -82,6 +96,8 @@ public:
     add(result, [&] { return cotangent; });
     Gradients gradients;
     for (Operation *op : order) {
+      for (const Value each : op->getResults())
+        joinParts(each);
       if (auto tap = dyn_cast<TapOp>(op)) {
         b.location = op->getLoc();
         custom.pass(b, tap, terms.contains(tap) ? take(tap) : Value(), *this);
@@ -104,6 +120,38 @@ public:
   }
 
 private:
+  struct Part {
+    int64_t axis;
+    int64_t start;
+    int64_t end;
+    Value cotangent;
+  };
+
+  void joinParts(Value whole) {
+    SmallVector<Part> waiting = parts.lookup(whole);
+    if (!parts.erase(whole) || waiting.empty())
+      return;
+    llvm::sort(waiting, [](const Part &lhs, const Part &rhs) {
+      return lhs.start < rhs.start;
+    });
+    const int64_t axis = waiting.front().axis;
+    SmallVector<Value> pieces;
+    int64_t filled = 0;
+    const auto fillUpTo = [&](int64_t end) {
+      Shape shape(shapeOf(whole));
+      shape[axis] = end - filled;
+      if (end > filled)
+        pieces.push_back(b.splat(0, shape, elementOf(whole)));
+    };
+    for (const Part &part : waiting) {
+      fillUpTo(part.start);
+      pieces.push_back(part.cotangent);
+      filled = part.end;
+    }
+    fillUpTo(shapeOf(whole)[axis]);
+    add(whole, [&] { return b.concat(pieces, axis); });
+  }
+
   /// An adapted layer's input has a deep product and then a thin one as terms.
   bool joinProducts(Value operand, Value newTerm) {
     auto product = newTerm.getDefiningOp<MatmulOp>();
@@ -155,6 +203,7 @@ private:
   CustomGradients custom;
   graph::Builder b;
   DenseMap<Value, SmallVector<Value, 2>> terms;
+  DenseMap<Value, SmallVector<Part>> parts;
   /// By value, the last product that was built as its term alone.
   DenseMap<Value, MatmulOp> lastProducts;
   StringRef refused;

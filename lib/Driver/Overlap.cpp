@@ -33,21 +33,25 @@ void recordSmallSteps(ModuleOp planned, int64_t limit) {
     return;
   const MemoryReport report(planned);
   const auto launches = static_cast<double>(report.launches);
-  const double perToken =
-      std::max(report.stepSeconds / packing->usualTurns - launches * target.launchSeconds, 0.0) /
-      packing->usualTokens;
+  const double perToken = std::max(report.stepSeconds / packing->usualTurns -
+                                       launches * target.launchSeconds,
+                                   0.0) /
+                          packing->usualTokens;
   // The sizes that serve most steps come first.
   for (const double factor : {1.5, 1.1, 2.2, 0.8, 1.3, 3.2, 0.5, 5.0}) {
     const int64_t slots = std::min(
-        packing::roundSlots(std::llround(factor * packing->usualTokens)), packing->slots);
-    // A graph would round a step up, which only the host's slowness makes up for.
+        packing::roundSlots(std::llround(factor * packing->usualTokens)),
+        packing->slots);
+    // A graph would round a step up, which only the host's slowness makes up
+    // for.
     if (llvm::is_contained(packing->recorded, slots) ||
         perToken * static_cast<double>(slots) > 2 * launches * kHostSeconds)
       continue;
     RowPacking more = *packing;
     more.recorded.push_back(slots);
     more.attachTo(planned);
-    if (MemoryReport(planned).runningBytes <= std::max(limit, report.runningBytes))
+    if (MemoryReport(planned).runningBytes <=
+        std::max(limit, report.runningBytes))
       packing = more;
   }
   packing->attachTo(planned);

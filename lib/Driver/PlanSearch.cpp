@@ -80,7 +80,8 @@ std::vector<int64_t> listMicroBatches(ModuleOp adapted) {
 }
 
 /// The ways to cut the batch, from the fewest parts.
-std::vector<PlanChoices> listBatchCuts(ModuleOp adapted, const PlanOptions &options) {
+std::vector<PlanChoices> listBatchCuts(ModuleOp adapted,
+                                       const PlanOptions &options) {
   std::vector<PlanChoices> cuts;
   if (options.rowLengths.empty()) {
     for (const int64_t count : listMicroBatches(adapted))
@@ -97,11 +98,13 @@ std::vector<PlanChoices> listBatchCuts(ModuleOp adapted, const PlanOptions &opti
 
 /// From the fastest to the smallest. Layers are chunked in the whole batch, and
 /// where it is split as far as it goes.
-std::vector<PlanChoices> listChoices(ModuleOp adapted, const PlanOptions &options) {
+std::vector<PlanChoices> listChoices(ModuleOp adapted,
+                                     const PlanOptions &options) {
   std::vector<PlanChoices> all;
   const std::vector<PlanChoices> cuts = listBatchCuts(adapted, options);
   for (const PlanChoices &cut : cuts) {
-    const auto add = [&](int64_t logitRows, int64_t rowParts, int64_t headParts) {
+    const auto add = [&](int64_t logitRows, int64_t rowParts,
+                         int64_t headParts) {
       PlanChoices &choices = all.emplace_back(cut);
       choices.logitRows = logitRows;
       choices.rowParts = rowParts;
@@ -109,7 +112,8 @@ std::vector<PlanChoices> listChoices(ModuleOp adapted, const PlanOptions &option
     };
     all.push_back(cut);
     // A micro-batch that holds any step of packed rows is mostly empty.
-    if (&cut != &cuts.back() && (&cut != &cuts.front() || cut.packing.slots > 0))
+    if (&cut != &cuts.back() &&
+        (&cut != &cuts.front() || cut.packing.slots > 0))
       continue;
     add(256, 1, 1);
     add(cut.logitRows, 4, 1);
@@ -130,8 +134,9 @@ std::vector<Sharding> listShardings(const PlanOptions &options) {
 
 bool chunksNoLess(const PlanChoices &lhs, const PlanChoices &rhs) {
   return lhs.sharding == rhs.sharding && lhs.logitRows <= rhs.logitRows &&
-         lhs.microBatches >= rhs.microBatches && lhs.packing.slots <= rhs.packing.slots && lhs.rowParts >= rhs.rowParts &&
-         lhs.headParts >= rhs.headParts;
+         lhs.microBatches >= rhs.microBatches &&
+         lhs.packing.slots <= rhs.packing.slots &&
+         lhs.rowParts >= rhs.rowParts && lhs.headParts >= rhs.headParts;
 }
 
 } // namespace
@@ -144,8 +149,9 @@ PlanSearch::PlanSearch(ModuleOp imported, const PlanOptions &options,
     addAdaptingPasses(passes, options);
   });
   target = Target::of(*adapted);
-  hostBudget = options.hostBudget.empty() ? target.hostBytes / std::max<int64_t>(options.gpus, 1)
-                                          : parseSize(options.hostBudget, 0);
+  hostBudget = options.hostBudget.empty()
+                   ? target.hostBytes / std::max<int64_t>(options.gpus, 1)
+                   : parseSize(options.hostBudget, 0);
   hostBudget = target.isGpu() ? hostBudget : 0;
   for (const Sharding sharding : listShardings(options)) {
     // These two levels differ only in what micro-batches add up.
@@ -191,7 +197,8 @@ void PlanSearch::buildAhead(ArrayRef<size_t> likely) {
     return;
   const auto missing = llvm::filter_to_vector(
       likely, [&](size_t index) { return !ways[index].fused; });
-  speculate(*adapted->getContext(), std::min(missing.size(), countSpeculations()),
+  speculate(*adapted->getContext(),
+            std::min(missing.size(), countSpeculations()),
             [&](size_t task) { build(ways[missing[task]]); });
 }
 
@@ -260,7 +267,8 @@ void PlanSearch::tryWay(size_t index, int64_t limit, Candidate &best) const {
   const auto measureAt = [&](int64_t position) {
     std::optional<Footprint> &footprint = known[position];
     if (!footprint)
-      footprint = measure(*schedule({index, amounts[position]}, limit, /*quick=*/true));
+      footprint =
+          measure(*schedule({index, amounts[position]}, limit, /*quick=*/true));
     return *footprint;
   };
   const auto timeAt = [&](int64_t position) {
@@ -280,9 +288,11 @@ void PlanSearch::tryWay(size_t index, int64_t limit, Candidate &best) const {
           : std::min(last, llvm::lower_bound(amounts, best.offloadedBytes) -
                                amounts.begin());
   const int64_t width = std::min<int64_t>(last + 1, countSpeculations());
-  const int64_t lowest = std::clamp<int64_t>(start - width / 2, 0, last + 1 - width);
-  speculate(*way.fused.get().getContext(), width,
-            [&](size_t task) { measureAt(lowest + static_cast<int64_t>(task)); });
+  const int64_t lowest =
+      std::clamp<int64_t>(start - width / 2, 0, last + 1 - width);
+  speculate(*way.fused.get().getContext(), width, [&](size_t task) {
+    measureAt(lowest + static_cast<int64_t>(task));
+  });
   const double first = timeAt(start);
   if (first > 1.25 * best.footprint.seconds || first == HUGE_VAL)
     return;
@@ -314,7 +324,8 @@ PlanSearch::Candidate PlanSearch::findFastest(int64_t limit) {
       break;
     if (!isPromising(index) || leastBytes(prepare(way.plain)) > limit)
       continue;
-    buildAhead(llvm::filter_to_vector(llvm::seq(index, ways.size()), isPromising));
+    buildAhead(
+        llvm::filter_to_vector(llvm::seq(index, ways.size()), isPromising));
     if (repeatsEarlier(index))
       continue;
     if (way.unscheduled.computing < best.footprint.seconds)

@@ -37,7 +37,8 @@ private:
     size_t plain = 0;
     mlir::OwningOpRef<mlir::ModuleOp> fused;
     Footprint unscheduled;
-    /// Its slots, and the turns of its loops and recurrences, by which equal ways are found.
+    /// Its slots, and the turns of its loops and recurrences, by which equal
+    /// ways are found.
     std::vector<int64_t> turns;
     /// The search has come to it, and has not only prepared it ahead.
     bool isReached = false;
@@ -50,7 +51,8 @@ private:
 
   void build(Way &way) const;
   const Way &prepare(size_t way);
-  /// Builds the first few of these ways side by side, unless the first is built.
+  /// Builds the first few of these ways side by side, unless the first is
+  /// built.
   void buildAhead(llvm::ArrayRef<size_t> likely);
   bool repeatsEarlier(size_t way);
   /// What its variables take, however much is offloaded.

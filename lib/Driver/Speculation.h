@@ -5,7 +5,8 @@
 
 namespace memopt {
 
-/// How many tasks can run ahead at once. Each holds a copy of the model's graph.
+/// How many tasks can run ahead at once. Each holds a copy of the model's
+/// graph.
 inline size_t countSpeculations() {
   constexpr unsigned kMost = 8;
   return std::min(llvm::hardware_concurrency().compute_thread_count(), kMost);
@@ -18,7 +19,8 @@ inline void speculate(mlir::MLIRContext &context, size_t count,
                       llvm::function_ref<void(size_t)> task) {
   if (count < 2)
     return;
-  const mlir::ScopedDiagnosticHandler quiet(&context, [](mlir::Diagnostic &) {});
+  const mlir::ScopedDiagnosticHandler quiet(&context,
+                                            [](mlir::Diagnostic &) {});
   const bool hadThreads = context.isMultithreadingEnabled();
   context.enableMultithreading();
   mlir::parallelFor(&context, 0, count, [&](size_t index) {

@@ -28,13 +28,17 @@ StepTokens::StepTokens(ModuleOp adapted, const PlanOptions &options)
     squares += own * own;
   }
   const auto count = static_cast<double>(options.rowLengths.size());
-  const double rowsOnRank = static_cast<double>(rows) / static_cast<double>(ranks);
-  most = options.mostTokens > 0 ? std::clamp(options.mostTokens, length, rows * length)
-                                : rows * length;
+  const double rowsOnRank =
+      static_cast<double>(rows) / static_cast<double>(ranks);
+  most = options.mostTokens > 0
+             ? std::clamp(options.mostTokens, length, rows * length)
+             : rows * length;
   // The bounds of dealing each row to the rank that has the fewest tokens.
-  mostOnRank = std::min({most, ceilDiv(rows, ranks) * length, most / ranks + length});
+  mostOnRank =
+      std::min({most, ceilDiv(rows, ranks) * length, most / ranks + length});
   mean = std::min(rowsOnRank * sum / count, static_cast<double>(mostOnRank));
-  deviation = std::sqrt(rowsOnRank * std::max(squares / count - std::pow(sum / count, 2), 1.0));
+  deviation = std::sqrt(
+      rowsOnRank * std::max(squares / count - std::pow(sum / count, 2), 1.0));
   usualLength = std::llround(squares / sum);
 }
 
@@ -59,14 +63,16 @@ std::vector<int64_t> StepTokens::listSlots() const {
 PackRowsOptions StepTokens::describePacking(int64_t slots) const {
   // Dealing fails only when every micro-batch is over half full.
   const int64_t microBatches =
-      slots >= mostOnRank ? 1
-                          : std::min(ceilDiv(rows, ranks), ceilDiv(2 * most, slots * ranks));
+      slots >= mostOnRank
+          ? 1
+          : std::min(ceilDiv(rows, ranks), ceilDiv(2 * most, slots * ranks));
   // A step's tokens are taken to be normal, and to leave a gap in each
   // micro-batch but the last.
   constexpr double kFill = 0.85;
   double turns = 1;
   for (int64_t full = 1; full < microBatches; ++full) {
-    const double room = static_cast<double>(slots) * (1 + kFill * static_cast<double>(full - 1));
+    const double room = static_cast<double>(slots) *
+                        (1 + kFill * static_cast<double>(full - 1));
     turns += std::erfc((room - mean) / (deviation * std::numbers::sqrt2)) / 2;
   }
   return {.slots = slots,

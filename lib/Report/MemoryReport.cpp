@@ -85,10 +85,10 @@ void MemoryReport::countLaunches(exec::EntryOp train) {
       sendingSeconds += seconds;
     }
     if (notes.empty() && hasDenseMask(launch))
-      notes.push_back(
-          concat("the attention mask of '", labelOf(launch).str(),
-                 "' is more than padding, causality and a window, so it is stored whole "
-                 "and grows with the square of length"));
+      notes.push_back(concat("the attention mask of '", labelOf(launch).str(),
+                             "' is more than padding, causality and a window, "
+                             "so it is stored whole "
+                             "and grows with the square of length"));
   });
 }
 
@@ -97,7 +97,8 @@ MemoryReport::MemoryReport(ModuleOp planned)
       arenaBytes(getInteger(planned, attributes::kArena)),
       hostBytes(getInteger(planned, attributes::kHost)), gpus(ranksOf(planned)),
       sharding(gpus > 1 ? getText(planned, attributes::kSharding)
-                        : "replicated"), packing(RowPacking::of(planned)) {
+                        : "replicated"),
+      packing(RowPacking::of(planned)) {
   Amounts amounts;
   for (const auto [index, entry] :
        llvm::enumerate(planned.getOps<exec::EntryOp>())) {
@@ -134,14 +135,16 @@ MemoryReport::MemoryReport(ModuleOp planned)
   const int64_t branchBytes = getInteger(planned, attributes::kBranches);
   const int64_t graphs =
       packing ? std::max<int64_t>(std::ssize(packing->recorded), 1) : 1;
-  runningBytes = profile.runningBytes(arenaBytes + branchBytes +
-                                      profile.overheadOf(graphs * launches, hostBytes));
+  runningBytes =
+      profile.runningBytes(arenaBytes + branchBytes +
+                           profile.overheadOf(graphs * launches, hostBytes));
   peakBytes =
       std::max(runningBytes, profile.isGpu() ? profile.startupBytes : 0);
   unoptimizedBytes =
       std::max(peakBytes, getInteger(planned, attributes::kUnoptimized));
-  savings = listSavings(planned, runningBytes - inboxBytes - branchBytes -
-                                     profile.overheadOf((graphs - 1) * launches, 0));
+  savings =
+      listSavings(planned, runningBytes - inboxBytes - branchBytes -
+                               profile.overheadOf((graphs - 1) * launches, 0));
   amounts["fragmentation"] = arenaBytes - totalOf(amounts);
   const int64_t ncclBytes = gpus > 1 ? profile.ncclBytes : 0;
   amounts[exec::categories::kCommunication] += ncclBytes;
@@ -198,10 +201,11 @@ void MemoryReport::printTable(raw_ostream &out) const {
                        "recomputation\n",
                        1000 * stepSeconds, launches, recomputedLaunches);
   if (packing)
-    out << llvm::formatv(
-        "rows lie end to end, with at most {0} tokens in flight; the prediction "
-        "is for a usual step of {1:F0}\n",
-        packing->slots, packing->usualTurns * packing->usualTokens);
+    out << llvm::formatv("rows lie end to end, with at most {0} tokens in "
+                         "flight; the prediction "
+                         "is for a usual step of {1:F0}\n",
+                         packing->slots,
+                         packing->usualTurns * packing->usualTokens);
   if (gpus > 1)
     out << llvm::formatv("sharding: {0}; each GPU sends {1} a step, in a "
                          "predicted {2:F1} ms that kernels partly hide\n",

@@ -64,7 +64,8 @@ Shape findRepeatedAxes(mlir::ValueRange values);
 /// In the order in which their values are computed.
 void sortByProducer(llvm::MutableArrayRef<graph::GradientOp> gradients);
 
-/// The size of the first axis of every padded input that has one; 0 if they differ.
+/// The size of the first axis of every padded input that has one; 0 if they
+/// differ.
 int64_t findBatchRows(mlir::Operation *moduleOrEntry);
 
 /// The same for the second axis of those that hold integers.

@@ -70,7 +70,8 @@ public:
       runStep(entry, step);
   }
 
-  std::vector<double> runTimed(const Entry &entry, std::span<const Step> steps) override {
+  std::vector<double> runTimed(const Entry &entry,
+                               std::span<const Step> steps) override {
     using Clock = std::chrono::steady_clock;
     std::vector<double> seconds;
     for (const Step &step : steps) {
@@ -94,8 +95,8 @@ public:
                            shiftOf(*view, step.turn, peers().rank())});
       return tensors;
     };
-    findKernel(launch)(
-        {launch, bind(launch.inputs), bind(launch.outputs), threads, peers(), step.used});
+    findKernel(launch)({launch, bind(launch.inputs), bind(launch.outputs),
+                        threads, peers(), step.used});
   }
 
 private:

@@ -51,7 +51,8 @@ public:
       if (!trains || packs)
         loadCode(*entry);
       if (trains)
-        for (const int64_t slots : packs ? program.packing->recorded : Dimensions{0})
+        for (const int64_t slots :
+             packs ? program.packing->recorded : Dimensions{0})
           record(*entry, slots);
     }
     device.synchronize();
@@ -77,7 +78,8 @@ public:
     if (!libraryFailure)
       return {};
     return {"memopt's own kernels run attention, which may be slower than "
-            "planned, since " + *libraryFailure};
+            "planned, since " +
+            *libraryFailure};
   }
 
   Address addressOf(const Variable &variable) override {
@@ -188,7 +190,8 @@ private:
 
   /// One micro-batch with this many slots in use; all of the entry for 0.
   Usage useSlots(int64_t slots) const {
-    return slots > 0 ? Usage{program.packing->slots, {{slots, slots}}} : Usage();
+    return slots > 0 ? Usage{program.packing->slots, {{slots, slots}}}
+                     : Usage();
   }
 
   /// Capturing a launch makes its library load the code, which takes memory. A
@@ -197,7 +200,8 @@ private:
     const int64_t most = packing::packs(entry) ? program.packing->slots : 0;
     std::map<std::string, const Launch *> bySignature;
     for (const Launch *launch : launchesOf(entry))
-      if (launch->slots > 0 && launch->dispatches.empty() && !isCopy(launch->kernel))
+      if (launch->slots > 0 && launch->dispatches.empty() &&
+          !isCopy(launch->kernel))
         bySignature.try_emplace(signatureOf(*launch), launch);
     std::set<const Launch *> shortened;
     for (const auto &[signature, launch] : bySignature)
@@ -218,7 +222,9 @@ private:
       program.branches ? enqueueSideBySide(entry, useSlots(slots))
                        : enqueue(entry, useSlots(slots));
     };
-    training[&entry].try_emplace(slots, device, enqueueAll).first->second.upload();
+    training[&entry]
+        .try_emplace(slots, device, enqueueAll)
+        .first->second.upload();
   }
 
   const Recording *findRecording(const Entry &entry, const Usage &usage) {

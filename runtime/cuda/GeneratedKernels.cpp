@@ -55,19 +55,20 @@ public:
     functions.reserve(launch.dispatches.size());
     for (const auto &dispatch : launch.dispatches)
       functions.push_back(load(*dispatch));
-    return [this, functions, &launch](std::span<Address> addresses, int64_t used) {
-      // The one argument is a struct that holds this array.
-      arguments.assign(addresses.begin(), addresses.end());
-      arguments.push_back(std::bit_cast<Address>(used));
-      void *argument = static_cast<void *>(arguments.data());
-      for (size_t index = 0; index < functions.size(); ++index) {
-        const format::DispatchT &dispatch = *launch.dispatches[index];
-        MEMOPT_DRIVER(cuLaunchKernel, functions[index],
-                      countBlocks(dispatch, launch, used), 1, 1,
-                      dispatch.threads, 1, 1, dispatch.shared_bytes,
-                      device.stream(), &argument, nullptr);
-      }
-    };
+    return
+        [this, functions, &launch](std::span<Address> addresses, int64_t used) {
+          // The one argument is a struct that holds this array.
+          arguments.assign(addresses.begin(), addresses.end());
+          arguments.push_back(std::bit_cast<Address>(used));
+          void *argument = static_cast<void *>(arguments.data());
+          for (size_t index = 0; index < functions.size(); ++index) {
+            const format::DispatchT &dispatch = *launch.dispatches[index];
+            MEMOPT_DRIVER(cuLaunchKernel, functions[index],
+                          countBlocks(dispatch, launch, used), 1, 1,
+                          dispatch.threads, 1, 1, dispatch.shared_bytes,
+                          device.stream(), &argument, nullptr);
+          }
+        };
   }
 
   const void *sharedState() const override { return nullptr; }

@@ -50,7 +50,7 @@ std::optional<Gpu> findGpu(int ordinal) {
              query(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
              query(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR),
              static_cast<int64_t>(memory),
-query(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)};
+             query(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)};
 }
 
 bool canCompile(int architecture) {

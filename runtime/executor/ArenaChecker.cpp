@@ -50,9 +50,10 @@ using StepRunner = std::function<void(const Step &)>;
 
 class ArenaChecker {
 public:
-  ArenaChecker(Backend &backend, const Program &program, const Entry &entry, const Usage &usage)
-      : backend(backend), program(program), entry(entry), steps(stepsOf(entry, usage)),
-        lastUses(findLastUses(entry, steps)) {
+  ArenaChecker(Backend &backend, const Program &program, const Entry &entry,
+               const Usage &usage)
+      : backend(backend), program(program), entry(entry),
+        steps(stepsOf(entry, usage)), lastUses(findLastUses(entry, steps)) {
     for (int32_t index = 0; index < std::ssize(entry.buffers); ++index)
       (entry.buffers[index]->on_host ? host : device) =
           backend.addressOf(entry, index) - entry.buffers[index]->offset;
@@ -195,8 +196,8 @@ private:
 
 } // namespace
 
-void runChecked(Backend &backend, const Program &program, const Entry &entry, const Usage &usage,
-                const StepRunner &runStep) {
+void runChecked(Backend &backend, const Program &program, const Entry &entry,
+                const Usage &usage, const StepRunner &runStep) {
   if (!entry.buffers.empty())
     ArenaChecker(backend, program, entry, usage).run(runStep);
 }

@@ -10,7 +10,8 @@ namespace memopt {
 /// holds NaN while it is dead, and a launch that changes the bytes next to its
 /// results is an error, as is one that touches a running copy. The back end
 /// must keep the entry in one arena.
-void runChecked(Backend &backend, const Program &program, const Entry &entry, const Usage &usage,
+void runChecked(Backend &backend, const Program &program, const Entry &entry,
+                const Usage &usage,
                 const std::function<void(const Step &)> &runStep);
 
 } // namespace memopt

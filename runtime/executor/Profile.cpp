@@ -56,7 +56,8 @@ private:
 
 } // namespace
 
-void Profile::add(std::span<const Step> taken, std::span<const double> seconds) {
+void Profile::add(std::span<const Step> taken,
+                  std::span<const double> seconds) {
   for (size_t index = 0; index < taken.size(); ++index) {
     const auto &[launch, turn, used] = taken[index];
     Runs &own = runs[launch];

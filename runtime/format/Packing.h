@@ -28,13 +28,15 @@ inline bool packs(const Entry &entry) {
 
 /// Of the whole batch, in an entry that packs.
 inline int64_t countRows(const Entry &entry) {
-  return (*std::ranges::find(entry.inputs, kSpans, &Port::name))->view->shape[1];
+  return (*std::ranges::find(entry.inputs, kSpans, &Port::name))
+      ->view->shape[1];
 }
 
 /// The slots that run for so many tokens. There are eight sizes to a doubling,
 /// since the libraries' kernels for all of them are loaded before step 1.
 inline int64_t roundSlots(int64_t tokens) {
-  const auto eighth = static_cast<int64_t>(std::bit_floor<uint64_t>(tokens) / 8);
+  const auto eighth =
+      static_cast<int64_t>(std::bit_floor<uint64_t>(tokens) / 8);
   const int64_t unit = std::max<int64_t>(eighth, 64);
   return (std::max<int64_t>(tokens, 1) + unit - 1) / unit * unit;
 }

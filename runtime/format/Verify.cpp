@@ -215,12 +215,12 @@ void verifyPacking(const Entry &entry, const Program &program) {
   const auto spans =
       std::ranges::find(entry.inputs, packing::kSpans, &Port::name);
   const bool packs = spans != entry.inputs.end();
-  require(!packs || (sizes && (*spans)->view->shape.size() == 3 &&
-                     sizes->length > 0 && sizes->length <= sizes->slots &&
-                     sizes->slots == packing::roundSlots(std::min<int64_t>(
-                                         sizes->slots, INT32_MAX)) &&
-                     sizes->label_shift >= 0 &&
-                     sizes->label_shift < sizes->length),
+  require(!packs ||
+              (sizes && (*spans)->view->shape.size() == 3 &&
+               sizes->length > 0 && sizes->length <= sizes->slots &&
+               sizes->slots == packing::roundSlots(std::min<int64_t>(
+                                   sizes->slots, INT32_MAX)) &&
+               sizes->label_shift >= 0 && sizes->label_shift < sizes->length),
           "an entry packs rows, and the program does not say how");
   const int64_t rows = packs ? (*spans)->view->shape[1] : 0;
   for (const auto &port : entry.inputs) {

@@ -12,7 +12,7 @@ int64_t Feeder::rankOf(const Entry &entry) const {
 }
 
 Usage Feeder::feed(const Entry &entry, const Dataset &dataset,
-                  std::span<const int64_t> rows) {
+                   std::span<const int64_t> rows) {
   const bool isPrepared = prepared.entry == &entry &&
                           prepared.dataset == dataset.identity() &&
                           std::ranges::equal(prepared.rows, rows);

@@ -9,11 +9,12 @@ namespace memopt {
 /// Writes batches into the inputs of entries.
 class Feeder {
 public:
-  Feeder(const Program &program, Backend &backend) : program(program), backend(backend) {}
+  Feeder(const Program &program, Backend &backend)
+      : program(program), backend(backend) {}
 
   /// Gives the slots that the entry must run for these rows.
   Usage feed(const Entry &entry, const Dataset &dataset,
-            std::span<const int64_t> rows);
+             std::span<const int64_t> rows);
 
   /// Collects a batch of the training entry while the device is busy, if the
   /// back end has a channel for it. Feeding the same rows next is then one

@@ -81,18 +81,21 @@ PackedRows::PackedRows(const Program &program, const Entry &entry,
   const format::PackingT &sizes = *program.packing;
   const std::vector<Row> rows = measureRows(sizes, entry, dataset, selected);
   std::vector<Hand> hands;
-  for (int64_t turns = 1; hands.empty() && turns <= sizes.micro_batches; ++turns)
+  for (int64_t turns = 1; hands.empty() && turns <= sizes.micro_batches;
+       ++turns)
     hands = deal(rows, turns * program.ranks, sizes.slots);
   if (hands.empty()) {
-    const int64_t total = std::transform_reduce(
-        rows.begin(), rows.end(), int64_t{0}, std::plus(),
-        [](const Row &row) { return row.length; });
+    const int64_t total =
+        std::transform_reduce(rows.begin(), rows.end(), int64_t{0}, std::plus(),
+                              [](const Row &row) { return row.length; });
     fail("a batch has ", total, " tokens, more than the program has room for",
          "\nnote: give each row's length in 'memopt.length', and compile with "
-         "--most-tokens=", total, " or more");
+         "--most-tokens=",
+         total, " or more");
   }
 
-  usage = {sizes.slots, std::vector<Usage::Counts>(hands.size() / program.ranks)};
+  usage = {sizes.slots,
+           std::vector<Usage::Counts>(hands.size() / program.ranks)};
   spans.assign(sizes.micro_batches * rows.size() * 2, 0);
   tokens.assign(sizes.micro_batches * sizes.slots, -1);
   labelled = tokens;
@@ -100,8 +103,10 @@ PackedRows::PackedRows(const Program &program, const Entry &entry,
     const Hand &hand = hands[index];
     const int64_t turn = index / program.ranks;
     Usage::Counts &most = usage.counts[turn];
-    most.tokens = std::max(most.tokens, packing::roundSlots(hand.counts.tokens));
-    most.labels = std::max(most.labels, packing::roundSlots(hand.counts.labels));
+    most.tokens =
+        std::max(most.tokens, packing::roundSlots(hand.counts.tokens));
+    most.labels =
+        std::max(most.labels, packing::roundSlots(hand.counts.labels));
     if (index % program.ranks != rank)
       continue;
     int32_t *span = &spans[turn * rows.size() * 2];

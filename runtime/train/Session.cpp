@@ -20,8 +20,8 @@ Session::Session(Program loaded, const WeightOptions &weights,
           options.starts_ranks ? std::optional(options.rank) : std::nullopt)),
       source(program, weights),
       device(program, *peers, options.device, options.check),
-      backend(device.backend()), feeder(program, backend), deviceName(backend.name()),
-      progress{options.seed, 0} {
+      backend(device.backend()), feeder(program, backend),
+      deviceName(backend.name()), progress{options.seed, 0} {
   peers->requireSame(concat(options.seed),
                      "program, device, --seed or --check");
   if (program.ranks > 1)

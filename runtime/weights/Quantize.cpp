@@ -21,6 +21,18 @@ float largestMagnitude(std::span<const float> values) {
   return std::bit_cast<float>(largest);
 }
 
+/// Loading a large model spends most of its time here.
+[[gnu::target_clones("avx512f", "avx2", "default")]]
+std::array<int32_t, kNf4Block>
+countBelow(std::span<const float> midpoints,
+           const std::array<float, kNf4Block> &values) {
+  std::array<int32_t, kNf4Block> below{};
+  for (const float midpoint : midpoints)
+    for (size_t i = 0; i < kNf4Block; ++i)
+      below[i] += values[i] > midpoint ? 1 : 0;
+  return below;
+}
+
 /// Finds the nearest entry of a rising code book.
 template <size_t Size>
 class Rounder {
@@ -39,11 +51,7 @@ public:
       std::array<float, kNf4Block> scaled{};
       for (size_t i = 0; i < count; ++i)
         scaled[i] = values[first + i] * inverse;
-      std::array<int32_t, kNf4Block> below{};
-      for (const float midpoint : midpoints)
-        for (size_t i = 0; i < kNf4Block; ++i)
-          below[i] += scaled[i] > midpoint ? 1 : 0;
-      std::copy_n(below.begin(), count, codes + first);
+      std::copy_n(countBelow(midpoints, scaled).begin(), count, codes + first);
     }
   }
 

@@ -5,6 +5,8 @@
 #include "weights/Quantize.h"
 
 #include <algorithm>
+#include <future>
+#include <utility>
 
 namespace memopt {
 
@@ -25,8 +27,25 @@ static std::string sampleValues(const Values &values, int64_t count) {
 uint64_t initializeVariables(Backend &backend, const Program &program,
                              WeightSource &source) {
   cpu::ThreadPool threads;
+  cpu::ThreadPool quantizers;
   std::string samples;
   uint64_t frozen = 0;
+  // One weight is uploaded while the next is quantized.
+  std::future<Quantized> quantizing;
+  const Variable *awaited = nullptr;
+  const auto uploadAwaited = [&](const Variable *next, const Values &values) {
+    const Variable *done = std::exchange(awaited, next);
+    const std::vector<std::byte> codes =
+        done ? quantizing.get().bytes : std::vector<std::byte>();
+    if (next)
+      quantizing = std::async(std::launch::async, [next, values, &quantizers] {
+        Quantized result = quantize(*next, values, quantizers);
+        releasePages(values.mapped);
+        return result;
+      });
+    if (done)
+      uploadVariable(backend, *done, viewValues(codes, done->dtype));
+  };
   for (const auto &owned : program.variables) {
     const Variable &variable = *owned;
     Address address = backend.addressOf(variable);
@@ -40,19 +59,19 @@ uint64_t initializeVariables(Backend &backend, const Program &program,
       // A sum, since the order of variables depends on the plan.
       if (variable.role == Role::Frozen)
         frozen += Checksum().add(variable.name).add(sample).value();
-      if (variable.encoding == Encoding::Plain)
+      if (variable.encoding == Encoding::Plain) {
         uploadVariable(backend, variable, spreadValues(values, threads));
-      else
-        uploadVariable(backend, variable,
-                       viewValues(quantize(variable, values, threads).bytes,
-                                  variable.dtype));
-      releasePages(values.mapped);
+        releasePages(values.mapped);
+      } else {
+        uploadAwaited(&variable, values);
+      }
     } else if (variable.initial == 0) {
       backend.fill(address, bytesOf(variable), std::byte{0});
     } else {
       uploadVariable(backend, variable, constantValues(variable.initial));
     }
   }
+  uploadAwaited(nullptr, {});
   backend.peers().requireSame(samples, "weights");
   return frozen;
 }

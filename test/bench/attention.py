@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-
 from attention_forms import Form, export_for_any_length
+
 from tools import Run, call, write_rows
 
 LONG = Form(128, heads=32, key_heads=8, lengths=(4096,))

@@ -8,14 +8,12 @@ from dataclasses import replace
 
 import onnx
 import pytest
-import torch
+from attention_forms import Attention, Form, export_for_any_length, make_case
 from safetensors.torch import load_file
 
-from attention_forms import Attention, Form, export_for_any_length, make_case
 from capi import open_session
 from models import export_plainly
 from tools import GRADIENT_PLAN, GRADIENT_RATE, HAS_GPU, call, recover_gradients, write_rows
-
 
 FORMS = {
     "causal_128": Form(128),
@@ -142,3 +140,25 @@ def test_a_stored_band_is_a_window(tmp_path):
     export_plainly(model, batch, tmp_path / "case.onnx", dynamo=True, optimize=True)
     assert "Range" not in {node.op_type for node in onnx.load(tmp_path / "case.onnx").graph.node}
     assert "window = 9 : i64, window_ahead = 4" in plan(tmp_path, "cpu", "fp32")
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
+def test_tiles_take_over_where_cudnn_has_no_engine(tmp_path):
+    model, batch = write_case(FORMS["heads_512"], tmp_path)
+    (tmp_path / "case.mlir").write_text(plan(tmp_path, "h100", "bf16").replace("tiled", "cudnn"))
+    call("compile", tmp_path / "case.mlir", "-o", tmp_path / "case.mopt")
+    rows = ("--data", tmp_path / "rows", "--out", tmp_path / "run")
+    assert "memopt's own kernels run attention" in call("run", tmp_path / "case.mopt", *rows)
+    ours = find_gradients(tmp_path, model, "cuda")
+    assert_close(ours, differentiate(model, batch), TOLERANCES["bf16"])
+
+
+@pytest.mark.parametrize(
+    ("size", "precision", "cause"),
+    [(64, "bf16", None), (64, "fp32", "in fp32"), (100, "bf16", "no multiple of 8")],
+)
+def test_a_slow_path_is_named(size, precision, cause, tmp_path):
+    export_for_any_length(Form(size), tmp_path / "case.onnx")
+    flags = ("--dim=length=2048", "--target=h100", f"--precision={precision}", "--budget=8GiB")
+    said = call("opt", tmp_path / "case.onnx", *flags, "-o", tmp_path / "case.mlir")
+    assert ("a slow path" in said) == bool(cause) and (cause or "") in said

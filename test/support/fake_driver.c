@@ -60,7 +60,8 @@ int cuDevicePrimaryCtxRetain(void **context, int device) {
   dprintf(STDERR_FILENO, "process %d takes card %d\n", getpid(), device);
   const int asked = open("asked", O_WRONLY | O_CREAT | O_APPEND, 0600);
   dprintf(asked, ".");
-  for (int tries = 0; tries < 200 && lseek(asked, 0, SEEK_END) < kCards; ++tries)
+  for (int tries = 0; tries < 200 && lseek(asked, 0, SEEK_END) < kCards;
+       ++tries)
     usleep(50000);
   return kUnavailable;
 }

@@ -169,7 +169,8 @@ PlanFlags::PlanFlags()
       rowLengths("row-lengths",
                  cl::desc("Lay rows end to end without their padding, and plan "
                           "for rows like these"),
-                 cl::value_desc("tokens"), cl::CommaSeparated, cl::cat(getCategory())),
+                 cl::value_desc("tokens"), cl::CommaSeparated,
+                 cl::cat(getCategory())),
       mostTokens("most-tokens",
                  cl::desc("With --row-lengths, the most tokens in a batch "
                           "(default: as many as when it is padded)"),

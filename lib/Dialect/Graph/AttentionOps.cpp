@@ -36,8 +36,8 @@ SmallVector<LoopAxis> attentionAxes(Op op) {
     if (isSinks)
       heads.operands[operand] = 0;
     // Any row of the padded batch may lie in any micro-batch.
-    const bool isPadded = isPattern(op, operand) ||
-                          isOperand(op.getRandomKeysMutable(), operand);
+    const bool isPadded =
+        isPattern(op, operand) || isOperand(op.getRandomKeysMutable(), operand);
     if (isSinks || (op.getSpans() && isPadded))
       batch.operands[operand] = LoopAxis::kNone;
   }
@@ -89,8 +89,9 @@ void AttentionOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
         b.reshape(b.reduceRows(Reduction::Sum, b.mul(getOutput(), cotangent)),
                   shapeOf(logSums));
     const Value terms = b.mul(b.exp(b.sub(getSinks(), logSums)), slopes);
-    return b.map(Function::Neg, {b.reshape(b.reduce(Reduction::Sum, terms, {0, 1}),
-                                           shapeOf(getSinks()))});
+    return b.map(Function::Neg,
+                 {b.reshape(b.reduce(Reduction::Sum, terms, {0, 1}),
+                            shapeOf(getSinks()))});
   });
 }
 

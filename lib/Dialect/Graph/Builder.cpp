@@ -294,8 +294,8 @@ Value Builder::dropout(Value input, double ratio, int64_t stream) {
     return input;
   if (ratio == 1)
     return mul(input, 0);
-  return make<DropoutOp>(input.getType(), input, iota(shapeOf(input)), /*origin=*/nullptr, ratio,
-                         stream);
+  return make<DropoutOp>(input.getType(), input, iota(shapeOf(input)),
+                         /*origin=*/nullptr, ratio, stream);
 }
 
 Value Builder::layerNorm(Value input, Value scale, Value shift, double epsilon,

@@ -65,7 +65,8 @@ LogicalResult DropoutOp::verify() {
 void DropoutOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
   out.add(getInput(), [&]() -> Value {
     return b.make<DropoutOp>(getType().clone(b.getF32Type()), cotangent,
-                             getIndex(), getOrigin(), getRatio(), getStream(), getUnit());
+                             getIndex(), getOrigin(), getRatio(), getStream(),
+                             getUnit());
   });
 }
 
@@ -75,10 +76,11 @@ SmallVector<LoopAxis> DropoutOp::getLoopAxes() {
 
 Value DropoutOp::decompose(Builder &b) {
   const Value key = b.randomKey(getStream(), getType().getShape());
-  const Value index =
-      getOrigin() ? b.add(getIndex(), b.mul(getOrigin(), getUnit())) : getIndex();
-  const Value kept = b.le(dropThreshold(getRatio()),
-                          b.map(Function::Random, {key, index}));
+  const Value index = getOrigin()
+                          ? b.add(getIndex(), b.mul(getOrigin(), getUnit()))
+                          : getIndex();
+  const Value kept =
+      b.le(dropThreshold(getRatio()), b.map(Function::Random, {key, index}));
   return b.select(kept, b.mul(getInput(), 1 / (1 - getRatio())), 0);
 }
 

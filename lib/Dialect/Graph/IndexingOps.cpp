@@ -38,12 +38,13 @@ void GatherOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
 }
 
 SmallVector<LoopAxis> GatherOp::getLoopAxes() {
-  return llvm::map_to_vector(traceAxes(getResult(), getIndices(), getAxis(), getBatched()),
-                             [&](IndexingAxis axis) {
-                               return LoopAxis{{axis.table, axis.indices},
-                                               {axis.rows},
-                                               getType().getDimSize(axis.rows)};
-                             });
+  return llvm::map_to_vector(
+      traceAxes(getResult(), getIndices(), getAxis(), getBatched()),
+      [&](IndexingAxis axis) {
+        return LoopAxis{{axis.table, axis.indices},
+                        {axis.rows},
+                        getType().getDimSize(axis.rows)};
+      });
 }
 
 bool GatherOp::looksUp(unsigned operand) {
@@ -95,12 +96,13 @@ bool ScatterAddOp::prefersWhole() {
 PrecisionRule ScatterAddOp::getPrecisionRule() { return PrecisionRule::Wide; }
 
 SmallVector<LoopAxis> ScatterAddOp::getLoopAxes() {
-  return llvm::map_to_vector(traceAxes(getRows(), getIndices(), getAxis(), getBatched()),
-                             [&](IndexingAxis axis) {
-                               return LoopAxis{{axis.rows, axis.indices},
-                                               {axis.table},
-                                               shapeOf(getRows())[axis.rows]};
-                             });
+  return llvm::map_to_vector(
+      traceAxes(getRows(), getIndices(), getAxis(), getBatched()),
+      [&](IndexingAxis axis) {
+        return LoopAxis{{axis.rows, axis.indices},
+                        {axis.table},
+                        shapeOf(getRows())[axis.rows]};
+      });
 }
 
 void ConcatOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {

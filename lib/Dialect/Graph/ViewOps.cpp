@@ -156,10 +156,7 @@ std::optional<Layout> SliceOp::applyTo(Layout source) {
 }
 
 void SliceOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
-  const int64_t after = shapeOf(getSource())[getAxis()] - getStart() -
-                        getType().getDimSize(getAxis());
-  out.add(getSource(),
-          [&] { return b.pad(cotangent, getAxis(), getStart(), after, 0); });
+  out.addPart(getSource(), getAxis(), getStart(), cotangent);
 }
 
 SmallVector<LoopAxis> SliceOp::getLoopAxes() {

@@ -64,7 +64,8 @@ Value lowerSparseAttention(const Node &n) {
   auto attention = b.make<graph::AttentionOp>(
       typeOf(query).clone({shape[0], shape[1], shape[2], shapeOf(value)[3]}),
       typeOf(query).clone({shape[0], shape[2], shape[1]}), query, key, value,
-      bias, randomKeys, blocks, /*sinks=*/nullptr, /*spans=*/nullptr, n.real("scale", 1 / std::sqrt(shape[3])),
+      bias, randomKeys, blocks, /*sinks=*/nullptr, /*spans=*/nullptr,
+      n.real("scale", 1 / std::sqrt(shape[3])),
       /*causal=*/false, dropout);
   if (n.attribute("window")) {
     attention.setWindow(n.integer("window", 0));

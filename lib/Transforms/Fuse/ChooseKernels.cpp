@@ -90,7 +90,9 @@ void chooseAttention(Op op, const Target &target) {
   AttentionForm n(describeLaunch(op, Layout::dense));
   n.sharedBytes = target.getSharedBytes();
   n.hasWarpGroups = target.architecture == 90;
-  n.mmaDepth = target.architecture >= 80 ? 16 : target.architecture >= 75 ? 8 : 0;
+  n.mmaDepth = target.architecture >= 80   ? 16
+               : target.architecture >= 75 ? 8
+                                           : 0;
   const bool suitsTiles = target.isGpu() && !planTiles(n).empty();
   op.setCudnn(suitsTiles && suitsCudnn(n, target) && !areTilesFaster(n));
   op.setTiled(suitsTiles && !op.getCudnn());

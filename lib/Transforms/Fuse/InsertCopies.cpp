@@ -37,7 +37,10 @@ public:
       }
     } else if (isa<ViewLike>(op) &&
                layoutOf(op->getResult(0)).root == op->getResult(0)) {
-      op->setOperand(0, copy(b, op->getOperand(0)));
+      const Value source = op->getOperand(0);
+      op->setOperand(0, copyCompactly(b, source, findRepeatedAxes(source)));
+      if (layoutOf(op->getResult(0)).root == op->getResult(0))
+        op->setOperand(0, copy(b, source));
     } else if (auto kernel = dyn_cast<Kernel>(op)) {
       for (OpOperand &operand : op->getOpOperands())
         operand.set(makeReadable(b, kernel, operand));
@@ -48,6 +51,11 @@ public:
 private:
   static Value copy(graph::Builder &b, Value value) {
     return b.copy(value, elementOf(value));
+  }
+
+  static Value copyCompactly(graph::Builder &b, Value value,
+                             ArrayRef<int64_t> repeated) {
+    return b.broadcast(copy(b, narrow(b, value, repeated)), shapeOf(value));
   }
 
   /// A product adds to a loop's running sum in place. Null for other values.
@@ -91,8 +99,7 @@ private:
       return value;
     Shape repeated = findRepeatedAxes(value);
     llvm::erase(repeated, std::ssize(shape) - 1);
-    const Value compact =
-        b.broadcast(copy(b, narrow(b, value, repeated)), shape);
+    const Value compact = copyCompactly(b, value, repeated);
     return accepts(compact) ? compact : copy(b, value);
   }
 

@@ -117,8 +117,9 @@ private:
   }
 
   void place(FusedOp kernel, const Load &load) {
-    Batch *&batch = latest[{kernel.getRows(), kernel.getColumns(),
-                            kernel.getParts(), Load::sumsColumns(kernel), flow.uses.lookup(kernel).slots}];
+    Batch *&batch =
+        latest[{kernel.getRows(), kernel.getColumns(), kernel.getParts(),
+                Load::sumsColumns(kernel), flow.uses.lookup(kernel).slots}];
     const bool hasRoom = batch && (batch->load + load).fits();
     if (!hasRoom || !canRunAt(kernel, batch->anchor)) {
       if (!hasRoom || batch->isPinned)
@@ -135,7 +136,8 @@ private:
 
   const SlotFlow &flow;
   std::list<Batch> batches;
-  /// By what decides how a kernel's threads are laid out, and which of them run.
+  /// By what decides how a kernel's threads are laid out, and which of them
+  /// run.
   std::map<std::tuple<int64_t, int64_t, int64_t, bool, Slots>, Batch *> latest;
   DenseMap<Operation *, Batch *> owners;
   DenseMap<StringRef, SmallVector<Batch *>> readers;

@@ -38,7 +38,9 @@ struct Labels {
 
 /// The runtime reads there which tokens have a label.
 std::optional<Labels> traceLabels(CrossEntropyOp loss, int64_t rows) {
-  const auto isIgnored = [&](Value fill) { return splatOf(fill) == loss.getIgnored(); };
+  const auto isIgnored = [&](Value fill) {
+    return splatOf(fill) == loss.getIgnored();
+  };
   Value value = loss.getLabels();
   for (int64_t shift = 0;;) {
     value = skipReshapes(value);
@@ -61,7 +63,8 @@ std::optional<Labels> traceLabels(CrossEntropyOp loss, int64_t rows) {
 
 class EntryPacker {
 public:
-  EntryPacker(EntryOp entry, const TokenPacker::Sizes &sizes, RowPacking &packing)
+  EntryPacker(EntryOp entry, const TokenPacker::Sizes &sizes,
+              RowPacking &packing)
       : entry(entry), sizes(sizes), packing(packing),
         padded(llvm::to_vector(llvm::make_pointer_range(*entry.getBody()))),
         b(OpBuilder::atBlockEnd(entry.getBody()), entry.getLoc()),
@@ -97,16 +100,17 @@ private:
         sum && sum.getKind() == Reduction::Sum)
       terms = skipReshapes(sum.getInput());
     const int64_t length = countOf(terms) / sizes.rows;
-    Selection &chosen = countOf(terms) == sizes.rows ? packer.selectRows()
-                                                     : selectLabelled(mean, terms);
+    Selection &chosen = countOf(terms) == sizes.rows
+                            ? packer.selectRows()
+                            : selectLabelled(mean, terms);
     const auto axes = TokenAxes{{0, 1, sizes.rows}, {1, 1, length}}.reshape(
         {sizes.rows, length}, shapeOf(terms));
     const Value packed = axes ? packer.pack(terms, *axes, chosen) : nullptr;
     if (!packed)
       refuse(packer.obstacle ? packer.obstacle : mean,
              packer.obstacle ? packer.reason : "mixes the positions of a row");
-    const Value total =
-        b.sumAll(b.select(chosen.isValid, b.reshape(packed, chosen.count()), 0.0));
+    const Value total = b.sumAll(
+        b.select(chosen.isValid, b.reshape(packed, chosen.count()), 0.0));
     mean.getTotalMutable().assign(total);
     totals.insert(total);
   }
@@ -119,8 +123,9 @@ private:
     if (!labels || shapeOf(labels->input)[1] != sizes.length ||
         countOf(terms) % sizes.rows != 0 ||
         countOf(terms) / sizes.rows + labels->shift < sizes.length ||
-        (!packing.labels.empty() && (packing.labels != labels->input.getName() ||
-                                     packing.labelShift != labels->shift)))
+        (!packing.labels.empty() &&
+         (packing.labels != labels->input.getName() ||
+          packing.labelShift != labels->shift)))
       refuse(mean, "may count the padding");
     packing.labels = labels->input.getName();
     packing.labelShift = labels->shift;
@@ -133,9 +138,9 @@ private:
     const DenseSet<Operation *> isPadded(padded.begin(), padded.end());
     DenseSet<Value> needed;
     for (Operation &op : llvm::reverse(*entry.getBody())) {
-      if (op.getNumResults() > 0 && llvm::none_of(op.getResults(), [&](Value result) {
-            return needed.contains(result);
-          }))
+      if (op.getNumResults() > 0 &&
+          llvm::none_of(op.getResults(),
+                        [&](Value result) { return needed.contains(result); }))
         continue;
       auto attention = dyn_cast<AttentionOp>(op);
       for (const Value operand : op.getOperands()) {
@@ -188,7 +193,8 @@ struct PackRows : impl::PackRowsBase<PackRows> {
                        .usualLabels = usualTokens * labelShare};
     for (EntryOp entry : getOperation().getOps<EntryOp>())
       if (entry.getSymName() != StringRef(entries::kPredict))
-        EntryPacker(entry, {rows, length, microBatches * ranks, slots, usualLength},
+        EntryPacker(entry,
+                    {rows, length, microBatches * ranks, slots, usualLength},
                     packing)
             .run();
     packing.attachTo(getOperation());

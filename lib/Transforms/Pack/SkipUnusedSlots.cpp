@@ -18,7 +18,8 @@ namespace {
 using namespace graph;
 
 /// What a usual step runs of a kernel's work, or of a loop's turns.
-double findUsualShare(Operation *op, const Slots &slots, const RowPacking &packing) {
+double findUsualShare(Operation *op, const Slots &slots,
+                      const RowPacking &packing) {
   const auto count = static_cast<double>(slots.count);
   if (slots.counter == graph::Counter::MicroBatches)
     return packing.usualTurns / count;
@@ -31,7 +32,8 @@ double findUsualShare(Operation *op, const Slots &slots, const RowPacking &packi
   if (!loop && slots.count == packing.slots)
     return used / count;
   // The last turn is half full, on average.
-  const double each = loop ? count / static_cast<double>(loop.getCount()) : count;
+  const double each =
+      loop ? count / static_cast<double>(loop.getCount()) : count;
   const double turns = std::max(1.0, used / each + 0.5);
   return loop ? turns * each / count : used / (turns * each);
 }
@@ -50,9 +52,11 @@ struct SkipUnusedSlots : impl::SkipUnusedSlotsBase<SkipUnusedSlots> {
       if (!flow.obstacle)
         continue;
       const std::string note =
-          concat("'", entry.getSymName().str(), "' runs all its slots in every "
-                 "step, since ", flow.obstacle->getName().stripDialect().str(),
-                 " in '", labelOf(flow.obstacle).str(), "' cannot leave any out");
+          concat("'", entry.getSymName().str(),
+                 "' runs all its slots in every "
+                 "step, since ",
+                 flow.obstacle->getName().stripDialect().str(), " in '",
+                 labelOf(flow.obstacle).str(), "' cannot leave any out");
       if (!llvm::is_contained(getTexts(module, attributes::kNotes), note))
         appendText(module, attributes::kNotes, note);
     }
@@ -63,8 +67,9 @@ struct SkipUnusedSlots : impl::SkipUnusedSlotsBase<SkipUnusedSlots> {
     if (!use.isShortened)
       return nullptr;
     const double share = findUsualShare(op, use.slots, packing);
-    return ExtentAttr::get(&getContext(), use.slots.counter, use.slots.count, use.sums,
-                           std::clamp<int64_t>(std::llround(1000 * share), 1, 1000));
+    return ExtentAttr::get(
+        &getContext(), use.slots.counter, use.slots.count, use.sums,
+        std::clamp<int64_t>(std::llround(1000 * share), 1, 1000));
   }
 };
 

@@ -1,6 +1,6 @@
 // A kernel that treats slots apart may run on all of them or only on those in
-// use: what the others hold reaches no slot in use. A sum over slots is the same
-// without the others, since memopt-pack-rows makes their terms zero.
+// use: what the others hold reaches no slot in use. A sum over slots is the
+// same without the others, since memopt-pack-rows makes their terms zero.
 
 #include "SlotFlow.h"
 
@@ -84,12 +84,14 @@ private:
       }
       after *= size;
     }
-    expect(seen && (seen->count < stored.count || layout.step % end < stored.inner));
+    expect(seen &&
+           (seen->count < stored.count || layout.step % end < stored.inner));
     return seen;
   }
 
   /// The slots of a turn, if the view is its run of them.
-  int64_t cutByLoop(Value view, const Slots &stored, int64_t span, int64_t step) {
+  int64_t cutByLoop(Value view, const Slots &stored, int64_t span,
+                    int64_t step) {
     auto loop = dyn_cast<LoopOp>(view.getParentBlock()->getParentOp());
     expect(loop && span == step && stored.count == capacity &&
            span * loop.getCount() == stored.count * stored.inner);
@@ -99,7 +101,8 @@ private:
   }
 
   /// Says whether the kernel is shortened.
-  bool note(Operation *op, const Slots &slots, bool isLeading, bool sums = false) {
+  bool note(Operation *op, const Slots &slots, bool isLeading,
+            bool sums = false) {
     Launch launch = describeLaunch(cast<Kernel>(op));
     launch.slots = slots.count;
     launch.sums = sums;
@@ -119,8 +122,9 @@ private:
   void followAttention(Operation *op) {
     const Slots slots{graph::Counter::Tokens, capacity};
     for (const Value result : op->getResults())
-      roots[result] = {slots.counter, capacity,
-                       rankOf(result) == 4 ? productOf(shapeOf(result).drop_front(2)) : 1};
+      roots[result] = {
+          slots.counter, capacity,
+          rankOf(result) == 4 ? productOf(shapeOf(result).drop_front(2)) : 1};
     note(op, slots, true);
   }
 
@@ -139,10 +143,9 @@ private:
       return;
     const bool isInRows = shared->inner % columns == 0;
     const bool isInColumns = columns % (shared->inner * shared->count) == 0;
-    const bool isShortened =
-        note(op, *shared,
-             isLeading(*shared, op.getRows() * columns) &&
-                 (isInRows || op.getRows() == 1));
+    const bool isShortened = note(op, *shared,
+                                  isLeading(*shared, op.getRows() * columns) &&
+                                      (isInRows || op.getRows() == 1));
     for (RowReduceOp reduce : op.getOps<RowReduceOp>())
       expect(isInRows || (isShortened && reduce.getKind() == Reduction::Sum));
     for (const auto [result, scalar] : llvm::zip(
@@ -154,7 +157,8 @@ private:
       } else if (op.isPerElement(result)) {
         roots[result] = *shared;
       } else if (isInRows) {
-        roots[result] = {shared->counter, shared->count, shared->inner / columns};
+        roots[result] = {shared->counter, shared->count,
+                         shared->inner / columns};
       }
     }
   }
@@ -167,10 +171,12 @@ private:
       const std::optional<Slots> slots = find(value);
       // A batched gather takes only slots that are in use.
       if (auto gather = dyn_cast<GatherOp>(op);
-          !slots || (gather && gather.getBatched() && value == gather.getTable()))
+          !slots ||
+          (gather && gather.getBatched() && value == gather.getTable()))
         continue;
       const auto index = Index::locate(
-          shapeOf(value), countOf(value) / slots->count / slots->inner, slots->count);
+          shapeOf(value), countOf(value) / slots->count / slots->inner,
+          slots->count);
       expect(index && index->exists() &&
              (indices.empty() || (slots->counter == shared.counter &&
                                   slots->count == shared.count &&
@@ -183,7 +189,8 @@ private:
     const Index first = indices[0].second;
     // A product may add to a running sum, which leaves it no axis of its depth.
     auto product = dyn_cast<MatmulOp>(op);
-    if (product && product.getBias() && llvm::all_of(indices, [](const auto &each) {
+    if (product && product.getBias() &&
+        llvm::all_of(indices, [](const auto &each) {
           return each.first < 2 && each.second.axis == 1 - each.first;
         }))
       return expect(note(op, shared, first.before == 1, /*sums=*/true));
@@ -211,10 +218,12 @@ private:
     followBlock(*loop.getBody());
     current = loop;
     const bool cutsSlots = flow.uses.contains(loop);
-    for (const auto [result, next] : llvm::zip(
-             loop.getOutputs(), loop.getBody()->getTerminator()->getOperands())) {
+    for (const auto [result, next] :
+         llvm::zip(loop.getOutputs(),
+                   loop.getBody()->getTerminator()->getOperands())) {
       std::optional<Slots> slots = find(next);
-      // A turn that is left out adds nothing to a sum, and leaves a gap in a stack.
+      // A turn that is left out adds nothing to a sum, and leaves a gap in a
+      // stack.
       const bool isStack = result.getResultNumber() >= loop.getSums();
       if (isBatchLoop(loop))
         expect(!isStack && !slots);

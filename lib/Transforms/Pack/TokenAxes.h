@@ -27,7 +27,8 @@ struct Index {
   }
   /// Where it lies on an axis that a loop would cut together with its own.
   Index moveTo(int64_t other) const {
-    return other == graph::LoopAxis::kNone ? Index() : Index{other, before, size};
+    return other == graph::LoopAxis::kNone ? Index()
+                                           : Index{other, before, size};
   }
 
   auto operator<=>(const Index &) const = default;

@@ -38,8 +38,8 @@ Value bringToFront(graph::Builder &b, Value value, const TokenAxes &axes) {
     std::swap(first, second);
   const int64_t outer = first.countOuter(shape);
   const int64_t middle = second.countOuter(shape) / (outer * first.size);
-  const Value split = b.reshape(
-      value, {outer, first.size, middle, second.size, second.countInner(shape)});
+  const Value split = b.reshape(value, {outer, first.size, middle, second.size,
+                                        second.countInner(shape)});
   return b.transpose(split, {isSwapped ? 3 : 1, isSwapped ? 1 : 3, 0, 2, 4});
 }
 
@@ -83,9 +83,9 @@ Selection &TokenPacker::selectLabelled() {
                 tokens.count());
   const Value slot = b.map(Function::Max, {given, 0});
   const Value place = takeSlots(places, slot);
-  labelled = &selections.emplace_back(b.div(place, sizes.length),
-                                      b.map(Function::Rem, {place, sizes.length}),
-                                      b.le(0, given), slot);
+  labelled = &selections.emplace_back(
+      b.div(place, sizes.length), b.map(Function::Rem, {place, sizes.length}),
+      b.le(0, given), slot);
   return *labelled;
 }
 
@@ -94,7 +94,8 @@ Selection &TokenPacker::selectRows() {
     return *wholeRows;
   const int64_t count = sizes.microBatches * sizes.rows;
   const auto field = [&](int64_t index) {
-    return b.reshape(b.slice(spans, 2, index, 1), {sizes.microBatches, sizes.rows});
+    return b.reshape(b.slice(spans, 2, index, 1),
+                     {sizes.microBatches, sizes.rows});
   };
   const Value counts = b.cast(field(1), b.getI64Type());
   lengths = b.reshape(counts, count);
@@ -160,7 +161,8 @@ Value TokenPacker::pack(Value value, const TokenAxes &axes, Selection &chosen) {
     result = takeSlots(forAll->second, chosen.slot);
   // What is the same in every row is cheaper to compute once for each position.
   else if (isActivation(value) ||
-           (!splatOf(value) && (value.getDefiningOp<ViewLike>() || axes.row.exists())))
+           (!splatOf(value) &&
+            (value.getDefiningOp<ViewLike>() || axes.row.exists())))
     result = rebuild(value, axes, chosen);
   if (!result && !isActivation(value))
     result = lookUp(value, axes, chosen);
@@ -168,7 +170,8 @@ Value TokenPacker::pack(Value value, const TokenAxes &axes, Selection &chosen) {
   return chosen.packed[key] = result;
 }
 
-Value TokenPacker::rebuild(Value value, const TokenAxes &axes, Selection &chosen) {
+Value TokenPacker::rebuild(Value value, const TokenAxes &axes,
+                           Selection &chosen) {
   Operation *op = value.getDefiningOp();
   // Only an activation must be rebuilt, so only that can be an obstacle.
   const auto earlier = std::pair(obstacle, reason);
@@ -188,20 +191,22 @@ Value TokenPacker::rebuild(Value value, const TokenAxes &axes, Selection &chosen
   if (result || !isActivation(value))
     std::tie(obstacle, reason) = earlier;
   else
-    refuse(op, isa<TapOp>(op) ? "has a gradient of its own, which may mix tokens"
- : "mixes the positions of a row");
+    refuse(op, isa<TapOp>(op)
+                   ? "has a gradient of its own, which may mix tokens"
+                   : "mixes the positions of a row");
   return result;
 }
 
-Value TokenPacker::rebuildView(Operation *op, const TokenAxes &axes, Selection &chosen) {
+Value TokenPacker::rebuildView(Operation *op, const TokenAxes &axes,
+                               Selection &chosen) {
   const Value source = op->getOperand(0);
   const ArrayRef<int64_t> whole = shapeOf(op->getResult(0));
   const Shape shape = prepend(chosen.count(), axes.shrink(whole));
   auto slice = dyn_cast<SliceOp>(op);
-  const bool cutsPositions = slice && slice.getStart() == 0 &&
-                             axes.position == Index{slice.getAxis(), 1,
-                                                    whole[slice.getAxis()]} &&
-                             axes.position.exists();
+  const bool cutsPositions =
+      slice && slice.getStart() == 0 &&
+      axes.position == Index{slice.getAxis(), 1, whole[slice.getAxis()]} &&
+      axes.position.exists();
   std::optional<TokenAxes> inner;
   if (isa<ReshapeOp>(op))
     inner = axes.reshape(whole, shapeOf(source));
@@ -221,12 +226,14 @@ Value TokenPacker::rebuildView(Operation *op, const TokenAxes &axes, Selection &
       order.push_back(axis + 1);
     return b.transpose(packed, order);
   }
-  return isa<ReshapeOp>(op) ? b.reshape(packed, shape) : b.broadcast(packed, shape);
+  return isa<ReshapeOp>(op) ? b.reshape(packed, shape)
+                            : b.broadcast(packed, shape);
 }
 
 /// An op that treats the entries of its first axis apart can take the tokens
 /// one after another there.
-Value TokenPacker::rebuildOp(Operation *op, const TokenAxes &axes, Selection &chosen) {
+Value TokenPacker::rebuildOp(Operation *op, const TokenAxes &axes,
+                             Selection &chosen) {
   const Value whole = op->getResult(0);
   const auto traced = axes.trace(op);
   const auto stacked = findLoopAxis(op, 1, [&](const LoopAxis &each) {
@@ -249,7 +256,8 @@ Value TokenPacker::rebuildOp(Operation *op, const TokenAxes &axes, Selection &ch
     Value packed = cut == 0 ? pack(operand, own, chosen) : nullptr;
     if (!packed)
       return nullptr;
-    if (auto loss = dyn_cast<CrossEntropyOp>(op); loss && operand == loss.getLabels())
+    if (auto loss = dyn_cast<CrossEntropyOp>(op);
+        loss && operand == loss.getLabels())
       packed = b.select(spread(b, chosen.isValid, shapeOf(packed)),
                         b.cast(packed, b.getI64Type()), loss.getIgnored());
     operands.push_back(b.reshape(packed, merge(shapeOf(packed))));
@@ -261,8 +269,10 @@ Value TokenPacker::rebuildOp(Operation *op, const TokenAxes &axes, Selection &ch
   return b.reshape(clone->getResult(0), shape);
 }
 
-/// Each element keeps the index that it has in the padded batch, and so its fate.
-Value TokenPacker::rebuildDropout(DropoutOp op, const TokenAxes &axes, Selection &chosen) {
+/// Each element keeps the index that it has in the padded batch, and so its
+/// fate.
+Value TokenPacker::rebuildDropout(DropoutOp op, const TokenAxes &axes,
+                                  Selection &chosen) {
   const Value indices = bringToFront(b, op.getIndex(), axes);
   const Layout layout = layoutOf(indices);
   if (op.getOrigin() || !layout.root.getDefiningOp<IotaOp>() ||
@@ -279,26 +289,30 @@ Value TokenPacker::rebuildDropout(DropoutOp op, const TokenAxes &axes, Selection
   if (chosen.position)
     origin = b.add(origin, b.mul(chosen.position, strideOf(1) / unit));
   const ArrayRef<int64_t> shape = shapeOf(input);
-  const Value within = b.reshape(narrow(b, indices, {0, 1}), shape.drop_front());
+  const Value within =
+      b.reshape(narrow(b, indices, {0, 1}), shape.drop_front());
   return b.make<DropoutOp>(input.getType(), input, b.broadcast(within, shape),
                            spread(b, origin, shape), op.getRatio(),
                            op.getStream(), unit);
 }
 
 /// As a classifier reads each row's first token.
-Value TokenPacker::pickFirst(SliceOp slice, const TokenAxes &axes, Selection &rows) {
+Value TokenPacker::pickFirst(SliceOp slice, const TokenAxes &axes,
+                             Selection &rows) {
   const int64_t axis = slice.getAxis();
   if (slice.getStart() != 0 || shapeOf(slice)[axis] != 1 ||
       shapeOf(slice.getSource())[axis] != sizes.length)
     return nullptr;
   if (!firstTokens)
     firstTokens = &selectInRows(rows, b.splat(0, rows.count(), b.getI64Type()));
-  return pack(slice.getSource(), {axes.row, {axis, 1, sizes.length}}, *firstTokens);
+  return pack(slice.getSource(), {axes.row, {axis, 1, sizes.length}},
+              *firstTokens);
 }
 
 /// One of a row's own entries: a token, as a decoder's classifier reads the
 /// last, or a class.
-Value TokenPacker::pickIndexed(GatherOp gather, const TokenAxes &axes, Selection &rows) {
+Value TokenPacker::pickIndexed(GatherOp gather, const TokenAxes &axes,
+                               Selection &rows) {
   const Value table = gather.getTable();
   const Index first = sizes.rows > 1 ? Index{0, 1, sizes.rows} : Index();
   const int64_t each = shapeOf(table)[0] / sizes.rows;
@@ -309,7 +323,8 @@ Value TokenPacker::pickIndexed(GatherOp gather, const TokenAxes &axes, Selection
   const Value indices = pack(gather.getIndices(), axes, rows);
   if (!indices)
     return nullptr;
-  const Value own = b.sub(b.reshape(indices, rows.count()), b.mul(rows.row, each));
+  const Value own =
+      b.sub(b.reshape(indices, rows.count()), b.mul(rows.row, each));
   const Shape shape = prepend(rows.count(), axes.shrink(shapeOf(gather)));
   if (each == sizes.length)
     if (const Value token = pack(table, {first, {0, sizes.rows, each}},
@@ -319,14 +334,16 @@ Value TokenPacker::pickIndexed(GatherOp gather, const TokenAxes &axes, Selection
   if (!entries)
     return nullptr;
   const Value checked = b.select(b.lt(own, 0), each, own);
-  return b.reshape(gatherEach(entries, b.reshape(checked, {rows.count(), 1})), shape);
+  return b.reshape(gatherEach(entries, b.reshape(checked, {rows.count(), 1})),
+                   shape);
 }
 
 bool TokenPacker::packAttention(AttentionOp attention) {
   b.location = attention.getLoc();
   const ArrayRef<int64_t> padded = shapeOf(attention.getQuery());
   if (attention.getBlocks() || padded[0] != sizes.rows ||
-      padded[1] != sizes.length || shapeOf(attention.getKey())[1] != sizes.length) {
+      padded[1] != sizes.length ||
+      shapeOf(attention.getKey())[1] != sizes.length) {
     refuse(attention, "is sparse, or attends to another sequence");
     return false;
   }
@@ -341,8 +358,9 @@ bool TokenPacker::packAttention(AttentionOp attention) {
     const Value packed = pack(tensor, axes, tokens);
     if (!packed)
       return false;
-    tensors.push_back(b.reshape(packed, {sizes.microBatches, sizes.slots,
-                                         shapeOf(tensor)[2], shapeOf(tensor)[3]}));
+    tensors.push_back(
+        b.reshape(packed, {sizes.microBatches, sizes.slots, shapeOf(tensor)[2],
+                           shapeOf(tensor)[3]}));
   }
   auto clone = cast<AttentionOp>(b.clone(*attention.getOperation()));
   for (const auto [index, tensor] : llvm::enumerate(tensors))

@@ -26,8 +26,9 @@ struct Selection {
   std::map<std::pair<void *, TokenAxes>, mlir::Value> packed;
 };
 
-/// Rebuilds values of the padded batch for a selection, from their operands. The
-/// result has the selection as a new first axis, in place of row and position.
+/// Rebuilds values of the padded batch for a selection, from their operands.
+/// The result has the selection as a new first axis, in place of row and
+/// position.
 class TokenPacker {
 public:
   struct Sizes {
@@ -65,15 +66,22 @@ private:
   mlir::Value addInput(std::string_view name, llvm::ArrayRef<int64_t> shape);
   mlir::Value refuse(mlir::Operation *op, llvm::StringRef why);
 
-  mlir::Value rebuild(mlir::Value value, const TokenAxes &axes, Selection &chosen);
-  mlir::Value rebuildView(mlir::Operation *op, const TokenAxes &axes, Selection &chosen);
-  mlir::Value rebuildOp(mlir::Operation *op, const TokenAxes &axes, Selection &chosen);
-  mlir::Value rebuildDropout(graph::DropoutOp op, const TokenAxes &axes, Selection &chosen);
-  mlir::Value pickFirst(graph::SliceOp slice, const TokenAxes &axes, Selection &rows);
-  mlir::Value pickIndexed(graph::GatherOp gather, const TokenAxes &axes, Selection &rows);
+  mlir::Value rebuild(mlir::Value value, const TokenAxes &axes,
+                      Selection &chosen);
+  mlir::Value rebuildView(mlir::Operation *op, const TokenAxes &axes,
+                          Selection &chosen);
+  mlir::Value rebuildOp(mlir::Operation *op, const TokenAxes &axes,
+                        Selection &chosen);
+  mlir::Value rebuildDropout(graph::DropoutOp op, const TokenAxes &axes,
+                             Selection &chosen);
+  mlir::Value pickFirst(graph::SliceOp slice, const TokenAxes &axes,
+                        Selection &rows);
+  mlir::Value pickIndexed(graph::GatherOp gather, const TokenAxes &axes,
+                          Selection &rows);
 
   /// From a value that is computed for the padded batch.
-  mlir::Value lookUp(mlir::Value value, const TokenAxes &axes, const Selection &chosen);
+  mlir::Value lookUp(mlir::Value value, const TokenAxes &axes,
+                     const Selection &chosen);
   /// From a value that is packed for all tokens.
   mlir::Value takeSlots(mlir::Value all, mlir::Value slot);
   mlir::Value gatherEach(mlir::Value table, mlir::Value indices);

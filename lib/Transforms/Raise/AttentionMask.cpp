@@ -24,7 +24,8 @@ static bool isQuadratic(Value value) {
 
 /// Positions are the same in any type that holds them all.
 static Value skipCasts(graph::Builder &b, Value value) {
-  const SmallVector<Value> source = matchMapUnderViews(b, value, Function::Copy);
+  const SmallVector<Value> source =
+      matchMapUnderViews(b, value, Function::Copy);
   return !source.empty() && !isFloat(source[0]) &&
                  elementOf(value).getIntOrFloatBitWidth() >= 32
              ? skipCasts(b, source[0])
@@ -159,7 +160,8 @@ std::optional<AttentionMask::Affine> AttentionMask::findAffine(Value value,
   if (depth == kDeepest || elementOf(value).getIntOrFloatBitWidth() < 32)
     return std::nullopt;
   for (const Function function : {Function::Add, Function::Sub}) {
-    const SmallVector<Value> terms = matchMapUnderViews(b, skipCasts(b, value), function);
+    const SmallVector<Value> terms =
+        matchMapUnderViews(b, skipCasts(b, value), function);
     if (terms.empty())
       continue;
     const std::optional<Affine> lhs = findAffine(terms[0], depth + 1);

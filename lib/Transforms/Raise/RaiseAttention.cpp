@@ -64,8 +64,9 @@ public:
     auto attention = b.make<AttentionOp>(
         typeOf(query).clone({shape[0], shape[1], shape[2], shapeOf(value)[3]}),
         typeOf(query).clone({shape[0], shape[2], shape[1]}), query, key, value,
-        bias ? withHeadAxis(bias) : nullptr, randomKeys, /*blocks=*/nullptr, sinks, /*spans=*/nullptr,
-        scale, /*causal=*/false, dropout ? dropout.getRatio() : 0.0);
+        bias ? withHeadAxis(bias) : nullptr, randomKeys, /*blocks=*/nullptr,
+        sinks, /*spans=*/nullptr, scale, /*causal=*/false,
+        dropout ? dropout.getRatio() : 0.0);
     mask.describeBand(attention);
     if (softcap > 0)
       attention.setSoftcap(softcap);
@@ -102,7 +103,8 @@ private:
         !shifted.empty() && !layoutOf(shifted[1]).variesAlong(kKeyAxis))
       scores = shifted[0];
     auto joined = scores.getDefiningOp<ConcatOp>();
-    if (!joined || joined.getAxis() != kKeyAxis || joined->getNumOperands() != 2 ||
+    if (!joined || joined.getAxis() != kKeyAxis ||
+        joined->getNumOperands() != 2 ||
         shapeOf(joined->getOperand(0)) != shapeOf(kept))
       return nullptr;
     const Value added = joined->getOperand(1);
@@ -114,7 +116,8 @@ private:
     return joined->getOperand(0);
   }
 
-  /// Takes off the mask, and then a soft cap and the scale, which must not apply to the mask.
+  /// Takes off the mask, and then a soft cap and the scale, which must not
+  /// apply to the mask.
   MatmulOp matchScores(Value scores) {
     while (!scores.getDefiningOp<ViewLike>()) {
       const ValueRange sum = matchMap(scores, Function::Add);
@@ -132,7 +135,8 @@ private:
     }
     while (takeFactor(b, scores, scale)) {
     }
-    if (const ValueRange bent = matchMap(scores, Function::Tanh); !bent.empty()) {
+    if (const ValueRange bent = matchMap(scores, Function::Tanh);
+        !bent.empty()) {
       softcap = scale;
       scores = bent[0];
       while (takeFactor(b, scores, scale)) {

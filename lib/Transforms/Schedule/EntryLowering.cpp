@@ -185,8 +185,9 @@ private:
     }
     for (const Value sum : sums)
       clear(sum);
-    auto lowered = exec::LoopOp::create(b, loop.getLoc(), loop.getCount(),
-                                        loop.getOverAttr(), graph::getExtent(loop));
+    auto lowered =
+        exec::LoopOp::create(b, loop.getLoc(), loop.getCount(),
+                             loop.getOverAttr(), graph::getExtent(loop));
     const OpBuilder::InsertionGuard guard(b);
     b.setInsertionPointToEnd(&lowered.getContents().emplaceBlock());
     lowerBlock(*loop.getBody());
@@ -240,7 +241,8 @@ private:
         workspace, b.getDictionaryAttr({}),
         APFloat(estimateSeconds(kernel, target) * findShareOfTurns(kernel)),
         kernel->hasAttr(attributes::kRecomputed), nullptr, kernel.getLaunches(),
-        collective ? b.getI64IntegerAttr(collective.getSentBytes()) : nullptr, graph::getExtent(kernel));
+        collective ? b.getI64IntegerAttr(collective.getSentBytes()) : nullptr,
+        graph::getExtent(kernel));
     launch.describeAs(graph::describeLaunch(kernel));
     if (isFused)
       launch.getScalars().takeBody(kernel->getRegion(0));

@@ -97,10 +97,12 @@ struct ScheduleKernels : impl::ScheduleKernelsBase<ScheduleKernels> {
                                            : 0};
     const std::optional<RowPacking> packing = RowPacking::of(module);
     const double copiedShare =
-        packing ? packing->usualTokens / static_cast<double>(packing->slots) : 1;
+        packing ? packing->usualTokens / static_cast<double>(packing->slots)
+                : 1;
     for (EntryOp entry : module.getOps<EntryOp>()) {
-      BlockScheduler scheduler(target, quick ? planning::Care::Quick
-                                             : planning::Care::Thorough, copiedShare);
+      BlockScheduler scheduler(
+          target, quick ? planning::Care::Quick : planning::Care::Thorough,
+          copiedShare);
       const std::optional<planning::Plan> plan =
           scheduler.run(*entry.getBody(), limits);
       if (!plan)

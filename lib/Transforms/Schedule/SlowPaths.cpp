@@ -34,24 +34,27 @@ void noteSlowPaths(EntryOp entry, double stepSeconds) {
   entry.walk([&](Kernel kernel) {
     if (!target.isGpu() || isa<LoopOp>(kernel))
       return;
-    const std::string_view reason = kernels::workOf(describeLaunch(kernel)).slowPath;
+    const std::string_view reason =
+        kernels::workOf(describeLaunch(kernel)).slowPath;
     if (reason.empty())
       return;
     paths[reason].modules.insert(labelOf(kernel));
     // A kernel that only waits to be launched is not slowed.
-    paths[reason].seconds += countUsualTurns(kernel) *
-                             (estimateSeconds(kernel, target) - target.launchSeconds);
+    paths[reason].seconds +=
+        countUsualTurns(kernel) *
+        (estimateSeconds(kernel, target) - target.launchSeconds);
   });
   for (const auto &[reason, path] : paths) {
     if (path.seconds < kLeastShare * stepSeconds)
       continue;
     const size_t others = path.modules.size() - 1;
-    appendText(module, attributes::kNotes,
-               concat("'", path.modules[0].str(), "'",
-                      others > 0 ? concat(" and ", others, " more take") : " takes",
-                      " a slow path, for a predicted ",
-                      std::lround(100 * path.seconds / stepSeconds),
-                      "% of the step: ", reason));
+    appendText(
+        module, attributes::kNotes,
+        concat("'", path.modules[0].str(), "'",
+               others > 0 ? concat(" and ", others, " more take") : " takes",
+               " a slow path, for a predicted ",
+               std::lround(100 * path.seconds / stepSeconds),
+               "% of the step: ", reason));
   }
 }
 

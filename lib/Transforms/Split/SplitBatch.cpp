@@ -83,7 +83,8 @@ private:
            (sliceable && sliceable.prefersWhole() && !packs);
   }
 
-  /// So is all that differs between micro-batches of packed rows, few of which run.
+  /// So is all that differs between micro-batches of packed rows, few of which
+  /// run.
   bool isLearned(Operation *op) const {
     if (auto input = dyn_cast<InputOp>(op))
       return packing::isLayoutInput(input.getName());
@@ -156,9 +157,10 @@ struct SplitBatch : impl::SplitBatchBase<SplitBatch> {
     }
     const std::optional<RowPacking> packing = RowPacking::of(getOperation());
     for (const EntryOp entry : getOperation().getOps<EntryOp>()) {
-      const int64_t parts = !packing          ? int64_t{count}
-                            : isPacked(entry) ? packing->microBatches
-                                              : countPaddedParts(entry, *packing);
+      const int64_t parts = !packing ? int64_t{count}
+                            : isPacked(entry)
+                                ? packing->microBatches
+                                : countPaddedParts(entry, *packing);
       if (parts > 1)
         BatchSplitter(entry, parts).run();
     }

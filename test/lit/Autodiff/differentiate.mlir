@@ -46,3 +46,21 @@ graph.entry @train {
   %loss = graph.squared_norm %w : (tensor<4xf32>) -> tensor<f32>
   graph.output "loss" %loss : tensor<f32>
 }
+
+// -----
+
+// The gradients of slices that do not overlap are joined once, with zeros
+// between them.
+// CHECK-LABEL: trained @fused
+// CHECK: %[[WHOLE:.*]] = graph.concat {{.*}} : (tensor<2xf32>, tensor<1xf32>, tensor<2xf32>) -> tensor<5xf32>
+// CHECK-NEXT: graph.gradient @fused, %[[WHOLE]]
+graph.variable trained @fused : tensor<5xf32>
+graph.entry @train {
+  %w = graph.read @fused : tensor<5xf32>
+  %gate = graph.slice %w {axis = 0, start = 0} : (tensor<5xf32>) -> tensor<2xf32>
+  %up = graph.slice %w {axis = 0, start = 3} : (tensor<5xf32>) -> tensor<2xf32>
+  %y = graph.map mul %gate, %up : (tensor<2xf32>, tensor<2xf32>) -> tensor<2xf32>
+  %s = graph.reduce sum %y : (tensor<2xf32>) -> tensor<1xf32>
+  %loss = graph.reshape %s : (tensor<1xf32>) -> tensor<f32>
+  graph.output "loss" %loss : tensor<f32>
+}

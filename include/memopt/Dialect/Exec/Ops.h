@@ -39,7 +39,8 @@ inline int64_t recordedTurnsOf(mlir::Operation *op) {
   auto loop = op->getParentOfType<LoopOp>();
   if (!loop)
     return 1;
-  const bool isPacked = loop.getExtent() && loop.getOver() == graph::LoopKind::Batch;
+  const bool isPacked =
+      loop.getExtent() && loop.getOver() == graph::LoopKind::Batch;
   return (isPacked ? 1 : loop.getCount()) * recordedTurnsOf(loop);
 }
 

@@ -25,6 +25,9 @@ public:
   /// Calls `build` only if `operand` depends on a trained parameter.
   virtual void add(mlir::Value operand,
                    llvm::function_ref<mlir::Value()> build) = 0;
+  /// The cotangent of the run of `operand` that starts there on an axis.
+  virtual void addPart(mlir::Value operand, int64_t axis, int64_t start,
+                       mlir::Value cotangent) = 0;
   /// Fails the differentiation if `operand`, named `what`, needs a gradient.
   virtual void refuse(mlir::Value operand, llvm::StringRef what) = 0;
   /// The cotangent of a result after the first, which may be zeros.

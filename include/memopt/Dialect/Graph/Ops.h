@@ -22,7 +22,8 @@
 
 namespace memopt::graph {
 
-/// Of a kernel or a loop that `memopt-skip-unused-slots` has shortened; or null.
+/// Of a kernel or a loop that `memopt-skip-unused-slots` has shortened; or
+/// null.
 ExtentAttr getExtent(mlir::Operation *op);
 /// Null removes it.
 void setExtent(mlir::Operation *op, ExtentAttr extent);
