@@ -1,5 +1,7 @@
 """From a model's folder and a table to a model that transformers loads."""
 
+import re
+
 import memopt
 import pytest
 import torch
@@ -7,7 +9,7 @@ import transformers
 from memopt.cli import main
 from memopt.data import batching, preparing
 
-from bases import INTENTS, QUICK, WORDS, make_texts, save_base, write_intents, write_jsonl
+from bases import ENCODER, INTENTS, QUICK, SMALL, WORDS, make_texts, save_base, write_intents, write_jsonl
 from rows import pad_whole, prepare
 from tools import call
 
@@ -66,6 +68,15 @@ def test_classification(bert, capfd, tmp_path):
     adapted = memopt.finetune(bert, data, tmp_path / "lora", data, lora_rank=4, **QUICK)
     assert (adapted.eval_loss, adapted.eval_accuracy) == classify(adapted.out, texts)
     assert (adapted.out / "adapter/adapter_model.safetensors").exists()
+
+
+def test_a_model_that_mixes_positions_keeps_its_padding(capfd, tmp_path):
+    config = transformers.ConvBertConfig(embedding_size=32, intermediate_size=48, **SMALL)
+    base = save_base(tmp_path / "base", transformers.AutoModel, config, ENCODER)
+    data = write_intents(tmp_path / "rows.csv", make_texts())
+    result = memopt.finetune(base, data, tmp_path / "run", **QUICK)
+    assert re.search(r"note: .* in 'convbert.*'.*; batches are padded", capfd.readouterr().err)
+    assert b"memopt.spans" not in (result.out / "model.mopt").read_bytes()
 
 
 def test_token_classification(bert, tmp_path):

@@ -36,7 +36,7 @@ def change_config(folder, **fields):
 
 
 def make_texts(count=22, seed=0):
-    """The first is far longer than the others, so there are buckets."""
+    """The first is far longer than the others."""
     draw = random.Random(seed)
     lengths = [40, *(draw.randrange(1, 6) for _ in range(count - 1))]
     return [" ".join(draw.choices(WORDS, k=length)) for length in lengths]
