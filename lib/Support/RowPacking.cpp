@@ -1,5 +1,6 @@
 #include "memopt/Support/RowPacking.h"
 
+#include "Fields.h"
 #include "base/Error.h"
 #include "memopt/Support/Module.h"
 
@@ -48,19 +49,9 @@ std::optional<RowPacking> RowPacking::of(ModuleOp module) {
 }
 
 void RowPacking::attachTo(ModuleOp module) const {
-  Builder b(module);
-  NamedAttrList fields;
-  forEachField(*this, [&]<typename T>(StringRef key, const T &field) {
-    if constexpr (std::is_same_v<T, std::string>)
-      fields.set(key, b.getStringAttr(field));
-    else if constexpr (std::is_same_v<T, double>)
-      fields.set(key, b.getF64FloatAttr(field));
-    else if constexpr (std::is_same_v<T, int64_t>)
-      fields.set(key, b.getI64IntegerAttr(field));
-    else
-      fields.set(key, b.getDenseI64ArrayAttr(field));
-  });
-  module->setAttr(attributes::kPacking, fields.getDictionary(b.getContext()));
+  FieldWriter fields(module.getContext());
+  forEachField(*this, std::ref(fields));
+  module->setAttr(attributes::kPacking, fields.finish());
 }
 
 } // namespace memopt

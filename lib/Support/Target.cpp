@@ -1,6 +1,7 @@
 #include "memopt/Support/Target.h"
 
 #include "BuiltInTargets.h"
+#include "Fields.h"
 #include "base/Error.h"
 #include "base/Files.h"
 #include "cuda/Toolkit.h"
@@ -181,19 +182,9 @@ Target Target::of(ModuleOp module) {
 }
 
 void Target::attachTo(ModuleOp module) const {
-  Builder b(module);
-  NamedAttrList fields;
-  forEachField(*this, [&]<typename T>(StringRef key, const T &field) {
-    if constexpr (std::is_same_v<T, std::string>)
-      fields.set(key, b.getStringAttr(field));
-    else if constexpr (std::is_same_v<T, double>)
-      fields.set(key, b.getF64FloatAttr(field));
-    else if constexpr (std::is_same_v<T, bool>)
-      fields.set(key, b.getBoolAttr(field));
-    else
-      fields.set(key, b.getI64IntegerAttr(field));
-  });
-  module->setAttr(attributes::kTarget, fields.getDictionary(b.getContext()));
+  FieldWriter fields(module.getContext());
+  forEachField(*this, std::ref(fields));
+  module->setAttr(attributes::kTarget, fields.finish());
 }
 
 } // namespace memopt

@@ -9,7 +9,17 @@ import transformers
 from memopt.cli import main
 from memopt.data import batching, preparing
 
-from bases import ENCODER, INTENTS, QUICK, SMALL, WORDS, make_texts, save_base, write_intents, write_jsonl
+from bases import (
+    ENCODER,
+    INTENTS,
+    QUICK,
+    SMALL,
+    WORDS,
+    make_texts,
+    save_base,
+    write_intents,
+    write_jsonl,
+)
 from rows import pad_whole, prepare
 from tools import call
 
@@ -72,6 +82,7 @@ def test_classification(bert, capfd, tmp_path):
 
 def test_a_model_that_mixes_positions_keeps_its_padding(capfd, tmp_path):
     config = transformers.ConvBertConfig(embedding_size=32, intermediate_size=48, **SMALL)
+    config.num_hidden_layers = 2
     base = save_base(tmp_path / "base", transformers.AutoModel, config, ENCODER)
     data = write_intents(tmp_path / "rows.csv", make_texts())
     result = memopt.finetune(base, data, tmp_path / "run", **QUICK)
