@@ -23,6 +23,7 @@ _HELP = {
     "classes": "the classes in order, with commas between (default: the head's or the data's)",
     "encoding": "that of text files, such as cp1251 (default: detected)",
     "chat_template": "a Jinja file to use and save (default: the tokenizer's template)",
+    "language": "that of the speech, such as de, for Whisper (default: the tokenizer's, or none)",
     "batch_size": "rows in a step, on all GPUs together (default 8)",
     "max_length": "longer rows are truncated (default: what the model takes)",
     "budget": "the most that nvidia-smi may show, or min (default: what the card has free)",
@@ -109,7 +110,8 @@ def _make_parser() -> argparse.ArgumentParser:
     )
     finetune.add_argument(
         "--data",
-        help="CSV, TSV, JSON, JSON Lines, Parquet, a spreadsheet, CoNLL or text; or a Hub data set",
+        help="CSV, TSV, JSON, JSON Lines, Parquet, a spreadsheet, CoNLL or text; a folder of images"
+        " or recordings; or a Hub data set",
     )
     finetune.add_argument("--eval-data", help="rows to evaluate after each epoch")
     finetune.add_argument("--out", required=True, help="the output folder")

@@ -15,6 +15,7 @@ class InputOptions(TypedDict, total=False):
     classes: Sequence[str]
     encoding: str
     chat_template: str
+    language: str
     batch_size: int
     max_length: int
 

@@ -11,8 +11,10 @@ import torch
 
 from memopt import binaries, cache, compiling, exporting
 from memopt.data import preparing, tasks
+from memopt.data.media import features
+from memopt.data.media.preparing import find_label_limit
 from memopt.log import say
-from memopt.models import heads, pretrained
+from memopt.models import heads, pretrained, tokenizers
 from memopt.options import DEFAULTS, InputOptions, Options, PlanOptions, clean_options, spell_flags
 
 _USUAL_LENGTH = 512
@@ -23,18 +25,24 @@ def _describe(name: str, options: Options) -> tuple[pretrained.Pretrained, compi
     task = tasks.choose_plain_task(config)
     task = tasks.parse_task(options["task"]) if "task" in options else task
     length = options.get("max_length", min(_USUAL_LENGTH, pretrained.find_length_limit(config)))
+    outputs = 1 if task == tasks.Task.REGRESSION else max(config.num_labels, 2)
+    classes = list(options.get("classes") or map(str, range(outputs)))
+    source, size = (
+        pretrained.Pretrained.configure(name, task, length, classes),
+        options["batch_size"],
+    )
+    if tasks.choose_media_task(name, config, task):
+        blank = features.Extractor(task, tokenizers.load(name, task), config).make_blank()
+        width = min(length, find_label_limit(config, options)) * (task == tasks.Task.SPEECH)
+        return source, features.describe_shapes(blank, width, size)
     names = ["input_ids", "attention_mask", "labels"]
     if task.is_causal:
         names.remove("attention_mask")
-    size = options["batch_size"]
     inputs: dict[str, tuple[int, ...]] = dict.fromkeys(names, (size, length))
-    outputs = 1 if task == tasks.Task.REGRESSION else max(config.num_labels, 2)
-    classes = list(options.get("classes") or map(str, range(outputs)))
     if task.has_scores:
         inputs |= {"labels": (size, len(classes)), heads.COUNTED: (size,)}
     elif task.labels_rows:
         inputs["labels"] = (size,)
-    source = pretrained.Pretrained.configure(name, task, length, classes)
     varying = preparing.list_varying(task, names)
     return source, compiling.Shapes(inputs, [length], varying, ["labels"] * task.has_scores)
 

@@ -13,7 +13,7 @@ import memopt
 import psutil
 import pytest
 from memopt.cli import main
-from memopt.data import preparing
+from memopt.data.prepared import Start
 from safetensors.torch import load_file
 
 from bases import QUICK, WORDS, write_intents, write_jsonl
@@ -112,7 +112,7 @@ def test_a_template_keeps_the_first_days_date(chat_model, tmp_path, monkeypatch,
     chat = [{"role": "user", "content": "Today?"}, {"role": "assistant", "content": "Yes."}]
     data = write_jsonl(tmp_path / "rows.jsonl", messages=[chat] * 4)
     with monkeypatch.context() as past:
-        long_ago = preparing.Start(today=datetime.datetime(2020, 2, 29))
+        long_ago = Start(today=datetime.datetime(2020, 2, 29))
         past.setattr("memopt.training.finetuning._find_start", lambda *_: long_ago)
         run = memopt.finetune(chat_model, data, tmp_path / "run", chat_template=template, **RECIPE)
     assert "29 Feb 2020: Today?" in capfd.readouterr().err

@@ -123,7 +123,7 @@ class Trial:
         if self._reference.added_loss:
             flags = [*flags, f"--loss={self._reference.added_loss}"]
         saved = self._loan.model.state_dict().keys()
-        stored = [n for n, t in self._start.items() if n in saved and t.is_floating_point()]
+        stored = [name for name in self._start if name in saved]
         batch = self._reference.batch
         compiled = Compiled(ir.to_proto(model), folder, flags, batch, self._trained, stored)
         compiled.compile(self._trained)

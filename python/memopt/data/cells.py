@@ -10,6 +10,8 @@ from dataclasses import replace
 from itertools import compress
 from typing import Any, NoReturn
 
+import pyarrow
+
 from memopt.data.tables import Table, normalize_name
 from memopt.errors import MemoptError
 from memopt.log import quote
@@ -103,6 +105,8 @@ def read_texts(table: Table, column: str, are_targets: bool = False) -> list[str
         if isinstance(cell, dict):
             keys = quote(", ".join(f"{column}.{key}" for key in cell))
             refuse(table, row, f"'{column}' is not text, but an object; name one of {keys}")
+        if isinstance(cell, pyarrow.Scalar):
+            refuse(table, row, f"'{column}' is not text, but an image or a recording")
         if isinstance(cell, list | bytes):
             refuse(table, row, f"'{column}' is not text, but {quote(repr(cell), 60)}")
         texts.append("" if is_missing(cell) else str(cell))

@@ -4,6 +4,8 @@ import re
 from statistics import median
 from typing import Any
 
+import pyarrow
+
 from memopt.data import cells
 from memopt.data.tables import Table
 
@@ -82,6 +84,8 @@ def holds_prose(table: Table, name: str) -> bool:
 
 def may_be_input(table: Table, name: str) -> bool:
     """Unlike numbers, and words that recur as a topic's name does."""
+    if any(isinstance(cell, pyarrow.Scalar) for cell in _sample(table, name)):
+        return True
     texts = [str(cell) for cell in _sample(table, name) if isinstance(cell, str | list | dict)]
     words = {text for text in texts if any(map(str.isalpha, text))}
     is_varied = len(words) > max(len(texts) / 2, _FEWEST_TO_TELL)

@@ -36,7 +36,7 @@ def require_columns(table: Table, names: list[str | None]) -> None:
             raise MemoptError(f"{table.path} has no column '{name}'; it has {present}")
 
 
-def _stop(table: Table, flag: str, among: list[str], advice: str = "") -> NoReturn:
+def ask_for(table: Table, flag: str, among: list[str], advice: str = "") -> NoReturn:
     names = quote(", ".join(among or table.columns))
     doubt = f"whether that is {names}" if len(among) == 1 else f"among {names}"
     raise MemoptError(f"give {flag}: it is not clear {doubt} of {table.path}{advice}")
@@ -73,7 +73,7 @@ def _find_target(table: Table, free: list[str], task: Task | None, plain: Task) 
     else:
         found = [] if task and task.is_causal else classes
     if len(found) > 1:
-        _stop(table, "--label-column", found)
+        ask_for(table, "--label-column", found)
     return found[0] if found else None
 
 
@@ -107,7 +107,7 @@ def _find_inputs(table: Table, free: list[str], label: str, task: Task | None) -
         prose = [name for name in others if columns.holds_prose(table, name)]
         main = _among(free, columns.LAST_RESORTS)[:1] or prose or others * (not texts)
         if len(main) > 1 or not texts + main:
-            _stop(table, "--text-column", main)
+            ask_for(table, "--text-column", main)
         texts += main
     ignored = [*texts, *columns.WORDS, *columns.CHAT_PARTS * (task == Task.CHAT)]
     _refuse_other_inputs(table, texts, [name for name in others if name not in ignored])
@@ -119,7 +119,7 @@ def _find_body(table: Table, free: list[str]) -> list[str]:
     found = _among(free, [*columns.BODIES, *columns.WORDS])[:1] or _list_candidates(free) or free
     if len(found) != 1:
         flags = "--label-column" if _among(found, columns.INPUTS) else "--text-column"
-        _stop(table, flags, found)
+        ask_for(table, flags, found)
     return found
 
 
@@ -133,10 +133,10 @@ def _refuse_unnamed_target(table: Table, texts: list[str], free: list[str], conf
         or columns.holds_prose(table, name)
     ]
     if config.is_encoder_decoder:
-        _stop(table, "--label-column", others or free, "; this model writes a text for another")
+        ask_for(table, "--label-column", others or free, "; this model writes a text for another")
     alone = Task.CAUSAL_LM if is_decoder(config) else Task.MASKED_LM
     if others:
-        _stop(table, "--label-column", others, f"; --task={alone} learns {','.join(texts)} alone")
+        ask_for(table, "--label-column", others, f"; --task={alone} learns {','.join(texts)} alone")
 
 
 def _find_chat(table: Table, free: list[str], texts: list[str], label: str | None) -> Job | None:
@@ -150,12 +150,12 @@ def _find_chat(table: Table, free: list[str], texts: list[str], label: str | Non
     if label is None and (found == ["prompt"] or chats.lacks_answer(table, found[0])):
         label = _find_target(table, free, Task.CHAT, Task.CHAT)
     if len(found) > 1:
-        _stop(table, "--text-column", found)
+        ask_for(table, "--text-column", found)
     if not texts and label is None:
         _refuse_judged_answers(table, free, f"--text-column={found[0]}")
     # Data sets repeat the first question as `prompt`, and the rendered chat as `text`.
     if not texts and (doubtful := _among(free, ["context", "passage", "document", "documents"])):
-        _stop(table, "--text-column", found + doubtful, "; a chat reads only its messages")
+        ask_for(table, "--text-column", found + doubtful, "; a chat reads only its messages")
     return Job(Task.CHAT, found, label)
 
 
@@ -209,7 +209,7 @@ def choose_job(table: Table, config: Any, options: InputOptions, settled: str | 
         task = Task.CHAT
     if label is None:
         if task not in {None, Task.CAUSAL_LM}:
-            _stop(table, "--label-column", free)
+            ask_for(table, "--label-column", free)
         texts = named or _find_body(table, free)
         if "task" not in options:
             _refuse_unnamed_target(table, texts, free, config)

@@ -1,9 +1,8 @@
 """From a model's name and tables to the rows that a step takes."""
 
-import datetime
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import compress
 from typing import Any
 
@@ -11,84 +10,26 @@ import numpy as np
 import torch
 
 from memopt.compiling import Shapes
-from memopt.data import batching, cells, columns, jobs, labels, summary
+from memopt.data import batching, cells, columns, jobs, summary
 from memopt.data.encoding import Encoded, Encoder
 from memopt.data.labels import IGNORED
+from memopt.data.media.preparing import prepare_media
+from memopt.data.prepared import Prepared, Start, choose_classes, refuse_idle_options, tell_head
 from memopt.data.sources import open_table
 from memopt.data.tables import Table
-from memopt.data.tasks import Task, is_decoder
+from memopt.data.tasks import Task, choose_media_task, is_decoder
 from memopt.data.tokens import Tokenizer
 from memopt.errors import MemoptError
-from memopt.log import quote, say
 from memopt.models import heads, pretrained, tokenizers
-from memopt.options import Options, listed
+from memopt.options import Options
 
 _SAMPLE_ROWS = 64
 _MASKED_SHARE = 0.15
 
 
-@dataclass(frozen=True)
-class Start:
-    """What an earlier run has settled: the one that is resumed, or that made the adapter."""
-
-    revision: str | None = None
-    classes: list[str] | None = None
-    vocabulary: int | None = None
-    task: str | None = None
-    # For templates that print it.
-    today: datetime.datetime = field(default_factory=datetime.datetime.now)
-
-
-@dataclass(frozen=True)
-class Prepared:
-    source: pretrained.Pretrained
-    tokenizer: Any
-    shapes: Shapes
-    # The rows to train on, and then any to evaluate.
-    sets: list[batching.TokenRows]
-    # The first few rows that train.
-    sample: dict[str, torch.Tensor]
-    # The SHA-256 of the cells that train.
-    fingerprint: str
-    # The token that ends an answer in a chat.
-    end_of_turn: int | None
-
-
 def list_varying(task: Task, names: list[str]) -> list[str]:
     has_own_shape = task.labels_rows or task == Task.SEQ2SEQ
     return [name for name in names if name not in {"labels", heads.COUNTED} or not has_own_shape]
-
-
-def _choose_classes(
-    table: Table, job: jobs.Job, config: Any, options: Options, settled: list[str] | None
-) -> labels.Classes:
-    if not job.task.has_classes or job.label is None:
-        return labels.Classes([])
-    if job.task == Task.REGRESSION:
-        return labels.Classes([job.label])
-    rows = labels.read_names(table, job.label, job.task)
-    found, given = (
-        labels.list_classes(rows),
-        [n.strip() for n in listed(options.get("classes", []))],
-    )
-    described = table.class_names.get(job.label)
-    names = given or (
-        described if described and labels.are_indices(found, len(described)) else found
-    )
-    head = heads.find_classes(config, job.task) or []
-    counts_to_head = labels.are_indices(names, len(head)) and str(len(head) - 1) in names
-    if settled:
-        names = settled
-    elif not given and names and (labels.are_among(names, head) or counts_to_head):
-        names = head
-    if len(names) < 2:
-        raise MemoptError(
-            f"'{job.label}' of {table.path} has {'only one' if names else 'no'} class"
-        )
-    if len(set(names)) < len(given):
-        raise MemoptError("--classes names a class twice")
-    are_numbered = labels.are_indices(found, len(names)) and not labels.are_among(found, names)
-    return labels.Classes(names, bool(given), are_numbered)
 
 
 def _encode(table: Table, encoder: Encoder, tally: summary.Tally) -> Iterator[dict[str, list[Any]]]:
@@ -143,6 +84,9 @@ def prepare(
     name: str, sources: Sequence[Any], options: Options, start: Start | None = None
 ) -> Prepared:
     start = start or Start()
+    config = pretrained.load_config(name, start.revision)
+    if media_task := choose_media_task(name, config, start.task or options.get("task")):
+        return prepare_media(name, config, media_task, sources, options, start)
     texts, label = jobs.name_columns(options)
     expected = [*columns.KNOWN, *texts, *([label] if label else [])]
     tables = [
@@ -150,18 +94,15 @@ def prepare(
         for each, is_held_out in zip(sources, (False, True), strict=False)
     ]
     tables = [cells.derive_columns(table, expected[len(columns.KNOWN) :]) for table in tables]
-    config = pretrained.load_config(name, start.revision)
     job = jobs.choose_job(tables[0], config, options, start.task)
     task = job.task
-    for option, suits in {"chat_template": task == Task.CHAT, "classes": task.has_classes}.items():
-        if option in options and not suits:
-            raise MemoptError(f"--{option.replace('_', '-')} does not apply to the task {task}")
+    refuse_idle_options(task, options)
 
     tokenizer = tokenizers.load(name, task, start.revision, options.get("chat_template"))
     tokenizers.agree_on_padding(tokenizer, config, task)
     summary.tell_job(tables[0], job, tokenizer)
     limit, most = _choose_limit(name, config, tokenizer, options)
-    classes = _choose_classes(tables[0], job, config, options, start.classes)
+    classes = choose_classes(tables[0], job, config, options, start.classes)
     encoder = Encoder(job, Tokenizer(tokenizer, limit), classes, start.today)
     stores, tallies = [], []
     for table in (_add_absent_inputs(each, tables[0], job) for each in tables):
@@ -197,9 +138,7 @@ def prepare(
         *(each.highest_token for each in tallies), (len(tokenizer) - 1) * (task == Task.MASKED_LM)
     )
     source.grow_for(tokenizer, highest, start.vocabulary)
-    if task.has_classes and not start.classes and (old := heads.find_classes(config, task)):
-        verdict = "is replaced by a new one" if source.replaces_head else "is kept, in its order"
-        say(f"the head of '{name}', for {quote(', '.join(old))}, {verdict}")
+    tell_head(source, config, start)
 
     inputs = {key: (size, *rows[key].shape[1:]) for key in rows if key != batching.LENGTH}
     buckets = (
@@ -214,4 +153,5 @@ def prepare(
     varying = list_varying(task, list(inputs))
     shapes = Shapes(inputs, buckets, varying, ["labels"] * task.has_scores, packing)
     end_of_turn = encoder.end_of_turn if task == Task.CHAT else None
-    return Prepared(source, tokenizer, shapes, sets, rows, _hash_cells(tables[0], job), end_of_turn)
+    hashes = (_hash_cells(tables[0], job), stores[0].digest)
+    return Prepared(source, tokenizer, shapes, sets, rows, *hashes, end_of_turn)

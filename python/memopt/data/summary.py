@@ -56,12 +56,16 @@ class Tally:
             self.labels.update(row if isinstance(row, list) else [row])
 
 
-def tell_rows(table: Table, tally: Tally, tokenizer: Any, limit: int) -> None:
+def tell_counts(table: Table, tally: Tally, limit: int = 0) -> None:
     cut = f", of which {tally.truncated} are truncated to {limit} tokens"
     say(f"{table.path}: {tally.rows} rows{cut * bool(tally.truncated)}")
     for reason, places in tally.left_out.items():
         where = f", the first at {places[0]}" if places[0] else ""
         say(f"warning: left out {count(len(places), 'row')} with {reason}{where}")
+
+
+def tell_rows(table: Table, tally: Tally, tokenizer: Any, limit: int) -> None:
+    tell_counts(table, tally, limit)
     # Where the unknown token also ends a text, it is no sign of a loss.
     if tokenizer.unk_token_id in {tokenizer.eos_token_id, tokenizer.bos_token_id}:
         return
@@ -99,7 +103,11 @@ def tell_classes(table: Table, job: Job, tally: Tally, classes: labels.Classes) 
         say(f"note: {quote(', '.join(absent))} is read as no label, unless --classes has it")
 
 
-def _mark(text: str) -> str:
+def tell_first_row(shown: str) -> None:
+    say(f"the first row, with the loss on {mark('this')}:\n  {shown}")
+
+
+def mark(text: str) -> str:
     return f"⟦{text}⟧"
 
 
@@ -114,24 +122,24 @@ def tell_example(
         is_token = rows["attention_mask"][0] != 0
     ids, target = rows["input_ids"][0, is_token].tolist(), rows["labels"][0]
     if task == Task.SEQ2SEQ:
-        pieces = [decode(ids), " → ", _mark(decode(target[target != IGNORED].tolist()))]
+        pieces = [decode(ids), " → ", mark(decode(target[target != IGNORED].tolist()))]
     elif task == Task.REGRESSION:
-        pieces = [decode(ids), " → ", _mark(f"{target.item():g}")]
+        pieces = [decode(ids), " → ", mark(f"{target.item():g}")]
     elif task.labels_rows:
         chosen = target.nonzero().flatten().tolist() if task.has_scores else [target.item()]
-        pieces = [decode(ids), " → ", _mark(quote(", ".join(classes[at] for at in chosen)))]
+        pieces = [decode(ids), " → ", mark(quote(", ".join(classes[at] for at in chosen)))]
     elif task.is_causal:
         # Nothing comes before the first token to predict it.
         pairs = zip(ids, [IGNORED, *target[is_token].tolist()[1:]], strict=True)
         runs = groupby(pairs, key=lambda pair: pair[1] != IGNORED)
         texts = [(has_loss, decode([token for token, _ in run])) for has_loss, run in runs]
-        pieces = [_mark(text) if has_loss else text for has_loss, text in texts]
+        pieces = [mark(text) if has_loss else text for has_loss, text in texts]
     else:
         name = classes.__getitem__ if classes else tokenizer.convert_ids_to_tokens
         tokens = zip(tokenizer.convert_ids_to_tokens(ids), target[is_token].tolist(), strict=True)
         pieces = [
-            quote(token + (_mark(name(label)) if label != IGNORED else "")) + " "
+            quote(token + (mark(name(label)) if label != IGNORED else "")) + " "
             for token, label in tokens
         ]
     shown = "".join(pieces[:_MOST_PIECES_SHOWN]).strip() + " …" * (len(pieces) > _MOST_PIECES_SHOWN)
-    say(f"the first row, with the loss on {_mark('this')}:\n  {shown}")
+    tell_first_row(shown)

@@ -131,9 +131,17 @@ def _find_class_names(feature: Any) -> list[str] | None:
     return _find_class_names(feature.get("feature"))
 
 
+def _list_cells(cells: Any) -> list[Any]:
+    if pyarrow.types.is_struct(cells.type) and "bytes" in cells.type.names:
+        # Images and recordings stay where Arrow has them, which may be a mapped file.
+        return [cell if cell.is_valid else None for cell in cells]
+    found = cells.to_pylist()
+    return list(map(_drop_nulls, found) if "struct" in str(cells.type) else found)
+
+
 def from_arrow(name: Path | str, table: Any) -> Table:
     kept = [
-        (key, _drop_nulls(cells.to_pylist()) if "struct" in str(cells.type) else cells.to_pylist())
+        (key, _list_cells(cells))
         for key, cells in zip(table.column_names, table.columns, strict=True)
         if not re.fullmatch(r"__index_level_\d+__", key)  # pandas' unnamed index
     ]

@@ -17,6 +17,13 @@ class Task(StrEnum):
     CAUSAL_LM = "causal-lm"
     CHAT = "chat"
     SEQ2SEQ = "seq2seq"
+    IMAGES = "image-classification"
+    SPEECH = "speech"
+
+    @property
+    def reads_media(self) -> bool:
+        """Whether a row's input is an image or a recording."""
+        return self in {Task.IMAGES, Task.SPEECH}
 
     @property
     def has_scores(self) -> bool:
@@ -25,7 +32,7 @@ class Task(StrEnum):
 
     @property
     def labels_rows(self) -> bool:
-        return self.has_scores or self == Task.CLASSIFICATION
+        return self.has_scores or self in {Task.CLASSIFICATION, Task.IMAGES}
 
     @property
     def has_classes(self) -> bool:
@@ -45,6 +52,7 @@ _OTHER_NAMES = {
     "fill-mask": Task.MASKED_LM,
     "text-generation": Task.CAUSAL_LM,
     "sequence-to-sequence": Task.SEQ2SEQ,
+    "automatic-speech-recognition": Task.SPEECH,
 }
 
 
@@ -67,6 +75,30 @@ def is_decoder(config: Any) -> bool:
 
 def choose_plain_task(config: Any) -> Task:
     """What a model most often learns."""
+    kind = type(config)
+    if kind in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        if kind not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            return Task.IMAGES
+    elif kind in transformers.MODEL_FOR_CTC_MAPPING or (
+        kind in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
+        and kind not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    ):
+        return Task.SPEECH
     if config.is_encoder_decoder:
         return Task.SEQ2SEQ
     return Task.CAUSAL_LM if is_decoder(config) else Task.CLASSIFICATION
+
+
+def choose_media_task(name: str, config: Any, given: str | None) -> Task | None:
+    """Nothing for a model of text."""
+    plain = choose_plain_task(config)
+    task = parse_task(given) if given else plain
+    if task != plain and (task.reads_media or plain.reads_media):
+        learns = plain if plain.reads_media else "from text"
+        raise MemoptError(f"'{name}' cannot learn the task {task}; it learns {learns}")
+    if task == Task.SPEECH and not config.is_encoder_decoder:
+        raise MemoptError(
+            f"'{name}' has no decoder, and the task {task} needs one, as Whisper has; for CTC, give"
+            " memopt.finetune the loaded module and its features"
+        )
+    return task if task.reads_media else None

@@ -16,6 +16,8 @@ _PROBLEMS = {Task.MULTI_LABEL: "multi_label_classification", Task.REGRESSION: "r
 
 
 def _name_kind(task: Task) -> str:
+    if task.reads_media:
+        return "ForImageClassification" if task == Task.IMAGES else "ForSpeechSeq2Seq"
     if task.labels_rows:
         return "ForSequenceClassification"
     kinds = {Task.TAGGING: "ForTokenClassification", Task.MASKED_LM: "ForMaskedLM"}

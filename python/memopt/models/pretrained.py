@@ -121,7 +121,7 @@ class Pretrained:
         revision = None if Path(name).is_dir() else config._commit_hash
         with attempt(f"load the config of '{name}'"):
             quantizer = _take_quantizer(config)
-        if not task.is_causal:
+        if not task.is_causal and not task.reads_media:
             _set_padding(config, tokenizer.pad_token_id if tokenizer else None)
         replaces_head = task.has_classes and heads.set_classes(config, task, classes)
         # transformers would make this switch itself, in the middle of the export.
@@ -152,11 +152,12 @@ class Pretrained:
 
     @property
     def vocabulary(self) -> int:
-        return int(self.list_text_configs()[0].vocab_size)
+        return int(getattr(self.list_text_configs()[0], "vocab_size", 0))
 
     def resize(self, vocabulary: int) -> None:
-        if vocabulary != self.vocabulary:
-            self.stored_vocabulary = self.stored_vocabulary or self.vocabulary
+        if vocabulary == self.vocabulary:
+            return
+        self.stored_vocabulary = self.stored_vocabulary or self.vocabulary
         for config in self.list_text_configs():
             config.vocab_size = vocabulary
 

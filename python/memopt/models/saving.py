@@ -4,7 +4,7 @@ import copy
 import json
 import shutil
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,16 +40,22 @@ def copy_companions(base: Path, out: Path) -> None:
             shutil.copyfile(path, out / path.name)
 
 
-def add_end_token(config: Any, out: Path, token: int) -> None:
-    """Generation must stop where the template ends an answer, which a base model may not know."""
+def amend_generation(
+    config: Any, out: Path, end_token: int | None, settings: Mapping[str, Any]
+) -> None:
+    """Generation must start and stop as the labels did, which a base model may not know."""
+    if end_token is None and not settings:
+        return
     path = out / _GENERATION
     made = transformers.GenerationConfig.from_model_config(config).to_json_string()
-    fields = json.loads(path.read_bytes() if path.exists() else made)
+    fields, changes = json.loads(path.read_bytes() if path.exists() else made), dict(settings)
     ends = fields.get("eos_token_id")
     ends = ends if isinstance(ends, list) else [ends] * (ends is not None)
-    if token not in ends:
+    if end_token is not None and end_token not in ends:
+        changes["eos_token_id"] = [*ends, end_token]
+    if changes:
         fields.pop("_from_model_config", None)
-        path.write_text(json.dumps(fields | {"eos_token_id": [*ends, token]}, indent=2) + "\n")
+        path.write_text(json.dumps(fields | changes, indent=2) + "\n")
 
 
 class Layout:

@@ -21,6 +21,12 @@ def _read_template(path: str | os.PathLike[str]) -> str:
 def load(
     name: str, task: Task | None = None, revision: str | None = None, template: str | None = None
 ) -> Any:
+    """For images and speech, the model's processor."""
+    if task and task.reads_media:
+        with attempt(f"load the processor of '{name}'"):
+            return transformers.AutoProcessor.from_pretrained(
+                name, revision=revision, trust_remote_code=False
+            )
     # Byte-level tokenizers need this to take a text that is split into words.
     options = {"add_prefix_space": True} if task == Task.TAGGING else {}
     with attempt(f"load the tokenizer of '{name}'"):

@@ -186,7 +186,7 @@ class Weights:
         stored = copy.deepcopy(source)
         stored.resize(source.stored_vocabulary or source.vocabulary)
         for config in stored.list_text_configs():
-            if (getattr(config, "pad_token_id", None) or 0) >= stored.vocabulary:
+            if (getattr(config, "pad_token_id", None) or 0) >= stored.vocabulary > 0:
                 config.pad_token_id = None
         self.checkpoint = _open_checkpoint(stored, self.folder, seed, allows_pickle)
         self.model = source.build_empty(self._list_untied())

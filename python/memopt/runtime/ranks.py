@@ -29,7 +29,9 @@ def _send(stream: IO[bytes], message: object) -> None:
 class Ranks:
     """Under a launcher, each process has one of these for itself alone."""
 
-    def __init__(self, opening: Opening, gpus: int) -> None:
+    def __init__(self, opening: Opening, gpus: int, told: set[str]) -> None:
+        """`told` keeps the warnings, so that those who open another program do not repeat them."""
+        self._told = told
         self._workers: list[subprocess.Popen[bytes]] = []
         self._session: Session | None = None
         # That of this process.
@@ -76,7 +78,8 @@ class Ranks:
                 raise MemoptError("another rank has ended") from error
             on_failure.pop_all()
         for warning in self._session.take_warnings():
-            if not self.first:
+            if not self.first and warning not in self._told:
+                self._told.add(warning)
                 say(f"warning: {warning}")
         return answers
 

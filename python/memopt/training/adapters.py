@@ -77,7 +77,7 @@ def _amend(out: Path, fields: dict[str, Any]) -> None:
 
 
 def _name_task(task: Task) -> str | None:
-    if task.has_classes:
+    if task.has_classes and not task.reads_media:
         return "SEQ_CLS" if task.labels_rows else "TOKEN_CLS"
     return "CAUSAL_LM" if task.is_causal else {Task.SEQ2SEQ: "SEQ_2_SEQ_LM"}.get(task)
 

@@ -17,6 +17,7 @@ import torch
 
 from memopt import cache, checking, compiling
 from memopt.data import preparing, sources
+from memopt.data.prepared import Prepared, Start
 from memopt.data.tensors import TensorRows
 from memopt.errors import MemoptError
 from memopt.models import saving
@@ -30,11 +31,11 @@ from memopt.training import (
     folders,
     merging,
     metrics,
+    programs,
     records,
     resuming,
     scores,
 )
-from memopt.training.programs import Programs
 from memopt.training.resuming import Command, Data
 from memopt.training.running import Run
 
@@ -53,7 +54,7 @@ class Result:
 
 
 def _compile_and_find_weights(
-    prepared: preparing.Prepared, program: Path, options: Options, shapes: compiling.Shapes
+    prepared: Prepared, program: Path, options: Options, shapes: compiling.Shapes
 ) -> Weights:
     source = prepared.source
 
@@ -73,15 +74,34 @@ def _compile_and_find_weights(
     return weights
 
 
-def _find_start(name: str, options: Options, resumed: records.Record | None) -> preparing.Start:
+def _compile_last_batch(
+    prepared: Prepared, model: torch.nn.Module, work: Path, options: Options
+) -> dict[int, Path]:
+    """Rows that filled it would count in the statistics of the batch."""
+    rows, shapes = len(prepared.sets[0]) % options["batch_size"], prepared.shapes
+
+    def compile_for_rows() -> Path:
+        inputs = {name: (rows, *shape[1:]) for name, shape in shapes.inputs.items()}
+        short = replace(shapes, inputs=inputs, packing=())
+        arguments = compiling.export_cached(prepared.source, model, short)
+        plan = compiling.spell_plan(prepared.source, model, options)
+        flags = [each for each in plan if not each.startswith("--report=")]
+        compiling.compile_cached([*arguments, *flags], work / "short.mopt")
+        return work / "short.mopt"
+
+    found = rows and programs.try_shorter(compile_for_rows, rows, options["batch_size"], options)
+    return {rows: found} if found else {}
+
+
+def _find_start(name: str, options: Options, resumed: records.Record | None) -> Start:
     if resumed:
         revision = resumed.revision if resumed.model == name else None
         today = datetime.datetime.fromisoformat(resumed.started)
-        return preparing.Start(revision, resumed.classes, resumed.vocabulary, resumed.task, today)
+        return Start(revision, resumed.classes, resumed.vocabulary, resumed.task, today)
     if "adapter" in options and (maker := adapters.find_run(options["adapter"])):
         revision = maker.revision if maker.model == name else None
-        return preparing.Start(revision, maker.classes, maker.vocabulary)
-    return preparing.Start()
+        return Start(revision, maker.classes, maker.vocabulary)
+    return Start()
 
 
 def _tune_pretrained(
@@ -99,7 +119,7 @@ def _tune_pretrained(
         merging.refuse_other_weights(out, resumed, weights)
 
     record = records.Record(
-        data=prepared.sets[0].store.digest,
+        data=prepared.digest,
         cells=prepared.fingerprint,
         seed=options["seed"],
         options=resuming.keep_options(rate | command.options),
@@ -118,10 +138,11 @@ def _tune_pretrained(
         shutil.copyfile(program, new / folders.PROGRAM)
         prepared.tokenizer.save_pretrained(new)
         saving.copy_companions(weights.folder, new)
-        if prepared.end_of_turn is not None:
-            saving.add_end_token(source.config, new, prepared.end_of_turn)
+        saving.amend_generation(source.config, new, prepared.end_of_turn, prepared.generation)
 
     run = Run(out, program, weights.find_map(), prepared.sets, options, record, earlier, describe)
+    if programs.has_batch_norm(weights.model):
+        run.shorter = _compile_last_batch(prepared, weights.model, work, options)
     if source.task.has_scores and prepared.sets[1:]:
         run.measure = partial(scores.measure, source.task, prepared.sets[1], options["batch_size"])
     if library.find_rank(options.get("gpus", 1)):
@@ -149,10 +170,10 @@ def _tune_module(
     digest, started = sets[0].hash_all(), datetime.datetime.now().isoformat(timespec="seconds")
     kept = resuming.keep_options(command.options)
     record = records.Record(digest, digest, options["seed"], kept, started)
-    with closing(Programs(model, batch, options)) as programs:
+    with closing(programs.Programs(model, batch, options)) as compiled:
         for rows in sets:
-            programs.find(len(rows) % options["batch_size"])
-        with Run(out, programs, None, sets, options, record, earlier).train():
+            compiled.find(len(rows) % options["batch_size"])
+        with Run(out, compiled, None, sets, options, record, earlier).train():
             # A resume may find the adapter written, and take no step.
             if hasattr(model, "peft_config") and (out / folders.ADAPTER).exists():
                 adapters.describe_as_wrapped(out, model)

@@ -105,9 +105,10 @@ def merge(
     name, revision = (record.model, record.revision) if base is None else (os.fspath(base), None)
     if base is None and Path(name).is_absolute() and not Path(name).is_dir():
         raise MemoptError(f"{folder} was trained from {name}, which is gone; name it with --base")
-    tokenizer = tokenizers.load(os.fspath(folder))
+    task = Task(str(record.task))
+    tokenizer = tokenizers.load(os.fspath(folder), task if task.reads_media else None)
     source = pretrained.Pretrained.configure(
-        name, Task(str(record.task)), record.length, record.classes, tokenizer, revision
+        name, task, record.length, record.classes, tokenizer, revision
     )
     source.resize(record.vocabulary or source.vocabulary)
     weights = Weights(source, record.seed, allow_pickle)

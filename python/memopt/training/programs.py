@@ -2,7 +2,7 @@
 
 import inspect
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -23,6 +23,27 @@ def _unwrap(model: torch.nn.Module) -> torch.nn.Module:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def has_batch_norm(model: torch.nn.Module) -> bool:
+    return any(isinstance(x, torch.nn.modules.batchnorm._BatchNorm) for x in model.modules())
+
+
+def try_shorter(make: Callable[[], Path], rows: int, whole: int, options: Options) -> Path | None:
+    """The program for a batch of fewer rows, or else a warning."""
+    if rows % options.get("gpus", 1):
+        cause = "the GPUs cannot share it evenly"
+    else:
+        say(f"compiling for a batch of {rows} too")
+        try:
+            return make()
+        except ExportError as error:
+            cause = str(error).partition("\n")[0]
+    say(
+        f"warning: a batch of {rows} is filled up to {whole}, which changes a loss that"
+        f" mixes rows, since {cause}"
+    )
+    return None
+
+
 def _ignores_rows(model: torch.nn.Module, batch: Batch) -> bool:
     """Whether rows without labels are known to change nothing, so that they can fill a batch."""
     return (
@@ -30,7 +51,7 @@ def _ignores_rows(model: torch.nn.Module, batch: Batch) -> bool:
         and "labels" in batch
         and not batch["labels"].is_floating_point()
         and not getattr(model.config, "output_router_logits", False)
-        and not any(isinstance(x, torch.nn.modules.batchnorm._BatchNorm) for x in model.modules())
+        and not has_batch_norm(model)
     )
 
 
@@ -88,19 +109,10 @@ class Programs:
         return program
 
     def _compile_shorter(self, rows: int) -> Path:
-        if rows % self._options.get("gpus", 1):
-            cause = "the GPUs cannot share it evenly"
-        else:
-            say(f"compiling for a batch of {rows} too")
-            try:
-                return self._compile(self._export(rows), {**self._options, "report": None})
-            except ExportError as error:
-                cause = str(error).partition("\n")[0]
-        say(
-            f"warning: a batch of {rows} is filled up to {self._rows}, which changes a loss that"
-            f" mixes rows, since {cause}"
-        )
-        return self.whole
+        def make() -> Path:
+            return self._compile(self._export(rows), {**self._options, "report": None})
+
+        return try_shorter(make, rows, self._rows, self._options) or self.whole
 
     def find(self, rows: int) -> Path:
         if self._can_fill or not 0 < rows < self._rows:

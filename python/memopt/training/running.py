@@ -42,10 +42,12 @@ class Run:
     describe: Callable[[Path], None] = lambda _: None
     # Gives further figures of the trained step, for the last line of the metrics.
     measure: Callable[[Step], dict[str, float | None]] = lambda _: {}
+    # Programs for batches of fewer rows, by their number.
+    shorter: dict[int, Path] = dataclasses.field(default_factory=dict)
 
     def take_steps(self, before: Callable[[], None] = lambda: None) -> dict[str, float | None]:
         """`before` is called once the step and its checkpoint are known to suit the command."""
-        with Step(self.program, self.options, self.weights) as step:
+        with Step(self.program, self.options, self.weights, self.shorter) as step:
             _announce(step)
             if self.options.get("resume"):
                 step.ranks.call(Session.use_file, "load_checkpoint", self.out / folders.CHECKPOINT)

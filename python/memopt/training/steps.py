@@ -3,7 +3,7 @@
 import numbers
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, Unpack, cast
@@ -31,8 +31,13 @@ class Step:
     """It holds the device's memory until it is closed, as at the end of a `with` block."""
 
     def __init__(
-        self, program: Path | Programs, options: Options, weights: Path | None = None
+        self,
+        program: Path | Programs,
+        options: Options,
+        weights: Path | None = None,
+        shorter: Mapping[int, Path] | None = None,
     ) -> None:
+        """Beside a single `program`, `shorter` has those for batches of fewer rows."""
         self._programs = program if isinstance(program, Programs) else None
         named = {name: options.get(name) for name in ("device", "adapter", "rendezvous")}
         self._opening = Opening(
@@ -42,10 +47,12 @@ class Step:
             check=options.get("check", False),
             **cast(dict[str, Any], named),
         )
+        self._whole, self._shorter = self._opening.program, shorter or {}
         self._gpus = options.get("gpus", 1)
         # The batch that the ranks were given as the upcoming one.
         self._sent: Arrays | None = None
-        self.ranks = Ranks(self._opening, self._gpus)
+        self._told: set[str] = set()
+        self.ranks = Ranks(self._opening, self._gpus, self._told)
         self._interface = self.ranks.call(Session.describe)[0]
         self._info = self.ranks.call(Session.read_info)[0]
 
@@ -71,7 +78,7 @@ class Step:
             self.ranks.call(Session.set_hyperparameter, name, cast(float, value))
 
     def _find_program(self, rows: int) -> Path:
-        return self._programs.find(rows) if self._programs else self._opening.program
+        return self._programs.find(rows) if self._programs else self._shorter.get(rows, self._whole)
 
     def _switch_to(self, program: Path) -> None:
         """The state goes through a file, since the budget has room for one program."""
@@ -81,7 +88,7 @@ class Step:
             self.ranks.call(Session.use_file, "save_checkpoint", state := Path(work, "state"))
             self.ranks.close()
             self._opening, self._sent = replace(self._opening, program=program), None
-            self.ranks = Ranks(self._opening, self._gpus)
+            self.ranks = Ranks(self._opening, self._gpus, self._told)
             self.ranks.call(Session.use_file, "load_checkpoint", state)
 
     def train_ahead(

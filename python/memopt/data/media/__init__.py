@@ -1,0 +1,1 @@
+"""Images and recordings, which are read as they are needed."""

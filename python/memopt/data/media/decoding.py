@@ -1,0 +1,103 @@
+"""Turns a cell into an image or a recording."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+import pyarrow
+import soundfile
+import soxr
+from PIL import Image, ImageOps
+
+from memopt.data import cells
+from memopt.data.tables import Table
+from memopt.errors import attempt
+from memopt.log import quote
+
+
+@dataclass(frozen=True)
+class Column:
+    """Its cells hold paths, or files' bytes as the library datasets does, or decoded objects."""
+
+    table: Table
+    name: str
+    folder: Path
+
+    def _find_file(self, row: int, written: str) -> Path:
+        spellings = (written, PureWindowsPath(written.strip()).as_posix())
+        paths = (start / each for start in (self.folder, Path()) for each in spellings)
+        # Path.is_file would raise for a long text.
+        if not (found := next(filter(os.path.isfile, paths), None)):
+            cells.refuse(self.table, row, f"there is no file '{quote(written)}' in {self.folder}")
+        return found
+
+    def find(self, row: int) -> Any:
+        cell = self.table.columns[self.name][row]
+        cell = cell.as_py() if isinstance(cell, pyarrow.Scalar) else cell
+        if isinstance(cell, dict) and "array" not in cell:
+            cell = cell.get("bytes") or cell.get("path")
+        if cells.is_blank(cell):
+            cells.refuse(self.table, row, f"'{self.name}' is missing")
+        if isinstance(cell, str | os.PathLike):
+            return self._find_file(row, os.fspath(cell))
+        return io.BytesIO(cell) if isinstance(cell, bytes) else cell
+
+    def identify(self, row: int) -> object:
+        """Enough to tell that a resume has other files, without reading them all."""
+        found = self.find(row)
+        if isinstance(found, Path):
+            return found.name, found.stat().st_size
+        if isinstance(found, io.BytesIO):
+            return found.getbuffer().nbytes
+        return len(found["array"]) if isinstance(found, dict) else getattr(found, "size", None)
+
+    @contextmanager
+    def _reading(self, row: int, what: str) -> Iterator[Any]:
+        with attempt(f"read the {what} of {quote(self.table.describe(row))}"):
+            yield self.find(row)
+
+    def check_image(self, row: int) -> None:
+        with self._reading(row, "image") as found:
+            if not isinstance(found, Image.Image):
+                Image.open(found).close()
+
+    def read_image(self, row: int, mode: str) -> Image.Image:
+        with self._reading(row, "image") as found:
+            if isinstance(found, Image.Image):
+                return _convert(found, mode)
+            with Image.open(found) as image:
+                return _convert(image, mode)
+
+    def measure_seconds(self, row: int) -> float:
+        with self._reading(row, "recording") as found:
+            if isinstance(found, dict):
+                return float(len(found["array"]) / found["sampling_rate"])
+            return float(soundfile.info(found).duration)
+
+    def read_audio(self, row: int, rate: int) -> np.ndarray:
+        """One channel, at that rate."""
+        sound: np.ndarray
+        with self._reading(row, "recording") as found:
+            if isinstance(found, dict):
+                sound, own_rate = np.asarray(found["array"], np.float32), found["sampling_rate"]
+            else:
+                channels, own_rate = soundfile.read(found, dtype="float32", always_2d=True)
+                sound = channels.mean(1)
+            if own_rate != rate:
+                sound = soxr.resample(sound, own_rate, rate)
+            return sound
+
+
+def _convert(image: Image.Image, mode: str) -> Image.Image:
+    """Upright, as a camera meant it. Pillow would cut wider values off at 255."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode in {"I", "F"}:
+        raise ValueError("its values have 32 bits, and no known range; save it with 8 or 16")
+    return image.convert(mode)
