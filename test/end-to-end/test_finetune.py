@@ -8,6 +8,7 @@ import torch
 import transformers
 from memopt.cli import main
 from memopt.data import batching, preparing
+from memopt.models import shrinking
 
 from bases import (
     ENCODER,
@@ -88,6 +89,17 @@ def test_a_model_that_mixes_positions_keeps_its_padding(capfd, tmp_path):
     result = memopt.finetune(base, data, tmp_path / "run", **QUICK)
     assert re.search(r"note: .* in 'convbert.*'.*; batches are padded", capfd.readouterr().err)
     assert b"memopt.spans" not in (result.out / "model.mopt").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["facebook/bart-large-mnli", "google-t5/t5-small"])
+def test_a_classifier_that_picks_its_end_token(name, capfd, tmp_path):
+    config = shrinking.shrink(transformers.AutoConfig.from_pretrained(name))
+    config.vocab_size = len(transformers.AutoTokenizer.from_pretrained(name))
+    base = save_base(tmp_path / "base", transformers.AutoModel, config, name)
+    data = write_intents(tmp_path / "rows.csv", texts := make_texts())
+    result = memopt.finetune(base, data, tmp_path / "run", data, task="classification", **QUICK)
+    assert "on a small twin" in capfd.readouterr().err
+    assert (result.eval_loss, result.eval_accuracy) == classify(result.out, texts)
 
 
 def test_token_classification(bert, tmp_path):

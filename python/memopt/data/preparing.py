@@ -147,7 +147,7 @@ def prepare(
         else batching.choose_buckets(stores[0].measure("input_ids"), size, length)
     )
     packing = []
-    if not on_left and task != Task.SEQ2SEQ and pretrained.has_dense_attention(source.config):
+    if not on_left and pretrained.has_one_dense_attention(source.config):
         share = _estimate_label_share(task, stores[0])
         packing = batching.describe_packing(stores, size, length, share)
     varying = list_varying(task, list(inputs))

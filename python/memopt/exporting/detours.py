@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from memopt.exporting import corrections, draws, losses
 from memopt.exporting.calls import Call, Mode
+from memopt.exporting.picking import Picks
 from memopt.exporting.refusals import FIXED_SHAPES, RefusalError
 
 
@@ -63,6 +64,7 @@ class Detours(Mode):
         self._parameters = parameters
         # By what stands in for each result of masked_select, its arguments.
         self._selections = WeakIdKeyDictionary()
+        self._picks = Picks()
 
     def handle(self, call: Call) -> Any:
         name = call.name
@@ -79,6 +81,8 @@ class Detours(Mode):
             raise RefusalError(
                 "the shape of masked_select's result depends on the data", FIXED_SHAPES
             )
+        if (picked := self._picks.handle(call)) is not NotImplemented:
+            return picked
         if name.startswith("_foreach_"):
             return _run_for_each(call)
         if name == "masked_select":

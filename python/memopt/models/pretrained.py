@@ -66,9 +66,10 @@ def find_length_multiple(config: Any) -> int:
     return int(max(window) if isinstance(window, list) else window)
 
 
-def has_dense_attention(config: Any) -> bool:
+def has_one_dense_attention(config: Any) -> bool:
+    """Within one sequence, and not between two."""
     is_in_blocks = getattr(config, "attention_type", None) == "block_sparse"
-    return not is_in_blocks and not hasattr(config, "attention_window")
+    return not (is_in_blocks or hasattr(config, "attention_window") or config.is_encoder_decoder)
 
 
 def _set_padding(config: Any, token: int | None) -> None:
