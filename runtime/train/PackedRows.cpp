@@ -67,7 +67,8 @@ std::vector<Hand> deal(std::span<const Row> rows, int64_t count,
         hands, {}, [](const Hand &each) { return each.counts.tokens; });
     hand.rows.push_back(&row);
     hand.counts.labels += std::ssize(row.labelled);
-    if ((hand.counts.tokens += row.length) > slots)
+    hand.counts.tokens += row.length;
+    if (hand.counts.tokens > slots)
       return {};
   }
   return hands;

@@ -19,12 +19,27 @@ def masked_write(p, q, y):
     return p * q
 
 
+def empty_write(p, q, y):
+    p = p.clone()
+    p[:, 6::3] = q[:, 6::3].t().unsqueeze(0).flatten(0, 1).t().exp()
+    return torch.cat([p * q, q[:, 4:2].reshape(len(q), 0)], 1)
+
+
+def picked(p, q, y):
+    """Each row marks three of its tokens, and not the same ones."""
+    tokens, is_marked = torch.stack([p, q], 2), (torch.arange(6) + y[:, None]) % 6 < 3
+    rows = tokens[is_marked].view(len(p), -1, 2)
+    return rows[:, 0] + 2 * rows[:, 1, :] * rows[:, -1] + rows[:, -3, ...].square()
+
+
 def attended(m, x, y):
     rows = torch.stack([m.a(x), x, -x], 1)
     return m.attention(rows, rows, rows, attn_mask=m.b.weight[:3, :3], need_weights=False)[0].std()
 
 
 FUNCTIONS = {
+    "empty_write": empty_write,
+    "picked": picked,
     "max": lambda p, q, y: rounded(p).max(1).values + rounded(q).min(1, keepdim=True)[0],
     "amax": lambda p, q, y: rounded(p).amax(1) + rounded(q).min(),
     "maximum": lambda p, q, y: torch.maximum(rounded(p), rounded(q)),

@@ -7,7 +7,7 @@ using namespace mlir;
 namespace memopt::graph {
 namespace {
 
-bool isOperand(MutableOperandRange range, unsigned operand) {
+bool isOperand(const MutableOperandRange &range, unsigned operand) {
   return !range.empty() && range[0].getOperandNumber() == operand;
 }
 

@@ -155,7 +155,7 @@ std::optional<Layout> SliceOp::applyTo(Layout source) {
   return source;
 }
 
-void SliceOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
+void SliceOp::differentiate(Builder & /*b*/, Value cotangent, Cotangents &out) {
   out.addPart(getSource(), getAxis(), getStart(), cotangent);
 }
 

@@ -68,66 +68,77 @@ Value lowerShape(const Node &n) {
                     n.b.getI64Type());
 }
 
+/// The first input in another shape, though it may have no elements.
+Value reshapeInput(const Node &n, ArrayRef<int64_t> shape) {
+  return n.inputOrEmpty(0) ? n.b.reshape(n.input(0), shape)
+                           : n.empty(shape, n.inputType(0).getElementType());
+}
+
 Value lowerReshape(const Node &n) {
-  const Value source = n.inputOrEmpty(0);
-  if (!source)
-    return source;
+  if (!n.inputOrEmpty(0) && !n.scope.empties.contains(n.proto.input(0)))
+    return nullptr;
+  const ShapedType source = n.inputType(0);
+  const int64_t count = source.getNumElements();
   const Shape asked = n.integersInput(1);
   Shape shape = asked;
-  for (auto [size, given] : llvm::zip(shape, shapeOf(source)))
+  for (auto [size, given] : llvm::zip(shape, source.getShape()))
     if (size == 0 && !n.integer("allowzero", 0))
       size = given;
   if (auto *unknown = llvm::find(shape, -1); unknown != shape.end()) {
     *unknown = 1;
-    *unknown = countOf(source) / std::max<int64_t>(countElements(shape), 1);
+    *unknown = count / std::max<int64_t>(countElements(shape), 1);
   }
-  if (countElements(shape) != countOf(source))
-    fail("cannot reshape ", describeShape(shapeOf(source)), " to ",
+  if (countElements(shape) != count)
+    fail("cannot reshape ", describeShape(source.getShape()), " to ",
          describeShape(asked),
          "; if the export fixed a size, give --dim that size or export again");
-  return n.b.reshape(source, shape);
+  return reshapeInput(n, shape);
 }
 
 Value lowerFlatten(const Node &n) {
-  const ArrayRef<int64_t> shape = shapeOf(n.input(0));
+  const ArrayRef<int64_t> shape = n.inputType(0).getShape();
   const int64_t rank = std::ssize(shape);
   const int64_t axis = n.integer("axis", 1) == rank ? rank : n.axis(1, rank);
-  return n.b.reshape(n.input(0), {productOf(shape.take_front(axis)),
-                                  productOf(shape.drop_front(axis))});
+  return reshapeInput(n, {productOf(shape.take_front(axis)),
+                          productOf(shape.drop_front(axis))});
 }
 
 Value lowerSqueeze(const Node &n) {
-  const Value source = n.input(0);
-  const Shape axes = n.axes(1, rankOf(source));
+  const ShapedType source = n.inputType(0);
+  const Shape axes = n.axes(1, source.getRank());
   Shape shape;
-  for (const auto [axis, size] : llvm::enumerate(shapeOf(source))) {
+  for (const auto [axis, size] : llvm::enumerate(source.getShape())) {
     const bool isNamed = llvm::is_contained(axes, static_cast<int64_t>(axis));
     if (isNamed && size != 1)
       fail("axis ", axis, " has size ", size, ", not 1");
     if (axes.empty() ? size != 1 : !isNamed)
       shape.push_back(size);
   }
-  return n.b.reshape(source, shape);
+  return reshapeInput(n, shape);
 }
 
 Value lowerUnsqueeze(const Node &n) {
-  Shape shape(shapeOf(n.input(0)));
+  Shape shape(n.inputType(0).getShape());
   Shape axes = n.axes(1, std::ssize(shape) + std::ssize(n.integers("axes", 1)));
   llvm::sort(axes);
   for (const int64_t axis : axes)
     shape.insert(shape.begin() + axis, 1);
-  return n.b.reshape(n.input(0), shape);
+  return reshapeInput(n, shape);
 }
 
 Value lowerTranspose(const Node &n) {
-  const auto axes = llvm::seq<int64_t>(rankOf(n.input(0)));
+  const auto axes = llvm::seq<int64_t>(n.inputType(0).getRank());
   const Shape permutation = n.attribute("perm")
                                 ? n.integers("perm")
                                 : llvm::to_vector<4>(llvm::reverse(axes));
   if (!std::is_permutation(permutation.begin(), permutation.end(), axes.begin(),
                            axes.end()))
     fail(describeShape(permutation), " is no permutation of its input's axes");
-  return n.b.transpose(n.input(0), permutation);
+  if (n.inputOrEmpty(0))
+    return n.b.transpose(n.input(0), permutation);
+  return reshapeInput(n, llvm::map_to_vector(permutation, [&](int64_t axis) {
+                        return n.inputType(0).getDimSize(axis);
+                      }));
 }
 
 Value lowerTile(const Node &n) {
@@ -235,34 +246,41 @@ Value lowerSequenceAt(const Node &n) {
 }
 
 Value lowerSlice(const Node &n) {
-  Value result = n.input(0);
+  Value result = n.inputOrEmpty(0);
+  Shape shape(n.inputType(0).getShape());
+  const int64_t rank = std::ssize(shape);
   const Shape starts = n.integers("starts", 1);
   const Shape ends = n.integers("ends", 2);
   const Shape axes = n.hasInput(3) || n.attribute("axes")
-                         ? n.axes(3, rankOf(result))
+                         ? n.axes(3, rank)
                          : llvm::to_vector<4>(llvm::seq(std::ssize(starts)));
   const Shape steps =
       n.hasInput(4) ? n.integersInput(4) : Shape(axes.size(), 1);
   if (!llvm::all_equal(
           {starts.size(), ends.size(), axes.size(), steps.size()}) ||
-      std::ssize(axes) > rankOf(result) || llvm::is_contained(steps, 0))
+      std::ssize(axes) > rank || llvm::is_contained(steps, 0))
     fail("it needs one start, one end and one step other than 0 for each axis");
   for (auto [axis, start, end, asked] : llvm::zip(axes, starts, ends, steps)) {
-    const int64_t size = shapeOf(result)[axis];
+    const int64_t size = shape[axis];
+    if (size == 0)
+      continue;
     const int64_t step = std::clamp(asked, -size, size);
     const int64_t last = step > 0 ? size : size - 1;
     const int64_t first = clampBound(start, size, 0, last);
     const int64_t span = clampBound(end, size, step > 0 ? 0 : -1, last) - first;
     const int64_t count = ceilDiv(step > 0 ? span : -span, std::abs(step));
-    if (count <= 0)
-      return nullptr;
+    shape[axis] = std::max<int64_t>(count, 0);
+    if (countElements(shape) == 0)
+      continue;
     result =
         step == 1
             ? n.b.slice(result, axis, first, count)
             : n.b.gather(result, n.b.add(n.b.mul(n.b.iota(count), step), first),
                          axis);
   }
-  return result;
+  return countElements(shape) == 0
+             ? n.empty(shape, n.inputType(0).getElementType())
+             : result;
 }
 
 Value lowerTrilu(const Node &n) {
@@ -309,8 +327,10 @@ void addShapeLowerings(Lowerings &to) {
   to["Trilu"] = lowerTrilu;
   to["Unsqueeze"] = lowerUnsqueeze;
   to["Expand"] = [](const Node &n) {
-    return n.broadcast(
-        n.input(0), broadcastOrFail(shapeOf(n.input(0)), n.integersInput(1)));
+    const ShapedType source = n.inputType(0);
+    const Shape shape = broadcastOrFail(source.getShape(), n.integersInput(1));
+    return countElements(shape) == 0 ? n.empty(shape, source.getElementType())
+                                     : n.broadcast(n.input(0), shape);
   };
   to["Size"] = [](const Node &n) {
     return n.b.splat(n.inputType(0).getNumElements(), {}, n.b.getI64Type());
