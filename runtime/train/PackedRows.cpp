@@ -33,7 +33,7 @@ void findLabels(std::span<Row> rows, const Port &port, const Dataset &dataset,
 }
 
 /// The longest first. A row that only fills the batch, and counts for nothing,
-/// keeps one token.
+/// has no token.
 std::vector<Row> measureRows(const format::PackingT &sizes, const Entry &entry,
                              const Dataset &dataset,
                              std::span<const int64_t> selected) {
@@ -42,8 +42,9 @@ std::vector<Row> measureRows(const format::PackingT &sizes, const Entry &entry,
   std::vector<Row> rows(packing::countRows(entry));
   for (int64_t index = 0; index < std::ssize(rows); ++index) {
     const bool counts = index < std::ssize(selected) || !canIgnoreRows(entry);
-    const int64_t length = counts ? lengths[index % lengths.size()] : 1;
-    rows[index] = {index, std::clamp<int64_t>(length, 1, sizes.length)};
+    const int64_t length =
+        std::clamp<int64_t>(lengths[index % lengths.size()], 1, sizes.length);
+    rows[index] = {index, counts ? length : 0};
   }
   for (const auto &port : entry.inputs)
     if (port->name == sizes.labels)

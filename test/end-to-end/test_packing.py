@@ -143,6 +143,20 @@ def test_a_batch_of_one_row(name, exported, device, tmp_path):
     check_against_pytorch(model, onnx, take(rows, 2, 2), tmp_path, device, batch=1)
 
 
+@pytest.mark.parametrize(("name", "ranks"), [("qwen3", 1), ("qwen3", 2), ("bert", 1), ("llama", 2)])
+def test_a_short_batch_has_only_its_own_row(name, ranks, exported, device, tmp_path):
+    """A classifier must not look for the last token of a row that fills it. One rank gets none."""
+    model, onnx, rows = exported(name)
+    plan, rows = ("--precision=fp32", *GRADIENT_PLAN, f"--gpus={ranks}"), take(rows, 2, 1)
+    program, _ = compile_packed(onnx, tmp_path, device, *plan)
+    data, recipe = write_with_lengths(rows, tmp_path / "rows"), (f"--lr={GRADIENT_RATE}", device)
+    job = Job("memopt-run", ranks, program, data, tmp_path / "run", *recipe)
+    loss, theirs = torch_gradients(model, rows)
+    assert job.losses == [pytest.approx(loss, rel=1e-5)]
+    before = {name: weight.detach() for name, weight in model.named_parameters()}
+    assert_gradients_agree(recover_gradients(before, job.weights), theirs)
+
+
 @pytest.mark.parametrize("name", ["gpt2", "bert"])
 def test_an_epoch_draws_the_masks_of_padded_rows(name, exported, device, tmp_path):
     _, onnx, rows = exported(name, dropout=0.3)
@@ -253,6 +267,7 @@ def test_a_batch_beyond_the_most_tokens_is_refused(exported, tmp_path):
     ("name", "head", "changes", "cause"),
     [
         ("convbert", CLASSES, {"embedding_size": 32}, "mixes the positions of a row"),
+        ("xglm", TEXT, {"ffn_dim": 48}, "matmul in 'model.layers.0.self_attn' mixes"),
         ("bart", "Seq2SeqLM", {"decoder_layers": 1, "d_model": 32}, "rows cannot lie end to end"),
     ],
 )

@@ -89,6 +89,9 @@ public:
         totals.insert_range(op->getResults());
       }
     refuseWhatIsLeft();
+    require(llvm::any_of(padded, llvm::IsaPred<AttentionOp>),
+            "rows cannot lie end to end, since the model has no attention that "
+            "runs as one kernel");
     eraseDeadOps(*entry.getBody());
   }
 

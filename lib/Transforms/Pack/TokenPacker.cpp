@@ -152,6 +152,9 @@ Value TokenPacker::pack(Value value, const TokenAxes &axes, Selection &chosen) {
   const std::pair key(value.getAsOpaquePointer(), axes);
   if (const auto known = chosen.packed.find(key); known != chosen.packed.end())
     return known->second;
+  // Each token would get a copy of its whole row.
+  if (chosen.position && isActivation(value) && !axes.position.exists())
+    return nullptr;
   const Location outer = b.location;
   b.location = value.getLoc();
   const auto forAll = tokens.packed.find(key);

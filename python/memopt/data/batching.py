@@ -131,8 +131,7 @@ def describe_packing(
     lengths = [np.sort(store.measure("input_ids")) for store in stores]
     if lengths[0].mean() >= 0.9 * longest and label_share >= 0.5:
         return []
-    # A row that only fills a batch keeps one token.
-    most = max(each[-batch_size:].sum() + max(batch_size - len(each), 0) for each in lengths)
+    most = max(each[-batch_size:].sum() for each in lengths)
     groups = np.array_split(lengths[0], min(len(lengths[0]), _TYPICAL_ROWS))
     return [
         "--row-lengths=" + ",".join(str(round(group.mean())) for group in groups),
