@@ -122,8 +122,10 @@ double AttentionForm::countKeysVisited() const {
     return std::min(
         realProduct(keys),
         realProduct(listLength + 2, std::max(blockSize, kTileRows)));
-  const bool hasEdges = causal || window > 0 || isPacked();
-  return countKeysSeen() + (hasEdges ? kTileRows : 0);
+  // A tile on an edge is visited whole.
+  const double withEdges = countKeysSeen() + kTileRows;
+  return causal || isPacked() ? withEdges
+                              : std::min(withEdges, realProduct(usualLength));
 }
 
 } // namespace memopt
