@@ -102,3 +102,14 @@ def test_the_gradient_sees_the_draw_of_the_loss_under_any_plan(tmp_path):
     torch.optim.SGD(module.parameters(), 1).step()
     for ours in (whole, split):
         torch.testing.assert_close(ours, dict(module.state_dict()))
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("kind", [nn.Dropout, nn.Dropout1d, nn.AlphaDropout])
+def test_evaluation_drops_nothing(kind, inplace):
+    torch.manual_seed(0)
+    module = Case(lambda m, x, labels: m.b(m.drop(m.a(x))).square().mean(), drop=kind(0.5, inplace))
+    with memopt.compile(module, batch := make_rows(8), device="cpu") as step:
+        expected = module.eval()(**batch).item()
+        assert step.evaluate(batch) == pytest.approx(expected, rel=1e-5)
+        assert step.train(batch) != pytest.approx(expected, rel=1e-2)

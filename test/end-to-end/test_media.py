@@ -166,6 +166,29 @@ def test_images_are_the_same_however_they_are_given(vit, tmp_path):
             np.testing.assert_array_equal(ours, expected[name])
 
 
+def test_splits_are_not_classes(vit, tmp_path):
+    for name in ("train", "unlabelled"):
+        write_images(tmp_path / name)
+    with pytest.raises(memopt.MemoptError, match="a split or a class"):
+        take_rows(vit, tmp_path)
+    rows = write_images(tmp_path / "val")
+    assert take_rows(vit, tmp_path)["labels"].tolist() == [0, 0, 1, 1, 2, 2]
+    table = [{"path": path, "category": name} for path, name in rows]
+    _, held_out = preparing.prepare(str(vit), [table, tmp_path], QUICK | {"seed": 0}).sets
+    assert len(held_out) == len(rows)
+
+
+def test_a_run_goes_on_once_a_damaged_file_is_mended(vit, tmp_path):
+    *_, (last, _), _ = write_images(data := tmp_path / "images", each=4)
+    whole, options = last.read_bytes(), QUICK | {"no_shuffle": True, "batch_size": 2}
+    expected = memopt.finetune(vit, data, tmp_path / "unbroken", **options)
+    last.write_bytes(whole[:-100])
+    with pytest.raises(memopt.MemoptError, match=r"cannot read the image of .*red/2\.jpg"):
+        memopt.finetune(vit, data, tmp_path / "run", **options)
+    last.write_bytes(whole)
+    assert memopt.finetune(out=tmp_path / "run", resume=True).loss == pytest.approx(expected.loss)
+
+
 def test_a_turned_photo_and_a_deep_scan_look_as_they_should(vit, tmp_path):
     grey = np.arange(32 * 48).reshape(32, 48).astype(np.uint8)
     Image.fromarray(grey).save(tmp_path / "plain.png")

@@ -258,6 +258,13 @@ def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _dropout(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, **_: Any
+) -> Any:
+    """In place, it would export as a draw and a product, which evaluation would keep."""
+    return input.copy_(functional.dropout(input, p, training)) if inplace else NotImplemented
+
+
 REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "max": _extreme("max"),
     "min": _extreme("min"),
@@ -277,6 +284,7 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "special_entr": _entr,
     "fake_quantize_per_tensor_affine": _fake_quantize,
     "fake_quantize_per_channel_affine": _fake_quantize_channels,
+    "dropout": _dropout,
     "embedding_bag": _embedding_bag,
     "cosine_similarity": _cosine_similarity,
     "cdist": _cdist,

@@ -131,6 +131,9 @@ class Pretrained:
             config.attention_type = "original_full"
         if task != Task.SEQ2SEQ or config.is_encoder_decoder:
             stored = (config.dtype, config.architectures)
+            # A distilled model's own class has two heads, and no loss.
+            if task == Task.IMAGES:
+                config.architectures = []
             return cls(
                 name, task, config, revision, quantizer, *stored, replaces_head=replaces_head
             )

@@ -60,6 +60,7 @@ def merge_in_place(run: Path, weights: Weights) -> None:
             for path in (run / folders.ADAPTER_CONFIG, *tokenizer):
                 shutil.copy(path, new / inner.name)
         (run / folders.ADAPTER).replace(inner / folders.ADAPTER)
+        say(f"merged it into {run / shards.WEIGHTS}, and moved the adapter to {inner}")
     (run / folders.ADAPTER_CONFIG).unlink(missing_ok=True)
 
 

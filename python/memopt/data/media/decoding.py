@@ -47,14 +47,14 @@ class Column:
             return self._find_file(row, os.fspath(cell))
         return io.BytesIO(cell) if isinstance(cell, bytes) else cell
 
-    def identify(self, row: int) -> object:
-        """Enough to tell that a resume has other files, without reading them all."""
+    def identify(self, row: int) -> tuple[str | None, object]:
+        """A name and a size, by which a resume tells other files without reading them all."""
         found = self.find(row)
         if isinstance(found, Path):
             return found.name, found.stat().st_size
         if isinstance(found, io.BytesIO):
-            return found.getbuffer().nbytes
-        return len(found["array"]) if isinstance(found, dict) else getattr(found, "size", None)
+            return None, found.getbuffer().nbytes
+        return None, len(found["array"]) if isinstance(found, dict) else found.size
 
     @contextmanager
     def _reading(self, row: int, what: str) -> Iterator[Any]:

@@ -29,8 +29,17 @@ _IMAGE_SUFFIXES |= {".pgm", ".tif", ".tiff", ".heic"}
 
 def _choose_split(folder: Path, is_held_out: bool) -> Path:
     splits = {each.name.lower(): each for each in folder.iterdir() if each.is_dir()}
-    if "train" not in splits or splits.keys() - {"train", *_HELD_OUT, *filter(_is_hidden, splits)}:
+    if "train" not in splits:
         return folder
+    others = [name for name in splits if name != "train" and not _is_hidden(name)]
+    if others and not any(name in _HELD_OUT for name in others):
+        # A class may have that name too.
+        if any(each.suffix.lower() in _IMAGE_SUFFIXES for each in splits["train"].iterdir()):
+            return folder
+        raise MemoptError(
+            f"it is not clear whether {splits['train']} is a split or a class; give that folder,"
+            " or move its images up into it"
+        )
     for name in _HELD_OUT if is_held_out else ("train",):
         if name in splits:
             say(f"{folder}: taking the split '{splits[name].name}'")
@@ -71,6 +80,12 @@ def open_list(source: Any, task: Task, options: Options, is_held_out: bool) -> t
             raise MemoptError(f"{folder} has no {_LISTS[0]}, with the columns file_name and text")
     table = sources.open_table(source, expected, options.get("encoding"), is_held_out)
     return table, Path(source).parent if is_path else Path()
+
+
+def match_job(table: Table, job: jobs.Job) -> jobs.Job:
+    """The rows to evaluate may be laid out in another way than those that train."""
+    has_columns = all(name in table.columns for name in (*job.texts, job.label))
+    return job if has_columns else choose_job(table, job.task, {})
 
 
 def choose_job(table: Table, task: Task, options: Options) -> jobs.Job:

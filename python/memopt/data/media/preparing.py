@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from memopt.data import batching, cells, jobs, labels, summary
+from memopt.data import batching, cells, labels, summary
 from memopt.data.encoding import NO_LABEL
 from memopt.data.media import listing, transcripts
 from memopt.data.media.decoding import Column
@@ -67,11 +67,14 @@ class _Labelled:
             raise MemoptError(f"every row of {self.column.table.path} has {reasons}")
         summary.tell_counts(self.column.table, self.tally)
 
-    def hash_rows(self) -> str:
-        digest = hashlib.sha256()
+    def hash_rows(self) -> tuple[str, str]:
+        """Without the files' sizes, and with them: a file that was mended is still its row."""
+        names, sizes = hashlib.sha256(), hashlib.sha256()
         for row, label in self.targets.items():
-            digest.update(ascii((self.column.identify(row), label)).encode())
-        return digest.hexdigest()
+            name, size = self.column.identify(row)
+            names.update(ascii((name or size, label)).encode())
+            sizes.update(ascii(size).encode())
+        return names.hexdigest(), sizes.hexdigest()
 
 
 def find_label_limit(config: Any, options: Options) -> int:
@@ -96,14 +99,15 @@ def prepare_media(
 
     found = []
     for table, folder in lists:
-        jobs.require_columns(table, [*job.texts, job.label])
+        own = listing.match_job(table, job)
+        assert own.label is not None
         found.append(
-            each := _Labelled(Column(table, job.texts[0], folder), summary.Tally(task, None))
+            each := _Labelled(Column(table, own.texts[0], folder), summary.Tally(task, None))
         )
         if task == Task.IMAGES:
-            each.read_classes(job.label, classes)
+            each.read_classes(own.label, classes)
         else:
-            each.read_transcripts(job.label, extractor, limit)
+            each.read_transcripts(own.label, extractor, limit)
         each.tell()
 
     row, label = next(iter(found[0].targets.items()))
@@ -128,5 +132,5 @@ def prepare_media(
         name, task, max(shapes.lengths), classes.names, revision=start.revision
     )
     tell_head(source, config, start)
-    digest = found[0].hash_rows()
-    return Prepared(source, processor, shapes, sets, sample, digest, digest, generation=generation)
+    hashes = found[0].hash_rows()
+    return Prepared(source, processor, shapes, sets, sample, *hashes, generation=generation)
