@@ -2,20 +2,27 @@
 
 namespace memopt {
 
-static QuantizedLayout layoutOf(const Launch &launch) {
+QuantizedLayout readLayout(const Launch &launch, const View &stored,
+                           int64_t rows, int64_t columns) {
   constexpr std::string_view kRule =
       "needs the bytes that encode its matrix of floats";
-  const View &stored = *launch.inputs[0];
-  const View &matrix = *launch.outputs[0];
   const int64_t encoding = integerAttribute(launch, "encoding");
-  require(matrix.shape.size() == 2 && isFloat(matrix.dtype) && encoding > 0 &&
-              encoding <= static_cast<int64_t>(Encoding::MAX),
+  require(encoding > 0 && encoding <= static_cast<int64_t>(Encoding::MAX),
           kRule);
-  const QuantizedLayout layout(static_cast<Encoding>(encoding), matrix.shape[0],
-                               matrix.shape[1]);
+  const QuantizedLayout layout(
+      static_cast<Encoding>(encoding), rows, columns,
+      Grouping::fromList(listAttribute(launch, "grouping")));
   require(stored.dtype == DType::U8 && stored.shape == Dimensions{layout.bytes},
           kRule);
   return layout;
+}
+
+static QuantizedLayout layoutOf(const Launch &launch) {
+  const View &matrix = *launch.outputs[0];
+  require(matrix.shape.size() == 2 && isFloat(matrix.dtype),
+          "needs a matrix of floats as its result");
+  return readLayout(launch, *launch.inputs[0], matrix.shape[0],
+                    matrix.shape[1]);
 }
 
 DequantizeForm::DequantizeForm(const Launch &launch)
@@ -38,7 +45,8 @@ std::vector<Contract> listContracts() {
   return {{.name = "dequantize",
            .inputs = {{"stored"}},
            .outputs = {{"result"}},
-           .attributes = {{"encoding", AttributeKind::Integer}},
+           .attributes = {{"encoding", AttributeKind::Integer},
+                          {"grouping", AttributeKind::Integers}},
            .checkShapes = decode<DequantizeForm>,
            .checkLaunch = checkLaunch}};
 }

@@ -6,6 +6,11 @@
 
 namespace memopt {
 
+/// From the attributes `encoding` and `grouping`. Fails unless `stored` is the
+/// bytes of such a matrix.
+QuantizedLayout readLayout(const Launch &launch, const View &stored,
+                           int64_t rows, int64_t columns);
+
 struct DequantizeForm : QuantizedLayout {
   explicit DequantizeForm(const Launch &launch);
 };

@@ -78,8 +78,11 @@ void writeVariable(graph::VariableOp op, int64_t offset, Variable &variable) {
       variable.aliases.push_back(alias.str());
   if (const graph::EncodingAttr encoding = op.getEncodingAttr()) {
     variable.encoding = static_cast<format::Encoding>(encoding.getValue());
-    variable.rows = op.getMatrixAttr()[0];
-    variable.columns = op.getMatrixAttr()[1];
+    const ArrayRef<int64_t> matrix = op.getMatrixAttr();
+    variable.experts = matrix.size() == 3 ? matrix[0] : 0;
+    variable.columns = matrix.back();
+    variable.rows = op.countValues() / variable.columns;
+    variable.grouping = op.getGrouping();
   }
   if (const ElementsAttr value = op.getValueAttr())
     variable.data = encode(cast<DenseElementsAttr>(value), variable.dtype);

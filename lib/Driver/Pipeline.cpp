@@ -62,9 +62,8 @@ void finishTrainPhase(OpPassManager &passes, const PlanOptions &options,
   // A gradient takes the types of its forward op.
   passes.addPass(createAssignPrecisions({options.precision}));
   // Weights expand straight to the type of their products.
-  if (options.quantize != "none")
-    passes.addPass(createQuantizeWeights(
-        {options.quantize, options.doubleQuant, choices.quantizationSaving}));
+  passes.addPass(createQuantizeWeights(
+      {options.quantize, options.doubleQuant, choices.quantizationSaving}));
   // Each part takes as many steps as the whole, so there are fewer than an
   // MLP's.
   if (choices.microBatches == 1)

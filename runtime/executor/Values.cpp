@@ -1,6 +1,7 @@
 #include "executor/Values.h"
 
 #include "base/Error.h"
+#include "base/Files.h"
 #include "base/Random.h"
 
 #include <algorithm>
@@ -16,6 +17,11 @@ static Values computeValues(Maker make) {
     make(first, std::span(floats));
     convert(floats.data(), DType::F32, 1, to, type, count);
   }};
+}
+
+void releasePages(const std::vector<std::span<const std::byte>> &mapped) {
+  for (const std::span<const std::byte> each : mapped)
+    releasePages(each);
 }
 
 Values viewValues(std::span<const std::byte> data, DType dtype,
@@ -48,15 +54,48 @@ Values randomValues(uint64_t key, float bound) {
   });
 }
 
-Values decodeValues(Quantized quantized, int64_t rows, bool transposed) {
+Values decodeValues(Quantized quantized) {
   const auto held = std::make_shared<const Quantized>(std::move(quantized));
   Values values = computeValues([held](int64_t first, std::span<float> floats) {
     dequantize(held->layout, held->bytes.data(), first, floats);
   });
-  if (transposed)
-    values = transposeValues(values, rows, held->layout.count / rows);
-  values.quantized = held;
+  values.quantized = {held};
   return values;
+}
+
+Values decodeValues(Quantized quantized, const Variable &variable) {
+  Values values = decodeValues(std::move(quantized));
+  return variable.transposed
+             ? transposeValues(std::move(values), modelShapeOf(variable).back(),
+                               variable.columns)
+             : values;
+}
+
+Values joinValues(std::vector<Values> pieces,
+                  const std::vector<int64_t> &counts) {
+  Values whole;
+  std::vector<int64_t> starts = {0};
+  for (size_t index = 0; index < pieces.size(); ++index) {
+    const Values &piece = pieces[index];
+    starts.push_back(starts.back() + counts[index]);
+    std::ranges::copy(piece.quantized, std::back_inserter(whole.quantized));
+    std::ranges::copy(piece.mapped, std::back_inserter(whole.mapped));
+  }
+  if (std::ranges::any_of(
+          pieces, [](const Values &piece) { return piece.quantized.empty(); }))
+    whole.quantized.clear();
+  whole.read = [pieces = std::move(pieces), starts = std::move(starts)](
+                   int64_t first, int64_t count, void *to, DType type) {
+    for (int64_t at = first; at < first + count;) {
+      const auto next = std::ranges::upper_bound(starts, at);
+      const int64_t length = std::min(first + count, *next) - at;
+      pieces[next - starts.begin() - 1].read(
+          at - next[-1], length,
+          static_cast<std::byte *>(to) + (at - first) * sizeOf(type), type);
+      at += length;
+    }
+  };
+  return whole;
 }
 
 Values spreadValues(Values values, cpu::ThreadPool &threads) {
@@ -77,13 +116,37 @@ std::vector<float> readFloats(const Values &values, int64_t count) {
   return floats;
 }
 
-Values transposeValues(const Values &values, int64_t rows, int64_t columns) {
-  const std::vector<float> matrix = readFloats(values, rows * columns);
-  std::vector<float> turned(matrix.size());
-  for (int64_t column = 0; column < columns; ++column)
-    convert(&matrix[column], DType::F32, columns, &turned[column * rows],
-            DType::F32, rows);
-  return holdValues(std::move(turned));
+/// Reads a run of a transpose that lies within one matrix, at `start`.
+static void readTransposed(const Values &values, int64_t start, int64_t rows,
+                           int64_t columns, int64_t first,
+                           std::span<float> floats) {
+  const int64_t end = first + std::ssize(floats);
+  std::vector<float> run(ceilDiv(std::ssize(floats), rows));
+  for (int64_t at = first; at < std::min(end, first + rows); ++at) {
+    const int64_t length = ceilDiv(end - at, rows);
+    values.read(start + at % rows * columns + at / rows, length, run.data(),
+                DType::F32);
+    for (int64_t index = 0; index < length; ++index)
+      floats[at - first + index * rows] = run[index];
+  }
+}
+
+Values transposeValues(Values values, int64_t rows, int64_t columns) {
+  Values turned = computeValues(
+      [values, rows, columns](int64_t first, std::span<float> floats) {
+        const int64_t size = rows * columns;
+        while (!floats.empty()) {
+          const int64_t within = first % size;
+          const int64_t length = std::min(size - within, std::ssize(floats));
+          readTransposed(values, first - within, rows, columns, within,
+                         floats.first(length));
+          first += length;
+          floats = floats.subspan(length);
+        }
+      });
+  turned.quantized = std::move(values.quantized);
+  turned.mapped = std::move(values.mapped);
+  return turned;
 }
 
 void forEachPiece(

@@ -21,11 +21,14 @@ struct Values {
   /// Converts the elements from row-major position `first` on.
   std::function<void(int64_t first, int64_t count, void *to, DType type)> read;
 
-  /// What they decode from, if they were stored quantized.
-  std::shared_ptr<const Quantized> quantized;
+  /// What they decode from, if they were stored quantized: runs of rows of
+  /// [outputs, inputs], in order.
+  std::vector<std::shared_ptr<const Quantized>> quantized;
   /// What they point into, where that is a mapped file.
-  std::span<const std::byte> mapped;
+  std::vector<std::span<const std::byte>> mapped;
 };
+
+void releasePages(const std::vector<std::span<const std::byte>> &mapped);
 
 /// `data` must last as long as the values, or as long as `owner`.
 Values viewValues(std::span<const std::byte> data, DType dtype,
@@ -34,14 +37,19 @@ Values holdValues(std::vector<float> floats);
 Values constantValues(double value);
 /// Uniform between -bound and bound, and a function of `key` alone.
 Values randomValues(uint64_t key, float bound);
-/// With `transposed`, the values are the transpose of the matrix of `rows`.
-Values decodeValues(Quantized quantized, int64_t rows, bool transposed);
+/// In the order of the matrix that it encodes.
+Values decodeValues(Quantized quantized);
+/// In the order that the model has a quantized variable.
+Values decodeValues(Quantized quantized, const Variable &variable);
+/// Each piece has as many values as `counts` says.
+Values joinValues(std::vector<Values> pieces,
+                  const std::vector<int64_t> &counts);
 /// The same values, with each run divided among `threads`, for one reader.
 Values spreadValues(Values values, cpu::ThreadPool &threads);
 
 std::vector<float> readFloats(const Values &values, int64_t count);
-/// Holds the whole result.
-Values transposeValues(const Values &values, int64_t rows, int64_t columns);
+/// Transposes each of the matrices of that shape that the values are a run of.
+Values transposeValues(Values values, int64_t rows, int64_t columns);
 
 /// Passes the values to `consume` in pieces of the given type, with each
 /// piece's offset in bytes.

@@ -59,8 +59,7 @@ Values downloadVariable(Backend &backend, const Variable &variable) {
       std::make_shared<std::vector<std::byte>>(collectBytes(backend, variable));
   if (variable.encoding == Encoding::Plain || bytes->empty())
     return viewValues(*bytes, variable.dtype, bytes);
-  return decodeValues({QuantizedLayout(variable), std::move(*bytes)},
-                      variable.rows, variable.transposed);
+  return decodeValues({QuantizedLayout(variable), std::move(*bytes)}, variable);
 }
 
 } // namespace memopt

@@ -1,8 +1,10 @@
 #include "format/Quantization.h"
 
+#include "base/DType.h"
 #include "base/Error.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -40,15 +42,87 @@ float floatAt(const std::byte *array, int64_t index) {
   return value;
 }
 
-float scaleOf(const QuantizedLayout &layout, const std::byte *stored,
-              int64_t block) {
-  if (layout.encoding != Encoding::Nf4)
-    return floatAt(stored + layout.scales, block);
-  // Two statements, so that no compiler fuses what bitsandbytes rounds twice.
-  const float deviation =
-      getScaleBook()[static_cast<size_t>(stored[layout.scales + block])] *
-      floatAt(stored + layout.groupScales, block / kScaleGroup);
-  return deviation + floatAt(stored + layout.meanScale, 0);
+std::array<float, 256> makeE4m3Book() {
+  std::array<float, 256> book{};
+  for (int code = 0; code < 128; ++code) {
+    const int exponent = code / 8;
+    book[code] = std::ldexp(static_cast<float>(code % 8 + (exponent ? 8 : 0)),
+                            std::max(exponent, 1) - 10);
+    book[code + 128] = -book[code];
+  }
+  return book;
+}
+
+bool suits(const Grouping &grouping, const QuantizedLayout &layout) {
+  const int64_t piece = grouping.pieceRows;
+  if (piece < 0 || (piece > 0 && layout.rows % piece != 0))
+    return false;
+  if (layout.encoding == Encoding::Nf4)
+    return grouping == Grouping{.pieceRows = piece} &&
+           piece * layout.columns % kNf4Block == 0;
+  if (!layout.isGrouped())
+    return grouping == Grouping{} && (layout.encoding != Encoding::Mxfp4 ||
+                                      layout.columns % kMxBlock == 0);
+  if (grouping.rows <= 0 || layout.rows % grouping.rows != 0 ||
+      grouping.columns <= 0 || grouping.columns > layout.columns ||
+      (layout.encoding == Encoding::Uint4 && layout.columns % 2 != 0))
+    return false;
+  return piece == 0 ||
+         (layout.hasZeros() && grouping.rows == 1 &&
+          ceilDiv(layout.columns, grouping.columns) <= UINT16_MAX);
+}
+
+int nibbleAt(const uint8_t *codes, int64_t at, bool isHighFirst) {
+  return (at % 2 == 0) == isHighFirst ? codes[at / 2] / 16 : codes[at / 2] % 16;
+}
+
+void roundTo(DType type, std::span<float> weights) {
+  std::array<uint16_t, 256> narrow{};
+  for (size_t at = 0; at < weights.size(); at += narrow.size()) {
+    const auto count =
+        static_cast<int64_t>(std::min(narrow.size(), weights.size() - at));
+    convert(&weights[at], DType::F32, 1, narrow.data(), type, count);
+    convert(narrow.data(), type, 1, &weights[at], DType::F32, count);
+  }
+}
+
+void decodeGroups(const QuantizedLayout &layout, const std::byte *stored,
+                  int64_t first, std::span<float> weights) {
+  const auto *codes = reinterpret_cast<const uint8_t *>(stored);
+  const std::array<float, 256> &e4m3 = getE4m3Book();
+  const int64_t end = first + std::ssize(weights);
+  for (int64_t at = first; at < end;) {
+    const int64_t row = at / layout.columns;
+    const int64_t column = at % layout.columns;
+    int64_t group = column / layout.blockSize;
+    int64_t stop = std::min(
+        end, row * layout.columns +
+                 std::min(layout.columns, (group + 1) * layout.blockSize));
+    if (layout.hasOrder()) {
+      uint16_t listed = 0;
+      const int64_t entry = row / layout.pieceRows() * layout.columns + column;
+      std::memcpy(&listed, stored + layout.order + 2 * entry, sizeof(listed));
+      // The table is data, which a program could have overwritten.
+      group = std::min<int64_t>(listed, layout.groupsPerRow - 1);
+      stop = at + 1;
+    }
+    const int64_t block =
+        row / layout.grouping.rows * layout.groupsPerRow + group;
+    const float scale = scaleOf(layout, stored, block);
+    const int zero = layout.hasZeros() ? codes[layout.zeros + block] : 0;
+    if (layout.encoding == Encoding::Fp8)
+      for (; at < stop; ++at)
+        weights[at - first] = e4m3[codes[at]] * scale;
+    else if (layout.encoding == Encoding::Uint8)
+      for (; at < stop; ++at)
+        weights[at - first] = static_cast<float>(codes[at] - zero) * scale;
+    else
+      for (; at < stop; ++at)
+        weights[at - first] =
+            static_cast<float>(nibbleAt(codes, at, false) - zero) * scale;
+  }
+  if (layout.grouping.scaleType != DType::F32)
+    roundTo(layout.grouping.scaleType, weights);
 }
 
 } // namespace
@@ -58,34 +132,95 @@ const std::array<float, 256> &getScaleBook() {
   return book;
 }
 
+const std::array<float, 256> &getE4m3Book() {
+  static const std::array<float, 256> book = makeE4m3Book();
+  return book;
+}
+
+float decodeE8m0(uint8_t exponent) {
+  return std::bit_cast<float>(exponent ? uint32_t{exponent} << 23U : 1U << 22U);
+}
+
+Grouping Grouping::fromList(std::span<const int64_t> list) {
+  if (list.empty())
+    return {};
+  if (list.size() != 4 || list[2] < 0 ||
+      list[2] > static_cast<int64_t>(DType::F16))
+    fail("a quantized weight has an unknown grouping");
+  return {list[0], list[1], static_cast<DType>(list[2]), list[3]};
+}
+
 QuantizedLayout::QuantizedLayout(Encoding encoding, int64_t rows,
-                                 int64_t columns)
-    : encoding(encoding), count(checkedProduct(rows, columns)) {
+                                 int64_t columns, const Grouping &grouping)
+    : encoding(encoding), grouping(grouping), rows(rows), columns(columns),
+      count(checkedProduct(rows, columns)) {
   if (encoding == Encoding::Plain || encoding > Encoding::MAX || rows <= 0 ||
-      columns <= 0 || count > INT64_MAX / 16)
+      columns <= 0 || count > INT64_MAX / 16 || !suits(grouping, *this))
     fail("a quantized weight has an unknown encoding or an impossible shape");
   const auto after = [](int64_t start, int64_t size) {
     return ceilDiv(start + size, 16) * 16;
   };
-  const bool isInt8 = encoding == Encoding::Int8;
-  const bool hasGroups = encoding == Encoding::Nf4;
-  blockSize = isInt8 ? columns : kNf4Block;
-  blocks = ceilDiv(count, blockSize);
-  codeBytes = isInt8 ? count : ceilDiv(count, 2);
+  const bool isMx = encoding == Encoding::Mxfp4;
+  const bool isNested = encoding == Encoding::Nf4;
+  if (grouping.pieceRows > 0)
+    pieces = rows / grouping.pieceRows;
+  if (isGrouped()) {
+    blockSize = grouping.columns;
+    groupsPerRow = ceilDiv(columns, blockSize);
+    blocks = rows / grouping.rows * groupsPerRow;
+  } else {
+    blockSize = isNf4() ? kNf4Block : isMx ? kMxBlock : columns;
+    blocks = ceilDiv(count, blockSize);
+  }
+  if (isNested)
+    groupsPerPiece = ceilDiv(blocks / pieces, kScaleGroup);
+  codeBits = isNf4() || isMx || encoding == Encoding::Uint4 ? 4 : 8;
+  codeBytes = ceilDiv(count * codeBits, 8);
+  scaleBytes = isNested || isMx ? 1 : sizeOf(grouping.scaleType);
   scales = after(0, codeBytes);
-  groupScales = after(scales, hasGroups ? blocks : 4 * blocks);
-  book = after(groupScales, hasGroups ? 4 * ceilDiv(blocks, kScaleGroup) : 0);
-  meanScale = book + (isInt8 ? 0 : int64_t{sizeof(kNf4Book)});
-  bytes = meanScale + (hasGroups ? 4 : 0);
+  zeros = after(scales, blocks * scaleBytes);
+  order = after(zeros, hasZeros() ? blocks : 0);
+  groupScales = after(order, hasOrder() ? 2 * pieces * columns : 0);
+  book = after(groupScales, 4 * pieces * groupsPerPiece);
+  meanScale = book + (isNf4() ? int64_t{sizeof(kNf4Book)} : 0);
+  bytes = meanScale + (isNested ? 4 * pieces : 0);
 }
 
 QuantizedLayout::QuantizedLayout(const Variable &variable)
-    : QuantizedLayout(variable.encoding, variable.rows, variable.columns) {}
+    : QuantizedLayout(variable.encoding, variable.rows, variable.columns,
+                      Grouping::fromList(variable.grouping)) {
+  if (variable.experts < 0 ||
+      (variable.experts > 0 && rows % variable.experts != 0))
+    fail("the experts of a quantized weight do not divide its rows");
+}
+
+float scaleOf(const QuantizedLayout &layout, const std::byte *stored,
+              int64_t block) {
+  const std::byte *own = stored + layout.scales + block * layout.scaleBytes;
+  if (layout.encoding == Encoding::Mxfp4)
+    return decodeE8m0(static_cast<uint8_t>(*own));
+  if (layout.encoding != Encoding::Nf4) {
+    float scale = 0;
+    convert(own, layout.grouping.scaleType, 1, &scale, DType::F32, 1);
+    return scale;
+  }
+  const int64_t pieceBlocks = layout.blocks / layout.pieces;
+  const int64_t piece = block / pieceBlocks;
+  const int64_t group =
+      piece * layout.groupsPerPiece + block % pieceBlocks / kScaleGroup;
+  // Two statements, so that no compiler fuses what bitsandbytes rounds twice.
+  const float deviation = getScaleBook()[static_cast<size_t>(*own)] *
+                          floatAt(stored + layout.groupScales, group);
+  return deviation + floatAt(stored + layout.meanScale, piece);
+}
 
 void dequantize(const QuantizedLayout &layout, const std::byte *stored,
                 int64_t first, std::span<float> weights) {
-  std::array<float, 16> book{};
-  if (layout.encoding != Encoding::Int8)
+  if (layout.isGrouped())
+    return decodeGroups(layout, stored, first, weights);
+  const bool isNf4 = layout.isNf4();
+  std::array<float, 16> book = kE2m1Book;
+  if (isNf4)
     std::memcpy(book.data(), stored + layout.book, sizeof(book));
   const auto *codes = reinterpret_cast<const uint8_t *>(stored);
   const int64_t end = first + std::ssize(weights);
@@ -100,17 +235,20 @@ void dequantize(const QuantizedLayout &layout, const std::byte *stored,
             kInt8Step;
     else
       for (; at < stop; ++at)
-        weights[at - first] =
-            book[at % 2 == 0 ? codes[at / 2] / 16 : codes[at / 2] % 16] * scale;
+        weights[at - first] = book[nibbleAt(codes, at, isNf4)] * scale;
   }
 }
 
 std::vector<int64_t> modelShapeOf(const Variable &variable) {
   if (variable.encoding == Encoding::Plain)
     return variable.shape;
+  std::vector<int64_t> shape = {
+      variable.rows / std::max<int64_t>(variable.experts, 1), variable.columns};
   if (variable.transposed)
-    return {variable.columns, variable.rows};
-  return {variable.rows, variable.columns};
+    std::ranges::reverse(shape);
+  if (variable.experts > 0)
+    shape.insert(shape.begin(), variable.experts);
+  return shape;
 }
 
 } // namespace memopt

@@ -20,8 +20,7 @@ public:
   Values readInt8(const std::string &scales) {
     Quantized result = start(Encoding::Int8, weight.shape);
     copyFloats(scales, result.layout.blocks, result.layout.scales, result);
-    return decodeValues(std::move(result), weight.shape[0],
-                        variable.transposed);
+    return finish(std::move(result));
   }
 
   Values readFourBit(const StoredTensor &stateText) {
@@ -43,10 +42,18 @@ public:
       readNestedScales(state.at("nested_offset").get<float>(), result);
     else
       copyFloats(weight.name + ".absmax", layout.blocks, layout.scales, result);
-    return decodeValues(std::move(result), shape[0], variable.transposed);
+    return finish(std::move(result));
   }
 
 private:
+  Values finish(Quantized result) const {
+    const QuantizedLayout layout = result.layout;
+    Values values = decodeValues(std::move(result));
+    return variable.transposed
+               ? transposeValues(std::move(values), layout.rows, layout.columns)
+               : values;
+  }
+
   Quantized start(Encoding encoding, const std::vector<int64_t> &shape) const {
     std::vector<int64_t> needed = modelShapeOf(variable);
     if (variable.transposed)

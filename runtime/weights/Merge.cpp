@@ -82,8 +82,7 @@ private:
       return values;
     Quantized quantized = quantize(variable, values, threads);
     releasePages(values.mapped);
-    return decodeValues(std::move(quantized), variable.rows,
-                        variable.transposed);
+    return decodeValues(std::move(quantized), variable);
   }
 
   static cpu::Matrix readMatrix(const Variable &variable, const Values &values,

@@ -152,7 +152,7 @@ Values NamedWeights::read(const StoredTensor &tensor,
            ", and the model needs ", nameOf(needed));
     values = viewValues(tensor.data, tensor.dtype);
   }
-  values->mapped = tensor.data;
+  values->mapped = {tensor.data};
   return *values;
 }
 

@@ -6,8 +6,9 @@
 
 namespace memopt {
 
-/// Encodes the values of a quantized variable, on the host, as bitsandbytes
-/// would. Values that already have its encoding are kept as they are.
+/// Encodes the values of a quantized variable, on the host: as bitsandbytes
+/// would, or else to the nearest codes. Values that already have its encoding
+/// are kept as they are.
 Quantized quantize(const Variable &variable, const Values &values,
                    cpu::ThreadPool &threads);
 

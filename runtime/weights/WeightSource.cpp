@@ -3,6 +3,7 @@
 #include "base/Error.h"
 #include "base/Random.h"
 #include "weights/Adapter.h"
+#include "weights/Pieces.h"
 
 #include <algorithm>
 #include <cmath>
@@ -84,8 +85,8 @@ Values WeightSource::readNamed(const StoredTensor &tensor,
                                const Variable &variable) {
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): it gave the tensor
   Values values = named->read(tensor, variable);
-  if (values.quantized && variable.encoding != Encoding::Plain &&
-      values.quantized->layout.encoding != variable.encoding)
+  if (!values.quantized.empty() && variable.encoding != Encoding::Plain &&
+      !canKeepCodes(QuantizedLayout(variable), values))
     ++recoded;
   return values;
 }
@@ -142,7 +143,7 @@ Values WeightSource::readImported(const Variable &variable) {
     fail(*path, " has changed since the program was compiled: '", variable.name,
          "' differs; compile again, or give --weights");
   Values values = viewValues(data, source.dtype);
-  values.mapped = data;
+  values.mapped = {data};
   return values;
 }
 

@@ -194,9 +194,13 @@ def QuantizeWeights : ModulePass<"quantize-weights"> {
     Needs the marks of `memopt-find-layers`, and assigned precisions. Leaves
     embeddings, norms and heads alone, and fails if that leaves nothing. `auto`
     takes weights to int8 and then to nf4 until `saving` bytes are saved.
+
+    A frozen weight that was `shipped` in an encoding keeps it, also under
+    `none`, unless it has 8 bits and 4 are asked for. Experts are encoded as one
+    matrix, with the rows of one after those of another.
   }];
   let options = [
-    Option<"encoding", "encoding", "std::string", [{"nf4"}], "int8, nf4 or auto">,
+    Option<"encoding", "encoding", "std::string", [{"nf4"}], "none, int8, nf4 or auto">,
     Option<"doubleQuant", "double-quant", "bool", "true",
            "Store the scales of nf4 in 8 bits">,
     Option<"saving", "saving", "int64_t", "0", "The bytes that auto must save">];

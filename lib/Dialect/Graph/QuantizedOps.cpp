@@ -1,3 +1,4 @@
+#include "base/Error.h"
 #include "format/Quantization.h"
 #include "memopt/Dialect/Graph/Ops.h"
 
@@ -6,16 +7,23 @@ using namespace mlir;
 namespace memopt::graph {
 
 RankedTensorType getEncodedType(MLIRContext *context, Encoding encoding,
-                                ArrayRef<int64_t> matrix) {
-  static_assert(static_cast<int>(Encoding::Nf4WideScales) ==
-                static_cast<int>(format::Encoding::Nf4WideScales));
+                                ArrayRef<int64_t> matrix,
+                                ArrayRef<int64_t> grouping) {
+  static_assert(static_cast<int>(Encoding::Uint8) ==
+                static_cast<int>(format::Encoding::Uint8));
   const Type byte = toElementType(DType::U8, context);
-  if (encoding == Encoding::Plain || matrix.size() != 2 || matrix[0] <= 0 ||
-      matrix[1] <= 0 || !isStorable(RankedTensorType::get(matrix, byte)))
+  if (matrix.size() < 2 || matrix.size() > 3 ||
+      *llvm::min_element(matrix) <= 0 ||
+      !isStorable(RankedTensorType::get(matrix, byte)))
     return nullptr;
-  const QuantizedLayout layout(static_cast<format::Encoding>(encoding),
-                               matrix[0], matrix[1]);
-  return RankedTensorType::get(layout.bytes, byte);
+  try {
+    const QuantizedLayout layout(static_cast<format::Encoding>(encoding),
+                                 productOf(matrix.drop_back()), matrix.back(),
+                                 Grouping::fromList(grouping));
+    return RankedTensorType::get(layout.bytes, byte);
+  } catch (const Error &) {
+    return nullptr;
+  }
 }
 
 bool DequantizeOp::isFleeting() { return true; }

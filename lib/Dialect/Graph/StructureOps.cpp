@@ -49,7 +49,8 @@ LogicalResult VariableOp::verify() {
     return emitOpError("has a matrix exactly if it has an encoding");
   if (encoding && matrix &&
       (getRole() != VariableRole::Frozen ||
-       getWholeType() != getEncodedType(getContext(), *encoding, *matrix)))
+       getWholeType() !=
+           getEncodedType(getContext(), *encoding, *matrix, getGrouping())))
     return emitOpError("must be frozen, and hold the bytes of its encoding");
   return success();
 }

@@ -13,6 +13,28 @@ namespace {
 
 using graph::VariableRole;
 
+/// From an encoding's name and then its grouping, with commas between.
+void noteEncoding(graph::VariableOp variable, StringRef text) {
+  if (text.empty())
+    return;
+  const auto [name, rest] = text.split(',');
+  const std::optional<graph::Encoding> encoding =
+      graph::symbolizeEncoding(name);
+  SmallVector<StringRef> fields;
+  rest.split(fields, ',', -1, /*KeepEmpty=*/false);
+  SmallVector<int64_t> grouping;
+  const auto append = [&](StringRef field) {
+    return !field.getAsInteger(10, grouping.emplace_back());
+  };
+  if (!encoding || encoding == graph::Encoding::Plain ||
+      !llvm::all_of(fields, append))
+    fail("the weight '", variable.getSymName().str(),
+         "' has the unknown encoding '", text.str(), "'");
+  variable.setShipped(encoding);
+  if (!grouping.empty())
+    variable.setGrouping(grouping);
+}
+
 class InitializerImporter {
 public:
   explicit InitializerImporter(Scope &scope) : scope(scope), file(scope.file) {
@@ -134,6 +156,7 @@ private:
     if (const auto shunned =
             graph::symbolizeShunned(metadataOf(tensor, "memopt.shuns")))
       variable.setShuns(shunned);
+    noteEncoding(variable, metadataOf(tensor, "memopt.encoding"));
     SmallVector<StringRef> aliases;
     metadataOf(tensor, "memopt.aliases")
         .split(aliases, ',', -1, /*KeepEmpty=*/false);

@@ -47,7 +47,8 @@ def Reduction : Graph_Enum<"Reduction", [
 
 def Encoding : Graph_Enum<"Encoding", [
   ["Plain", "plain"], ["Int8", "int8"], ["Nf4", "nf4"],
-  ["Nf4WideScales", "nf4_wide_scales"]]>;
+  ["Nf4WideScales", "nf4_wide_scales"], ["Mxfp4", "mxfp4"], ["Fp8", "fp8"],
+  ["Uint4", "uint4"], ["Uint8", "uint8"]]>;
 
 // What a loop runs over, in the order in which the report lists them.
 def LoopKind : Graph_Enum<"LoopKind", [

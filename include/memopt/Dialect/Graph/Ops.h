@@ -28,10 +28,12 @@ ExtentAttr getExtent(mlir::Operation *op);
 /// Null removes it.
 void setExtent(mlir::Operation *op, ExtentAttr extent);
 
-/// The bytes of a quantized [outputs, inputs]; null if that has no encoding.
+/// The bytes of a quantized [outputs, inputs] or [experts, outputs, inputs];
+/// null if that has no such encoding.
 mlir::RankedTensorType getEncodedType(mlir::MLIRContext *context,
                                       Encoding encoding,
-                                      llvm::ArrayRef<int64_t> matrix);
+                                      llvm::ArrayRef<int64_t> matrix,
+                                      llvm::ArrayRef<int64_t> grouping = {});
 
 } // namespace memopt::graph
 

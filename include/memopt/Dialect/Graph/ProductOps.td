@@ -22,7 +22,8 @@ def MatmulOp : Graph_KernelOp<"matmul",
 
 def DequantizeOp : Graph_KernelOp<"dequantize", [Rule<Kernel, ["isFleeting"]>]> {
   let summary = "The matrix that a quantized variable encodes";
-  let arguments = (ins Graph_Tensor:$stored, Encoding:$encoding);
+  let arguments = (ins Graph_Tensor:$stored, Encoding:$encoding,
+                       DefaultValuedOptionalAttr<DenseI64ArrayAttr, "{}">:$grouping);
   let assemblyFormat = [{
     $encoding $stored attr-dict `:` functional-type($stored, $result)
   }];

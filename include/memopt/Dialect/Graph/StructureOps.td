@@ -21,7 +21,9 @@ def VariableOp : Graph_Op<"variable", [Symbol, HasParent<"::mlir::ModuleOp">]> {
     `aliases` are the other names of a tied weight. `layer` marks the weight of
     a linear layer: an inner one, the one that scores the vocabulary, or a task
     head, whose bias is marked too. It is [outputs, inputs] unless `transposed`.
-    A quantized weight is the bytes that encode a `matrix` of [outputs, inputs].
+    A quantized weight is the bytes that encode a `matrix` of [outputs, inputs],
+    or of [experts, outputs, inputs], with a `grouping` as in Quantization.h.
+    Until then, `shipped` is the encoding that a weight's checkpoint has.
     A weight stays f32, with its products, under a 16-bit type that it `shuns`.
 
     Only gathers, fetches and spills may touch a variable that is `on_host`.
@@ -41,7 +43,9 @@ def VariableOp : Graph_Op<"variable", [Symbol, HasParent<"::mlir::ModuleOp">]> {
                        OptionalAttr<DenseI64ArrayAttr>:$matrix,
                        UnitAttr:$on_host,
                        OptionalAttr<DenseI64ArrayAttr>:$whole,
-                       UnitAttr:$saved, OptionalAttr<Shunned>:$shuns);
+                       UnitAttr:$saved, OptionalAttr<Shunned>:$shuns,
+                       OptionalAttr<Encoding>:$shipped,
+                       DefaultValuedOptionalAttr<DenseI64ArrayAttr, "{}">:$grouping);
   let builders = [OpBuilder<(ins "::llvm::StringRef":$name,
                                  "VariableRole":$role, "::mlir::Type":$type)>];
   let extraClassDeclaration = [{
@@ -53,7 +57,7 @@ def VariableOp : Graph_Op<"variable", [Symbol, HasParent<"::mlir::ModuleOp">]> {
   }];
   let assemblyFormat = [{
     $role $sym_name `:` $type (`layer` $layer^)? (`as` $encoding^)?
-    (`shuns` $shuns^)? attr-dict
+    (`shuns` $shuns^)? (`shipped` $shipped^)? attr-dict
   }];
   let hasVerifier = 1;
 }
