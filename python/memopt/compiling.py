@@ -4,9 +4,11 @@ import json
 import shutil
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import onnx
 import torch
 import transformers
 
@@ -14,6 +16,7 @@ from memopt import binaries, cache
 from memopt.errors import NeedsPaddingError
 from memopt.exporting import ExportError, export, is_sparse
 from memopt.log import say
+from memopt.models.encodings import Encoding
 from memopt.models.heads import COUNTED
 from memopt.models.pretrained import Pretrained
 from memopt.options import Options, PlanOptions, listed, spell_flags
@@ -90,8 +93,18 @@ def _export(model: Any, shapes: Shapes, folder: Path) -> None:
             return
 
 
-def export_cached(source: Pretrained, model: Any, shapes: Shapes) -> list[str]:
-    """The arguments that give a tool the model."""
+def _mark_encodings(graph: Path, marks: Mapping[str, str], folder: Path) -> None:
+    proto = onnx.load(graph, load_external_data=False)
+    for tensor in proto.graph.initializer:
+        if tensor.name in marks:
+            tensor.metadata_props.add(key="memopt.encoding", value=marks[tensor.name])
+    (folder / graph.name).write_bytes(proto.SerializeToString())
+
+
+def export_cached(
+    source: Pretrained, model: Any, shapes: Shapes, encodings: Mapping[str, Encoding] | None = None
+) -> list[str]:
+    """The arguments that give a tool the model, whose weights ship in `encodings`."""
     versions = (torch.__version__, transformers.__version__)
     code = _stamp(*sorted(Path(__file__).parent.rglob("*.py")))
     varies = len(shapes.lengths) > 1
@@ -99,8 +112,12 @@ def export_cached(source: Pretrained, model: Any, shapes: Shapes) -> list[str]:
     key = (described, shapes.inputs, varies, versions, code)
     folder = cache.fill("exports", key, lambda to: _export(model, shapes, to))
     lengths = ["--dim", "length=" + ",".join(map(str, shapes.lengths))]
+    graph = folder / "model.onnx"
+    if marks := {name: str(each) for name, each in (encodings or {}).items()}:
+        mark = partial(_mark_encodings, graph, marks)
+        graph = cache.fill("exports", (key, marks), mark) / graph.name
     return [
-        str(folder / "model.onnx"),
+        str(graph),
         *lengths * json.loads((folder / "varying.json").read_text()),
         *shapes.packing,
     ]

@@ -14,7 +14,7 @@ from memopt.data import preparing, tasks
 from memopt.data.media import features
 from memopt.data.media.preparing import find_label_limit
 from memopt.log import say
-from memopt.models import heads, pretrained, tokenizers
+from memopt.models import heads, pretrained, tokenizers, weights
 from memopt.options import DEFAULTS, InputOptions, Options, PlanOptions, clean_options, spell_flags
 
 _USUAL_LENGTH = 512
@@ -74,7 +74,8 @@ def plan(
         if isinstance(model, str | os.PathLike):
             source, shapes = _describe(os.fspath(model), chosen)
             empty = source.build_empty()
-            arguments = compiling.export_cached(source, empty, shapes)
+            encodings = weights.expect_encodings(source, empty)
+            arguments = compiling.export_cached(source, empty, shapes, encodings)
             return _plan(arguments, compiling.spell_plan(source, empty, chosen), work, chosen)
         if batch is None:
             raise TypeError("a module needs an example batch")
@@ -87,5 +88,8 @@ def export_pretrained(name: str, path: Path, options: Options) -> None:
     """Writes a model by name for the tools, without its weights."""
     source, shapes = _describe(name, DEFAULTS | options)
     model = source.build_empty()
-    path.write_bytes(Path(compiling.export_cached(source, model, shapes)[0]).read_bytes())
+    graph, *_ = compiling.export_cached(
+        source, model, shapes, weights.expect_encodings(source, model)
+    )
+    path.write_bytes(Path(graph).read_bytes())
     say(f"wrote {path}; memopt-run takes its weights with --weights")

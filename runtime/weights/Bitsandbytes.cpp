@@ -1,7 +1,8 @@
-#include "weights/Bitsandbytes.h"
+// NF4, FP4 and int8, as bitsandbytes stores them.
 
 #include "base/Error.h"
 #include "base/Json.h"
+#include "weights/Shipped.h"
 
 #include <algorithm>
 #include <cmath>
@@ -13,17 +14,17 @@ namespace {
 /// Gathers the tensors of one quantized weight into our layout.
 class Assembler {
 public:
-  Assembler(const StoredTensor &weight, const Variable &variable,
-            const TensorFinder &find)
-      : weight(weight), variable(variable), find(find) {}
+  explicit Assembler(const StoredWeight &stored)
+      : weight(stored.codes), find(stored.find),
+        isTransposed(stored.isTransposed) {}
 
-  Values readInt8(const std::string &scales) {
+  ShippedMatrix readInt8(const std::string &scales) {
     Quantized result = start(Encoding::Int8, weight.shape);
     copyFloats(scales, result.layout.blocks, result.layout.scales, result);
-    return finish(std::move(result));
+    return finish(std::move(result), weight.shape);
   }
 
-  Values readFourBit(const StoredTensor &stateText) {
+  ShippedMatrix readFourBit(const StoredTensor &stateText) {
     const auto *text = reinterpret_cast<const char *>(stateText.data.data());
     const auto state = parseJson({text, stateText.data.size()});
     const bool isNested = state.contains("nested_offset");
@@ -42,27 +43,22 @@ public:
       readNestedScales(state.at("nested_offset").get<float>(), result);
     else
       copyFloats(weight.name + ".absmax", layout.blocks, layout.scales, result);
-    return finish(std::move(result));
+    return finish(std::move(result), shape);
   }
 
 private:
-  Values finish(Quantized result) const {
-    const QuantizedLayout layout = result.layout;
-    Values values = decodeValues(std::move(result));
-    return variable.transposed
-               ? transposeValues(std::move(values), layout.rows, layout.columns)
-               : values;
+  /// A layer is stored as [outputs, inputs], and experts as the model has them.
+  ShippedMatrix finish(Quantized result,
+                       const std::vector<int64_t> &shape) const {
+    return {std::move(result), shape, isTransposed && shape.size() == 2};
   }
 
   Quantized start(Encoding encoding, const std::vector<int64_t> &shape) const {
-    std::vector<int64_t> needed = modelShapeOf(variable);
-    if (variable.transposed)
-      std::ranges::reverse(needed);
-    if (shape != needed || shape.size() != 2)
+    if (shape.size() < 2 || shape.size() > 3 || countElements(shape) == 0)
       fail("'", weight.name, "' is a quantized weight of shape ",
-           describeShape(shape), ", and the model needs ",
-           describeShape(needed));
-    const QuantizedLayout layout(encoding, shape[0], shape[1]);
+           describeShape(shape), ", which is no matrix");
+    const QuantizedLayout layout(encoding, countElements(shape) / shape.back(),
+                                 shape.back());
     if (std::ssize(weight.data) != layout.codeBytes)
       fail("'", weight.name, "' has ", weight.data.size(),
            " bytes of codes, and its shape needs ", layout.codeBytes);
@@ -108,23 +104,20 @@ private:
   }
 
   const StoredTensor &weight;
-  const Variable &variable;
   const TensorFinder &find;
+  bool isTransposed;
 };
 
 } // namespace
 
-std::optional<Values> readBitsandbytes(const StoredTensor &weight,
-                                       const Variable &variable,
-                                       const TensorFinder &find) {
-  Assembler assembler(weight, variable, find);
-  const std::string rowScales =
-      weight.name.substr(0, weight.name.rfind('.') + 1) + "SCB";
-  if (weight.dtype == DType::I8 && find(rowScales))
+std::optional<ShippedMatrix> readBitsandbytes(const StoredWeight &weight) {
+  Assembler assembler(weight);
+  const std::string rowScales = weight.sibling("SCB");
+  if (weight.codes.dtype == DType::I8 && weight.find(rowScales))
     return assembler.readInt8(rowScales);
   for (const char *type : {"nf4", "fp4"}) {
-    const StoredTensor *state =
-        find(concat(weight.name, ".quant_state.bitsandbytes__", type));
+    const StoredTensor *state = weight.find(
+        concat(weight.codes.name, ".quant_state.bitsandbytes__", type));
     try {
       if (state)
         return assembler.readFourBit(*state);

@@ -1,8 +1,7 @@
 #ifndef MEMOPT_WEIGHTS_NAMEDWEIGHTS_H
 #define MEMOPT_WEIGHTS_NAMEDWEIGHTS_H
 
-#include "executor/Values.h"
-#include "weights/Safetensors.h"
+#include "weights/Shipped.h"
 
 namespace memopt {
 
@@ -30,7 +29,31 @@ private:
     std::string prefix;
   };
 
+  /// A weight that is stored as runs of its rows.
+  struct Join {
+    std::vector<const StoredTensor *> pieces;
+    /// Whether its last two axes are then swapped.
+    bool isTransposed = false;
+  };
+
+  /// Values, and the shape that they have.
+  struct Shaped {
+    /// Swaps the last two axes.
+    void transpose();
+
+    Values values;
+    std::vector<int64_t> shape;
+  };
+
   void openMap(const std::filesystem::path &path);
+  void openFiles(const std::filesystem::path &path);
+  void add(const StoredTensor &tensor);
+  void addJoin(const std::string &name, Join join);
+  void joinExperts();
+  Shaped readOne(const StoredTensor &tensor, bool isTransposed,
+                 DType needed) const;
+  Shaped readJoin(const Join &join, const Variable &variable,
+                  DType needed) const;
   const StoredTensor *find(const std::string &name) const;
   void checkTie(const Variable &variable) const;
   Match findLongest(const std::string &variable) const;
@@ -39,6 +62,11 @@ private:
   std::list<SafetensorsFile> files;
   std::list<StoredTensor> renamed;
   std::map<std::string, const StoredTensor *> tensors;
+  /// Every tensor by its own name. Pieces and scales are found here.
+  std::map<std::string, const StoredTensor *> parts;
+  /// By the tensor that stands for each in `tensors`, and has no data.
+  std::map<const StoredTensor *, Join> joins;
+  QuantizationMethod method;
   /// How many parameters match under each prefix.
   std::map<std::string, int64_t> votes;
   int64_t mostVotes = 0;

@@ -41,9 +41,16 @@ struct Extent {
 
 } // namespace
 
-static Extent readFields(const nlohmann::json &fields, StoredTensor &tensor) {
+static Extent readFields(const nlohmann::json &fields, StoredTensor &tensor,
+                         SmallFloats smallFloats) {
   const auto typeName = fields.at("dtype").get<std::string>();
-  const std::optional<DType> dtype = parseDType(typeName);
+  std::optional<DType> dtype = parseDType(typeName);
+  for (const std::string_view name : {"F8_E4M3", "F8_E5M2", "F8_E8M0"}) {
+    if (name == typeName && smallFloats == SmallFloats::Taken) {
+      tensor.smallFloat = name;
+      dtype = DType::U8;
+    }
+  }
   if (!dtype)
     fail("'", tensor.name, "' has the unsupported type ", typeName);
   tensor.dtype = *dtype;
@@ -57,7 +64,8 @@ static Extent readFields(const nlohmann::json &fields, StoredTensor &tensor) {
   return {offsets[0], offsets[1], &tensor};
 }
 
-SafetensorsFile::SafetensorsFile(const std::filesystem::path &path)
+SafetensorsFile::SafetensorsFile(const std::filesystem::path &path,
+                                 SmallFloats smallFloats)
     : file(path) {
   const std::string_view text = findHeader(file);
   std::vector<Extent> extents;
@@ -67,7 +75,8 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path &path)
       if (name == "__metadata__")
         notes = fields.is_null() ? Metadata() : fields.get<Metadata>();
       else
-        extents.push_back(readFields(fields, stored[name] = {{name}, &file}));
+        extents.push_back(
+            readFields(fields, stored[name] = {{name}, &file}, smallFloats));
     }
   } catch (const std::exception &error) {
     fail(path, " has a header that cannot be read: ", error.what());
@@ -163,14 +172,14 @@ std::list<SafetensorsFile> openShards(std::filesystem::path path) {
   }
   std::list<SafetensorsFile> files;
   if (path.extension() != ".json") {
-    files.emplace_back(path);
+    files.emplace_back(path, SmallFloats::Taken);
     return files;
   }
   std::map<std::string, const SafetensorsFile *> opened;
   for (const auto &[tensor, shard] : readIndex(path)) {
     const SafetensorsFile *&file = opened[shard];
     if (!file)
-      file = &files.emplace_back(findBeside(path, shard));
+      file = &files.emplace_back(findBeside(path, shard), SmallFloats::Taken);
     if (!file->find(tensor))
       fail(path, " puts '", tensor, "' in ", file->mapping().name(),
            ", which lacks it; the two may be from different checkpoints");

@@ -21,14 +21,23 @@ struct TensorHeader {
 };
 
 struct StoredTensor : TensorHeader {
+  std::string_view typeName() const {
+    return smallFloat.empty() ? nameOf(dtype) : smallFloat;
+  }
+
   const MappedFile *file = nullptr;
   std::span<const std::byte> data;
+  /// The name of an 8-bit float type, whose `dtype` is U8.
+  std::string_view smallFloat;
 };
+
+enum class SmallFloats : uint8_t { Refused, Taken };
 
 /// A mapped safetensors file whose header has been checked.
 class SafetensorsFile {
 public:
-  explicit SafetensorsFile(const std::filesystem::path &path);
+  explicit SafetensorsFile(const std::filesystem::path &path,
+                           SmallFloats smallFloats = SmallFloats::Refused);
 
   const std::map<std::string, StoredTensor> &tensors() const { return stored; }
   const StoredTensor *find(const std::string &name) const;
@@ -66,8 +75,8 @@ private:
 std::string makeSafetensorsHeader(const std::vector<TensorHeader> &tensors,
                                   const Metadata &metadata);
 
-/// The files that a safetensors file, an index of shards or a folder stands
-/// for.
+/// The files of weights that a safetensors file, an index of shards or a folder
+/// stands for.
 std::list<SafetensorsFile> openShards(std::filesystem::path path);
 
 } // namespace memopt

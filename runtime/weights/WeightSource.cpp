@@ -85,8 +85,17 @@ Values WeightSource::readNamed(const StoredTensor &tensor,
                                const Variable &variable) {
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): it gave the tensor
   Values values = named->read(tensor, variable);
-  if (!values.quantized.empty() && variable.encoding != Encoding::Plain &&
-      !canKeepCodes(QuantizedLayout(variable), values))
+  if (variable.encoding == Encoding::Plain ||
+      canKeepCodes(QuantizedLayout(variable), values))
+    return values;
+  // No option asks for these, so rounding to them would come as a surprise.
+  if (variable.encoding >= Encoding::Mxfp4)
+    fail("the program keeps '", variable.name, "' in ",
+         format::EnumNameEncoding(variable.encoding), ", and \"",
+         options.source,
+         "\" has it in another encoding or other groups; compile the program "
+         "for this checkpoint");
+  if (!values.quantized.empty())
     ++recoded;
   return values;
 }

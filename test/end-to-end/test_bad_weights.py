@@ -38,7 +38,7 @@ DAMAGED = {
     "the header needs -1 bytes": b"\xff" * 8 + b"{}",
     "parse error": pack('{"a": ', 0),
     "nests deeper than 64": pack('{"a":' + "[" * 200_000 + "]" * 200_000 + "}", 0),
-    "unsupported type F8_E4M3": pack({"a": tensor([1], 0, 1, "F8_E4M3")}, 1),
+    "unsupported type C64": pack({"a": tensor([1], 0, 8, "C64")}, 8),
     "[-1] is not a list of sizes": pack({"a": tensor([-1], 0, 4)}, 4),
     "[1e+300] is not a list of sizes": pack({"a": tensor([1e300], 0, 4)}, 4),
     "does not fit in 64 bits": pack({"a": tensor([2**40, 2**40], 0, 4)}, 4),

@@ -49,7 +49,7 @@ def test_the_result_loads_as_a_plain_model(options, base, tmp_path):
     ("fields", "message"),
     [
         ({"num_hidden_layers": 2}, r"layer\.1\..* is missing"),
-        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "is quantized with gptq"),
+        ({"quantization_config": {"quant_method": "hqq", "bits": 4}}, "is quantized with hqq"),
         ({"quantization_config": "nf4"}, "cannot load the config"),
     ],
 )

@@ -30,7 +30,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     return 0;
   }
   const std::string path = writeScratch("tensors.safetensors", bytes);
-  accepts(path, [&] { readWeights(path); });
+  // These two have the same names for their tensors.
+  for (const char *method : {"awq", "gptq"}) {
+    writeScratch("config.json",
+                 concat(R"({"quantization_config": {"quant_method": ")", method,
+                        R"(", "group_size": 6}})"));
+    accepts(path, [&] { readWeights(path); });
+  }
   accepts(path, [&] {
     Dataset dataset(path);
     getSession().evaluate(dataset);

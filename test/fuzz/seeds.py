@@ -175,6 +175,33 @@ def make_tensors(few):
         packed = np.ones(codes.size // 2, np.uint8)
         yield save({name: packed} | {f"{name}.{key}": part for key, part in parts.items()})
 
+    for parts in make_shipped_layers(*codes.shape):
+        stored = save({name.replace("weight", key): part for key, part in parts.items()})
+        # NumPy has no FP8.
+        size = int.from_bytes(stored[:8], "little")
+        header = stored[8 : 8 + size].replace(b'"BOOL"', b'"F8_E4M3"')
+        yield len(header).to_bytes(8, "little") + header + stored[8 + size :]
+
+
+def make_shipped_layers(rows, columns):
+    """AWQ, GPTQ, compressed-tensors, MXFP4 and FP8, for which booleans stand."""
+    import numpy as np
+
+    def ones(*shape, dtype=np.int32):
+        return np.ones(shape, dtype)
+
+    groups = {"qzeros": ones(2, rows // 8), "scales": ones(2, rows, dtype=np.float16)}
+    yield groups | {"qweight": ones(columns, rows // 8)}
+    yield groups | {"qweight": ones(columns // 8, rows), "g_idx": ones(columns)}
+    scales = {"weight_scale": ones(rows, 2, dtype=np.float16)}
+    packed = {"weight_packed": ones(rows, columns // 8), "weight_shape": np.array([rows, columns])}
+    yield scales | packed | {"weight_zero_point": ones(rows // 8, 2)}
+    yield scales | {"weight": ones(rows, columns, dtype=np.int8)}
+    exponents = ones(rows, 1, dtype=np.uint8)
+    yield {"weight_packed": ones(rows, 16, dtype=np.uint8), "weight_scale": exponents}
+    yield scales | {"weight": ones(rows, columns, dtype=bool)}
+    yield {"weight": ones(rows, columns, dtype=bool), "weight_scale_inv": exponents}
+
 
 @seeds_of("checkpoint")
 def make_checkpoints(few):

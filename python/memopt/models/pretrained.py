@@ -80,11 +80,10 @@ def _set_padding(config: Any, token: int | None) -> None:
             each.pad_token_id = token or 0
 
 
-def _take_quantizer(config: Any) -> str | None:
+def _take_quantization(config: Any) -> dict[str, Any] | None:
     """The config is saved beside plain weights, so it must not go on calling them quantized."""
-    described = vars(config).pop("quantization_config", None)
-    # Early checkpoints of bitsandbytes name no method.
-    return str(described.get("quant_method", "bitsandbytes")) if described else None
+    found = [vars(x).pop("quantization_config", None) for x in (config, config.get_text_config())]
+    return next(({**each} for each in found if each), None)
 
 
 @dataclass
@@ -94,8 +93,8 @@ class Pretrained:
     config: Any
     # The Hub's commit, which a folder lacks.
     revision: str | None
-    # The method that the checkpoint is quantized with.
-    quantizer: str | None
+    # The checkpoint's `quantization_config`.
+    quantization: dict[str, Any] | None
     # What the checkpoint's config says of its weights.
     stored_dtype: torch.dtype | None = None
     stored_architectures: list[str] | None = None
@@ -121,7 +120,7 @@ class Pretrained:
         config = load_config(name, revision)
         revision = None if Path(name).is_dir() else config._commit_hash
         with attempt(f"load the config of '{name}'"):
-            quantizer = _take_quantizer(config)
+            quantization = _take_quantization(config)
         if not task.is_causal and not task.reads_media:
             _set_padding(config, tokenizer.pad_token_id if tokenizer else None)
         replaces_head = task.has_classes and heads.set_classes(config, task, classes)
@@ -135,7 +134,7 @@ class Pretrained:
             if task == Task.IMAGES:
                 config.architectures = []
             return cls(
-                name, task, config, revision, quantizer, *stored, replaces_head=replaces_head
+                name, task, config, revision, quantization, *stored, replaces_head=replaces_head
             )
         decoder = copy.deepcopy(config)
         if is_sparse:
@@ -144,7 +143,7 @@ class Pretrained:
         joined.pad_token_id = config.pad_token_id
         joined.decoder_start_token_id = tokenizer.cls_token_id if tokenizer else 0
         joined.eos_token_id = tokenizer.sep_token_id if tokenizer else 0
-        return cls(name, task, joined, revision, quantizer, config.dtype, is_joined=True)
+        return cls(name, task, joined, revision, quantization, config.dtype, is_joined=True)
 
     @property
     def head(self) -> Any:

@@ -14,6 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from memopt.errors import MemoptError
 from memopt.models import shards
+from memopt.models.packed import Packed
 from memopt.models.weights import COMPANIONS, Weights
 
 _GENERATION = "generation_config.json"
@@ -99,11 +100,7 @@ class Layout:
         )
         self._spare = {name: each for name, each in self._spare.items() if name not in self.tensors}
         for name, each in self._spare.items():
-            form = (
-                checkpoint.decode(each).to("meta", self.dtype)
-                if name in checkpoint.parts
-                else each.describe()
-            )
+            form = each.describe().to(self.dtype) if isinstance(each, Packed) else each.describe()
             self.tensors[name] = (
                 form.to(self._forced) if self._forced and form.is_floating_point() else form
             )
@@ -135,7 +132,7 @@ class Layout:
                 if name not in self._tuned:
                     take(name, self._weights.read(self._stored_as[name]))
             for name, stored in self._spare.items():
-                put(name, self._weights.checkpoint.decode(stored))
+                put(name, stored.read())
 
     def write_config(self, out: Path) -> None:
         source = self._weights.source

@@ -18,7 +18,7 @@ from memopt.errors import MemoptError
 WEIGHTS: str = SAFE_WEIGHTS_NAME
 INDEX: str = SAFE_WEIGHTS_INDEX_NAME
 _PIECE = 2**24
-_TYPES: dict[str, torch.dtype] = safetensors.torch._TYPES
+_TYPES: dict[str, torch.dtype] = safetensors.torch._TYPES | {"F8_E8M0": torch.float8_e8m0fnu}
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,19 @@ class Stored:
     name: str
     file: Any
 
+    @property
+    def shape(self) -> list[int]:
+        return list(self.file.get_slice(self.name).get_shape())
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if (code := self.file.get_slice(self.name).get_dtype()) not in _TYPES:
+            raise MemoptError(f"'{self.name}' of {self.path} has the unsupported type {code}")
+        return _TYPES[code]
+
     def describe(self) -> torch.Tensor:
         """A tensor of its shape and type, without values."""
-        part = self.file.get_slice(self.name)
-        return torch.empty(part.get_shape(), dtype=_TYPES[part.get_dtype()], device="meta")
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
     def read(self) -> torch.Tensor:
         return self.file.get_tensor(self.name)

@@ -17,10 +17,12 @@ import transformers
 from memopt import cache
 from memopt.errors import MemoptError, attempt
 from memopt.log import say
-from memopt.models import heads, shards
-from memopt.models.checkpoints import Checkpoint
+from memopt.models import encodings, heads, shards
+from memopt.models.checkpoints import Checkpoint, Join
+from memopt.models.encodings import UNQUANTIZED, Encoding
+from memopt.models.packed import Packed
 from memopt.models.pretrained import Pretrained
-from memopt.models.shards import WEIGHTS
+from memopt.models.shards import WEIGHTS, Stored
 
 # What a model has beside its weights, its config and what its tokenizer saves.
 COMPANIONS = (
@@ -28,7 +30,6 @@ COMPANIONS = (
     *("spiece.model", "tokenizer.model", "sentencepiece*.model", "LICENSE*", "NOTICE*"),
 )
 _MAP = "weights.map"
-_UNQUANTIZED = "give the unquantized model, with --quantize"
 
 
 def find_folder(source: Pretrained) -> Path:
@@ -65,6 +66,12 @@ def _describe_mismatch(stored: Any, expected: Any) -> str:
     return f"has shape {list(stored)}, not {list(expected)}"
 
 
+def _explain_absence(checkpoint: Checkpoint, name: str) -> str:
+    module = name.rpartition(".")[0] + "."
+    other = next((each.name for each in checkpoint.spare if each.name.startswith(module)), None)
+    return f"is missing, and transformers has no place for '{other}'" if other else "is missing"
+
+
 def _find_misfits(checkpoint: Checkpoint, source: Pretrained, model: Any) -> dict[str, str]:
     """Why the checkpoint cannot give each of these parameters."""
     new, reasons, found = _list_new(source, model), {}, set()
@@ -72,12 +79,10 @@ def _find_misfits(checkpoint: Checkpoint, source: Pretrained, model: Any) -> dic
         stored = checkpoint.described.get(name)
         if stored is not None or name in new:
             found.add(weight)
-        # The runtime checks the shapes of quantized weights.
-        is_plain = name not in new and not checkpoint.is_packed(name)
-        if stored is not None and is_plain and stored.shape != weight.shape:
+        if stored is not None and name not in new and stored.shape != weight.shape:
             reasons[name] = _describe_mismatch(stored.shape, weight.shape)
     missing = (name for name, weight in model.named_parameters() if weight not in found)
-    return reasons | dict.fromkeys(missing, "is missing")
+    return reasons | {name: _explain_absence(checkpoint, name) for name in missing}
 
 
 def _refuse_made_up_body(source: Pretrained, model: Any, reasons: dict[str, str]) -> None:
@@ -148,15 +153,15 @@ def _open_checkpoint(
             " trust, add --allow-pickle"
         )
     if is_safe and not source.is_joined:
-        checkpoint = Checkpoint(folder, model)
+        checkpoint = Checkpoint(folder, model, source.quantization)
         misfits = _find_misfits(checkpoint, source, model)
-        if source.quantizer:
+        if source.quantization:
             _refuse_made_up_body(source, model, misfits)
-        if source.quantizer or not misfits:
+        if source.quantization or not misfits:
             return checkpoint
-    if source.quantizer:
+    if source.quantization:
         goal = "joined to a decoder" if is_safe else "read from a pickle"
-        raise MemoptError(f"'{name}' is quantized, so it cannot be {goal}; {_UNQUANTIZED}")
+        raise MemoptError(f"'{name}' is quantized, so it cannot be {goal}; {UNQUANTIZED}")
     key = (_stamp(folder), source.config.to_json_string(), source.task, seed, "as saved")
     completed = cache.fill("weights", key, lambda to: _complete(source, to, seed, is_safe))
     with safetensors.safe_open(completed / WEIGHTS, "pt") as file:
@@ -174,14 +179,36 @@ def _grow(stored: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     return torch.cat([stored, added], axis)
 
 
+def _refuse_unknown_method(source: Pretrained) -> None:
+    if source.quantization:
+        with attempt(f"read the quantization_config of '{source.name}'"):
+            encodings.refuse_unknown(source.name, source.quantization)
+
+
+def expect_encodings(source: Pretrained, model: Any) -> dict[str, Encoding]:
+    """Without a download: as a folder's weights have them, or else as its config suggests."""
+    _refuse_unknown_method(source)
+    if not source.quantization or source.is_joined:
+        return {}
+    if shards.has_weights(folder := Path(source.name)):
+        return Checkpoint(folder, model, source.quantization).find_encodings()
+    with attempt(f"read the quantization_config of '{source.name}'"):
+        return encodings.guess(model, source.quantization, source.stored_dtype)
+
+
+def _list_tensors(name: str, weight: Stored | Packed) -> dict[str, Stored]:
+    """Those of a weight, by the names that go with `name`, which ends as its own does."""
+    if isinstance(weight, Stored):
+        return {name: weight}
+    stem, start = name[: name.rfind(".") + 1], weight.name.rfind(".") + 1
+    return {stem + each.name[start:]: each for each in weight.parts.values()}
+
+
 class Weights:
     """What a model starts from. None of it is copied, but for tensors that change their form."""
 
     def __init__(self, source: Pretrained, seed: int, allows_pickle: bool = False) -> None:
-        if source.quantizer not in (None, "bitsandbytes"):
-            raise MemoptError(
-                f"'{source.name}' is quantized with {source.quantizer}; {_UNQUANTIZED}"
-            )
+        _refuse_unknown_method(source)
         self.source, self.folder = source, find_folder(source)
         stored = copy.deepcopy(source)
         stored.resize(source.stored_vocabulary or source.vocabulary)
@@ -198,15 +225,19 @@ class Weights:
             name
             for name in self.checkpoint.described
             if name not in replaced
-            if name not in new or self.checkpoint.is_packed(name) or not self._changes_shape(name)
+            if name not in new or not self._changes_shape(name)
         ]
+        # Those that a program can keep as they are stored.
+        taken, found = set(self.names), self.checkpoint.find_encodings()
+        self.encodings = {
+            name: each for name, each in found.items() if name in taken and not self._is_grown(name)
+        }
 
     def _changes_shape(self, name: str) -> bool:
         return bool(self.checkpoint.described[name].shape != self._state[name].shape)
 
     def _is_grown(self, name: str) -> bool:
-        has_grown = bool(self.source.stored_vocabulary) and not self.checkpoint.is_packed(name)
-        return has_grown and self._changes_shape(name)
+        return bool(self.source.stored_vocabulary) and self._changes_shape(name)
 
     def _list_untied(self) -> list[str]:
         """As in transformers, a parameter that is stored with values of its own is not tied."""
@@ -223,28 +254,45 @@ class Weights:
         values = self.checkpoint.read(name)
         return _grow(values, self._state[name].shape) if self._is_grown(name) else values
 
+    def _find_join(self, name: str) -> Join | None:
+        stored = self.checkpoint.direct.get(name)
+        # The runtime finds a quantized weight's tensors by how their names end.
+        if isinstance(stored, Packed) and stored.name.split(".")[-1] != name.rsplit(".", 1)[-1]:
+            return Join([stored])
+        return self.checkpoint.joins.get(name)
+
     def _write_map(self, folder: Path) -> None:
         checkpoint = self.checkpoint
         files: dict[str, dict[str, str]] = {}
-        made = [name for name in self.names if name in checkpoint.fused or self._is_grown(name)]
+        joins: dict[str, dict[str, object]] = {}
+        copied = checkpoint.fused.keys() - checkpoint.joins.keys()
+        made = [name for name in self.names if name in copied or self._is_grown(name)]
         # Tied weights have been compared, so the runtime gets one name of each.
         tensors = self.model.state_dict(keep_vars=True)
         for name in {tensors[name]: name for name in reversed(self.names)}.values():
-            if name not in made:
-                stored, stem = checkpoint.direct[name], name.removesuffix("weight")
-                parts = checkpoint.parts.get(stored.name, {})
-                for own, each in {name: stored, **{stem + n: p for n, p in parts.items()}}.items():
-                    files.setdefault(os.fspath(each.path), {})[own] = each.name
+            if name in made:
+                continue
+            if join := self._find_join(name):
+                weights = {f"{name}/{each.name}": each for each in join.pieces}
+                joins[name] = {"pieces": list(weights), "transposed": join.is_transposed}
+            else:
+                weights = {name: checkpoint.direct[name]}
+            for own, weight in weights.items():
+                for part, each in _list_tensors(own, weight).items():
+                    files.setdefault(os.fspath(each.path), {})[part] = each.name
         if made:
             files[WEIGHTS] = {name: name for name in made}
             forms = {name: self._state[name].to(checkpoint.described[name].dtype) for name in made}
             with attempt(f"write to {folder}"), shards.write(folder, forms) as put:
                 for name in made:
                     put(name, self.read(name))
-        (folder / _MAP).write_text(json.dumps({"name": self.source.name, "files": files}))
+        fields = {"name": self.source.name, "files": files, "joins": joins}
+        method = {"quantization_config": self.source.quantization or {}}
+        (folder / _MAP).write_text(json.dumps(fields | method))
 
     def find_map(self) -> Path:
         """The file that memopt-run takes as --weights."""
         shapes = [(name, self._state[name].shape) for name in self.names]
-        key = (self.source.name, _stamp(self.checkpoint.folder), shapes, transformers.__version__)
+        source, stamp = self.source, _stamp(self.checkpoint.folder)
+        key = (source.name, source.quantization, stamp, shapes, transformers.__version__)
         return cache.fill("maps", key, self._write_map) / _MAP

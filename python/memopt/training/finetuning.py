@@ -20,10 +20,12 @@ from memopt.data import preparing, sources
 from memopt.data.prepared import Prepared, Start
 from memopt.data.tensors import TensorRows
 from memopt.errors import MemoptError
+from memopt.log import say
 from memopt.models import saving
+from memopt.models.encodings import Encoding
 from memopt.models.prefetching import prefetch
 from memopt.models.shards import WEIGHTS
-from memopt.models.weights import Weights
+from memopt.models.weights import Weights, expect_encodings
 from memopt.options import DEFAULTS, Options, clean_options
 from memopt.runtime import library
 from memopt.training import (
@@ -58,24 +60,29 @@ def _compile_and_find_weights(
 ) -> Weights:
     source = prepared.source
 
-    def compile_model(model: torch.nn.Module) -> None:
-        arguments = compiling.export_cached(source, model, shapes)
+    def compile_model(model: torch.nn.Module, encodings: Mapping[str, Encoding]) -> None:
+        arguments = compiling.export_cached(source, model, shapes, encodings)
         compiling.compile_cached(
             [*arguments, *compiling.spell_plan(source, model, options)], program
         )
 
+    guessed = source.build_empty()
+    expected = expect_encodings(source, guessed)
     # The check forks, which it should not do beside a thread.
     with checking.check_pretrained(source, prepared.sample, shapes), prefetch(source):
         # First, so that a model that does not fit is not downloaded.
-        compile_model(guessed := source.build_empty())
+        compile_model(guessed, expected)
         weights = Weights(source, options["seed"], options.get("allow_pickle", False))
-        if dict(weights.model.named_parameters()).keys() != dict(guessed.named_parameters()).keys():
-            compile_model(weights.model)
+        names = [dict(each.named_parameters()).keys() for each in (weights.model, guessed)]
+        if names[0] != names[1] or weights.encodings != expected:
+            compile_model(weights.model, weights.encodings)
+    if source.quantization and "lora_rank" not in options:
+        say("note: the quantized weights that train are decoded, and saved so; adapters keep them")
     return weights
 
 
 def _compile_last_batch(
-    prepared: Prepared, model: torch.nn.Module, work: Path, options: Options
+    prepared: Prepared, weights: Weights, work: Path, options: Options
 ) -> dict[int, Path]:
     """Rows that filled it would count in the statistics of the batch."""
     rows, shapes = len(prepared.sets[0]) % options["batch_size"], prepared.shapes
@@ -83,8 +90,10 @@ def _compile_last_batch(
     def compile_for_rows() -> Path:
         inputs = {name: (rows, *shape[1:]) for name, shape in shapes.inputs.items()}
         short = replace(shapes, inputs=inputs, packing=())
-        arguments = compiling.export_cached(prepared.source, model, short)
-        plan = compiling.spell_plan(prepared.source, model, options)
+        arguments = compiling.export_cached(
+            prepared.source, weights.model, short, weights.encodings
+        )
+        plan = compiling.spell_plan(prepared.source, weights.model, options)
         flags = [each for each in plan if not each.startswith("--report=")]
         compiling.compile_cached([*arguments, *flags], work / "short.mopt")
         return work / "short.mopt"
@@ -142,7 +151,7 @@ def _tune_pretrained(
 
     run = Run(out, program, weights.find_map(), prepared.sets, options, record, earlier, describe)
     if programs.has_batch_norm(weights.model):
-        run.shorter = _compile_last_batch(prepared, weights.model, work, options)
+        run.shorter = _compile_last_batch(prepared, weights, work, options)
     if source.task.has_scores and prepared.sets[1:]:
         run.measure = partial(scores.measure, source.task, prepared.sets[1], options["batch_size"])
     if library.find_rank(options.get("gpus", 1)):

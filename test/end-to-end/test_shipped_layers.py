@@ -1,0 +1,168 @@
+"""One layer in each encoding that checkpoints ship in, against the library that owns it."""
+
+import json
+
+import onnx
+import pytest
+import torch
+from memopt import MemoptError
+from memopt.models import packed, shards
+from safetensors.torch import save_file
+from shipping import name_parts, read_frozen, ship_fp8
+
+from models import export_plainly
+from tools import Run, call, compile_model, write_rows
+
+ROWS, COLUMNS = 16, 64
+
+
+def make_cases():
+    torch.manual_seed(0)
+    cases, weight = read_frozen(), torch.empty(ROWS, COLUMNS)
+    for name, block, scale_type in [
+        ("fp8-blocks", (8, 32), torch.bfloat16),
+        ("fp8-narrow", (4, 4), torch.float32),
+        ("fp8-tensor", (ROWS, COLUMNS), torch.float32),
+    ]:
+        cases[name] = ({"quant_method": "fp8"}, *ship_fp8(weight, block, scale_type))
+    parts, decoded = ship_fp8(weight, (1, COLUMNS))
+    parts["weight_scale"] = parts.pop("@_scale_inv")
+    cases["fbgemm"] = ({"quant_method": "fbgemm_fp8"}, parts, decoded)
+    return cases
+
+
+CASES = make_cases()
+
+
+class Probe(torch.nn.Module):
+    """On the rows of an identity matrix, its second output is the inner weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = torch.nn.Linear(COLUMNS, ROWS, bias=False)
+        self.head = torch.nn.Linear(ROWS, 1)
+
+    def forward(self, x):
+        hidden = self.inner(x)
+        return self.head(hidden).sum(), hidden
+
+
+@pytest.fixture(scope="module")
+def probe(tmp_path_factory):
+    folder, rows = tmp_path_factory.mktemp("probe"), {"x": torch.eye(COLUMNS)}
+    names = {"output_names": ["loss", "hidden"], "dynamo": False}
+    torch.manual_seed(0)
+    export_plainly(Probe(), rows, folder / "model.onnx", **names)
+    write_rows(rows, folder / "rows")
+    return folder
+
+
+def save(folder, case, **changes):
+    config, parts, _ = CASES[case]
+    parts = {name: each for name, each in (parts | changes).items() if each is not None}
+    save_file(name_parts("inner.weight", parts), folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"quantization_config": config}))
+
+
+def find_weight(folder, case):
+    (weight,) = packed.gather(shards.open_folder(folder), CASES[case][0]).values()
+    return weight
+
+
+def compile_probe(probe, encoding, folder, *options):
+    model = onnx.load(probe / "model.onnx")
+    (weight,) = (each for each in model.graph.initializer if each.name == "inner.weight")
+    weight.metadata_props.add(key="memopt.encoding", value=str(encoding))
+    onnx.save(model, folder / "model.onnx")
+    plan = ("--freeze=inner.*", "--precision=fp32", "--predict", *options)
+    return compile_model(folder / "model.onnx", folder / "model.mopt", *plan)
+
+
+def decode(probe, folder, *options):
+    run = Run(folder / "model.mopt", probe / "rows", folder / "run", "--predict", *options)
+    return run.predictions["hidden"].T, run.log
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_values_are_those_of_the_owner(case, probe, device, tmp_path):
+    save(tmp_path, case)
+    weight, expected = find_weight(tmp_path, case), CASES[case][2]
+    assert torch.equal(weight.read(), expected)
+    compile_probe(probe, weight.find_encoding(), tmp_path)
+    found, _ = decode(probe, tmp_path, device, "--check", "--weights", tmp_path)
+    assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "error"),
+    [("mxfp4", 0.15), ("fp8,8,48,0,0", 0.03), ("uint4,1,32,2,8", 0.08), ("uint8,1,24,1,0", 0.006)],
+)
+def test_random_weights_are_rounded_to_the_encoding(encoding, error, probe, device, tmp_path):
+    found = []
+    for each in ("", encoding):
+        compile_probe(probe, each, tmp_path)
+        found.append(decode(probe, tmp_path, device, "--weights=random")[0])
+    assert 0 < (found[1] - found[0]).norm() < error * found[0].norm()
+
+
+@pytest.mark.parametrize(("case", "is_kept"), [("awq", True), ("fp8-blocks", False)])
+def test_only_eight_bits_are_rounded_again(case, is_kept, probe, tmp_path):
+    save(tmp_path, case)
+    compile_probe(probe, find_weight(tmp_path, case).find_encoding(), tmp_path, "--quantize=nf4")
+    found, log = decode(probe, tmp_path, "--weights", tmp_path)
+    assert torch.equal(found, CASES[case][2]) == is_kept == ("second time" not in log)
+    assert (found - CASES[case][2]).norm() < 0.2 * found.norm()
+
+
+def refuse(probe, folder):
+    options = ("--data", probe / "rows", "--predict", "--out", folder / "run", "--weights", folder)
+    return call("run", folder / "model.mopt", *options, status=1)
+
+
+def test_a_program_for_other_groups_is_refused(probe, tmp_path):
+    save(tmp_path, "awq")
+    compile_probe(probe, "uint4,1,16,2,0", tmp_path)
+    assert "keeps 'inner.weight' in Uint4" in refuse(probe, tmp_path)
+
+
+def test_gptq_needs_its_config(probe, tmp_path):
+    save(tmp_path, "gptq-4")
+    (tmp_path / "config.json").unlink()
+    compile_probe(probe, "", tmp_path)
+    assert "no config.json beside it" in refuse(probe, tmp_path)
+    with pytest.raises(MemoptError, match="its config does not say how"):
+        packed.gather(shards.open_folder(tmp_path), {})
+
+
+@pytest.mark.parametrize("encoding", ["fp6", "fp8,a", "fp8,3,32,0,0", "mxfp4,1", "uint4,1,32,9,0"])
+def test_an_impossible_encoding_is_refused(encoding, probe, tmp_path):
+    with pytest.raises(AssertionError, match=r"exit 1\n.*'inner.weight'.*encoding"):
+        compile_probe(probe, encoding, tmp_path)
+
+
+def fill(shape, value, dtype):
+    return torch.full(shape, value, dtype=torch.uint8).view(dtype)
+
+
+DAMAGES = {
+    "needs 'inner.qzeros'": ("awq", {"qzeros": None}),
+    "needs 'inner.scales' as F16 [2, 16]": ("awq", {"scales": torch.ones(2, 8)}),
+    "names group 4 of 4": ("gptq-4-ordered", {"g_idx": torch.full([64], 4).int()}),
+    "reads 4 or 8 bits": ("gptq-4", {"qzeros": torch.zeros(2, 1).int()}),
+    "packs -1 values": ("compressed-int4", {"weight_shape": torch.tensor([16, -1])}),
+    "do not divide its 16 by 64": ("fp8-blocks", {"@_scale_inv": torch.ones(3, 2)}),
+    "needs 'inner.weight_scale'": ("fp8-blocks", {"@_scale_inv": None}),
+    "type F8_E5M2": ("fp8-blocks", {"@": fill((16, 64), 1, torch.float8_e5m2)}),
+    "not a number": ("fp8-blocks", {"@": fill((16, 64), 255, torch.float8_e4m3fn)}),
+    "reads MXFP4": ("compressed-mxfp4", {"weight_scale": fill((16, 4), 1, torch.float8_e4m3fn)}),
+    "the model needs [16, 64]": ("fp8-tensor", {"@": fill((64, 16), 1, torch.float8_e4m3fn)}),
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGES)
+def test_a_damaged_weight_is_named(cause, probe, tmp_path):
+    case, changes = DAMAGES[cause]
+    save(tmp_path, case, **changes)
+    compile_probe(probe, "", tmp_path, "--target=cpu")
+    message = refuse(probe, tmp_path)
+    assert cause in message and "model.safetensors" in message
