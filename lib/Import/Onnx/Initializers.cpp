@@ -112,7 +112,7 @@ private:
             ? VariableRole::Constant
             : VariableRole::Buffer;
     // Other weights may bring another value for it, so it cannot be folded.
-    if (holdsFloats && isSaved(tensor) && !isMask(tensor))
+    if (isSaved(tensor) && !(holdsFloats && isMask(tensor)))
       return VariableRole::Buffer;
     if (!holdsFloats || tensor.dims_size() == 0 || isMask(tensor))
       return fixed;

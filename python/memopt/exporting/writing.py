@@ -63,7 +63,9 @@ def _mark_saved_buffers(graph: onnx.GraphProto, model: torch.nn.Module) -> None:
     buffers = dict(model.named_buffers(remove_duplicate=False))
     saved = {name for name in model.state_dict() if name in buffers}
     for tensor in graph.initializer:
-        if tensor.name in saved and buffers[tensor.name].is_floating_point():
+        # Integers are better as constants, but a table of them may come only with the weights.
+        buffer = buffers[tensor.name] if tensor.name in saved else None
+        if buffer is not None and (buffer.is_floating_point() or buffer.is_meta):
             tensor.metadata_props.add(key="memopt.saved", value="1")
 
 
