@@ -4,7 +4,10 @@ import memopt
 import pytest
 import torch
 import transformers
+from torch.nn.functional import cross_entropy
+from transformers.models.ibert.quant_modules import QuantAct
 
+from agreeing import Agreement, Case, make_rows
 from models import (
     check_bf16_error,
     check_gradients,
@@ -183,3 +186,40 @@ def test_doge_is_causal_without_padding(tmp_path):
     onnx = export(model, batch, tmp_path)
     model.set_attn_implementation("eager")
     check_gradients(model, batch, onnx, tmp_path, "--device=cpu")
+
+
+def test_a_branch_that_only_chooses_how_a_buffer_changes(tmp_path):
+    """I-BERT sets a range at its first step, and then keeps a moving average."""
+
+    def loss(m, x, labels):
+        return m.b(m.tracker(m.a(x))[0]).square().mean()
+
+    tracker = QuantAct(8)
+    Agreement(Case(loss, tracker=tracker), tmp_path).check("--device=cpu")
+
+
+def test_rwkv_is_evaluated_without_rescaling_its_weights(tmp_path):
+    config = transformers.RwkvConfig(**TEXT | {"num_hidden_layers": 2, "rescale_every": 1})
+    model, batch = build(transformers.AutoModelForCausalLM, config), padded_rows(4, 3)
+    check_gradients(model, batch, export(model, batch, tmp_path), tmp_path, "--device=cpu")
+
+
+def test_a_saved_table_of_integers_comes_with_the_weights(tmp_path):
+    """As DeepSeek-V4's choice of experts for each token, which its config cannot give."""
+
+    class Routed(Case):
+        def _init_weights(self, module):
+            self.table.zero_()
+
+    def make():
+        table = torch.tensor([3, 1, 4, 1, 5, 2])
+        return Routed(lambda m, x, y: cross_entropy(m.b(m.a(x)), m.table[y]), table=table)
+
+    model, batch = make(), make_rows(4)
+    with torch.device("meta"):
+        empty = make()
+    compile_model(export(empty, batch, tmp_path), program := tmp_path / "a.mopt", "--target=cpu")
+    weights = f"--weights={write_rows(model.state_dict(), tmp_path / 'weights')}"
+    run = Run(program, write_rows(batch, tmp_path / "rows"), tmp_path / "run", weights, "--steps=1")
+    assert run.losses == pytest.approx([model(**batch).item()])
+    assert torch.equal(run.weights["table"], model.table)

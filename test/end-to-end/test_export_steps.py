@@ -120,3 +120,8 @@ def test_a_module_may_return_its_loss_alone(tmp_path):
 def test_a_resumed_run_keeps_its_buffers(tmp_path):
     agreement = agree(state_cases, tmp_path, ["spectral_norm", "counter", "plain_attribute"])
     agreement.check_resumed(agreement.compile("--device=cpu"))
+
+
+def test_a_module_may_convert_a_layer_to_the_type_that_it_has(tmp_path):
+    case = Case(lambda m, x, labels: m.b(m.a.to(torch.float32)(x)).square().mean())
+    Agreement(case, tmp_path).check("--device=cpu")

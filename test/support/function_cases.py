@@ -63,6 +63,8 @@ FUNCTIONS = {
         f.embedding_bag(torch.stack([y % 4, y % 3], 1), p, mode=mode, padding_idx=1)
         for mode in ("sum", "mean", "max")
     ),
+    "fourier": lambda p, q, y: torch.fft.fftn(p).real + torch.fft.fft(q, dim=0, norm="ortho").imag,
+    "inverse_fourier": lambda p, q, y: torch.fft.ifft2(torch.fft.fft(p) * q).real,
     "cumprod": lambda p, q, y: p.cumprod(1),
     "diagonal": lambda p, q, y: (p @ q.T).fill_diagonal_(-3.0).logsumexp(1),
     "masked_write": masked_write,

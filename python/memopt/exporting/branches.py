@@ -43,9 +43,10 @@ def _is_layerdrop(frame: FrameType) -> bool:
     return is_ours and any(name.endswith("layerdrop") for name in frame.f_code.co_names)
 
 
-def _depends_on_length(module: torch.nn.Module) -> bool:
+def _runs_both_ways(module: torch.nn.Module) -> bool:
+    """Rotary embeddings that depend on the length, and I-BERT's trackers of a range."""
     kinds = str(getattr(module, "rope_type", ""))
-    return "dynamic" in kinds or "longrope" in kinds
+    return "dynamic" in kinds or "longrope" in kinds or hasattr(module, "act_range_momentum")
 
 
 class Branches(Mode):
@@ -59,14 +60,14 @@ class Branches(Mode):
         # Whether the next layer is dropped, and that layer once it has started.
         self._drops: Tensor | None = None
         self._layer: torch.nn.Module | None = None
-        # While a rotary embedding runs: the answers to give, and the tests that it made.
+        # While a module runs both ways: the answers to give, and the tests that it made.
         self._script: tuple[list[bool], list[Tensor]] | None = None
 
     @contextmanager
     def intercept(self, model: torch.nn.Module) -> Iterator[None]:
         with ExitStack() as undo:
-            for module in filter(_depends_on_length, model.modules()):
-                both_ways = partial(self._run_both_ways, module, module.forward, [])
+            for module in filter(_runs_both_ways, model.modules()):
+                both_ways = partial(self._select_way, module, module.forward)
                 undo.enter_context(patch.object(module, "forward", both_ways))
             hooks = torch.nn.modules.module
             undo.enter_context(hooks.register_module_forward_pre_hook(self._start_layer))
@@ -91,10 +92,6 @@ class Branches(Mode):
         return result
 
     def _answer(self, test: Tensor) -> bool:
-        if self._script:
-            answers, tests = self._script
-            tests.append(test)
-            return len(tests) <= len(answers) and answers[len(tests) - 1]
         frame = next(
             each
             for each, _ in reversed(list_callers())
@@ -109,6 +106,10 @@ class Branches(Mode):
                 return not if_small
         if (answer := _find_passing_answer(frame)) is not None:
             return answer
+        if self._script:
+            answers, tests = self._script
+            tests.append(test)
+            return len(tests) <= len(answers) and answers[len(tests) - 1]
         raise RefusalError(
             "it branches on the value of a tensor, and every step must run the same operations",
             "compute both cases, and choose with torch.where",
@@ -131,6 +132,13 @@ class Branches(Mode):
         chosen = torch.where(drops, given, made)
         return (chosen, *result[1:]) if isinstance(result, tuple) else chosen
 
+    def _select_way(
+        self, module: torch.nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        result, buffers = self._run_both_ways(module, forward, [], *args, **kwargs)
+        module._buffers.update(buffers)
+        return result
+
     def _run_both_ways(
         self,
         module: torch.nn.Module,
@@ -139,13 +147,20 @@ class Branches(Mode):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        """The result, and those buffers that a checkpoint holds."""
+
+        def select(one: Any, other: Any) -> Any:
+            return one if one is other else torch.where(tests[len(answers)], one, other)
+
         tests: list[Tensor] = []
         with restoring(module), patch.object(self, "_script", (answers, tests)):
             result = forward(*args, **kwargs)
+            unsaved = module._non_persistent_buffers_set
+            buffers = {name: x for name, x in module._buffers.items() if name not in unsaved}
         if len(tests) == len(answers):
-            return result
+            return result, buffers
         ways = [
             self._run_both_ways(module, forward, [*answers, answer], *args, **kwargs)
             for answer in (True, False)
         ]
-        return torch.utils._pytree.tree_map(partial(torch.where, tests[len(answers)]), *ways)
+        return torch.utils._pytree.tree_map(select, *ways)

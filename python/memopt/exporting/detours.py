@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensor
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
-from memopt.exporting import corrections, draws, losses
+from memopt.exporting import corrections, draws, fourier, losses
 from memopt.exporting.calls import Call, Mode
 from memopt.exporting.picking import Picks
 from memopt.exporting.refusals import FIXED_SHAPES, RefusalError
@@ -53,7 +53,10 @@ def _run_for_each(call: Call) -> list[Any]:
 
 
 _BY_NAME = (
-    draws.REPLACEMENTS | corrections.REPLACEMENTS | {"tensor": _rebuild, "as_tensor": _rebuild}
+    draws.REPLACEMENTS
+    | corrections.REPLACEMENTS
+    | fourier.REPLACEMENTS
+    | {"tensor": _rebuild, "as_tensor": _rebuild}
 )
 
 

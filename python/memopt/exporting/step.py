@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
-from memopt.exporting import ops, state
+from memopt.exporting import masks, ops, state
 from memopt.exporting.backward import Backward
 from memopt.exporting.branches import Branches
 from memopt.exporting.dataflow import Dataflow
@@ -74,8 +74,15 @@ def _name_outputs(result: Any, has_labels: bool) -> dict[str, Tensor]:
 
 @contextmanager
 def _plain_settings() -> Iterator[None]:
+    usual_convert = torch.nn.Module._apply
+
     def enter(mode: Any) -> None:
         mode.stand_in = torch.set_grad_enabled(torch.is_grad_enabled() and not mode.mode)
+
+    def convert(module: Any, change: Any, recurse: bool = True) -> Any:
+        tensors = [*module.parameters(recurse), *module.buffers(recurse)]
+        is_idle = all(change(each) is each for each in tensors)
+        return module if is_idle else usual_convert(module, change, recurse)
 
     def keep_model_code(_: Any, stack: StackSummary) -> StackSummary:
         inner = list(takewhile(lambda frame: frame.filename != __file__, reversed(stack)))[::-1]
@@ -88,6 +95,8 @@ def _plain_settings() -> Iterator[None]:
             # Its tensors would have no record of their views.
             (torch.inference_mode, "__enter__", enter),
             (torch.inference_mode, "__exit__", lambda mode, *how: mode.stand_in.__exit__(*how)),
+            # `module.to(dtype)` would swap its tensors, even where they have that type.
+            (torch.nn.Module, "_apply", convert),
             # No mode would see that it detaches.
             (type(torch.autograd.Variable), "__call__", lambda _, tensor, **__: tensor.detach()),
             (torch._subclasses.FakeTensor, "tolist", list_elements),
@@ -118,7 +127,7 @@ class Step(torch.nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         try:
-            with _plain_settings():
+            with _plain_settings(), masks.without_vmap():
                 return self.tracer.trace(tensors)
         except ExportError as error:
             raise Abort from error

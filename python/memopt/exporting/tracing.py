@@ -24,6 +24,9 @@ def _choose_settings(config: Any, batch: Mapping[str, torch.Tensor]) -> dict[str
     settings: dict[str, Any] = {}
     if getattr(config, "use_cache", False):
         settings["use_cache"] = False
+    # RWKV would divide its weights in place for evaluation, and its hidden states to match.
+    if getattr(config, "rescale_every", 0):
+        settings["rescale_every"] = 0
     labels = batch.get("labels")
     # Without this, some classifiers pick out the labelled rows, whose number depends on the data.
     if (
