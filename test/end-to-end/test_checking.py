@@ -361,6 +361,13 @@ def test_a_fault_in_a_model_by_name(bert, monkeypatch, capfd, tmp_path):
     assert not multiprocessing.active_children()
 
 
+def test_an_encoder_cannot_learn_next_tokens(bert, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", text=[" ".join(WORDS[n:]) for n in range(8)])
+    with pytest.raises(memopt.MemoptError, match=r"BertLMHeadModel sees later tokens.*is_decoder"):
+        memopt.finetune(bert, data, tmp_path / "run", task="causal-lm", **QUICK)
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_model_by_name_without_a_twin_is_unchecked(bert, monkeypatch, capfd, tmp_path):
     monkeypatch.setattr(twins, "_MOST_ELEMENTS", 0)
     memopt.finetune(bert, write_intents(tmp_path / "rows.csv", WORDS), tmp_path / "run", **QUICK)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from memopt import compiling
-from memopt.checking import verdicts
+from memopt.checking import causality, verdicts
 from memopt.checking.borrowing import borrow
 from memopt.checking.steps import Tensors, UncheckedError
 from memopt.checking.trial import Trial
@@ -61,6 +61,8 @@ class TwinCheck:
 
     def _compare(self) -> None:
         twin, batch = self._make_twin()
+        if self.source.task.is_causal:
+            causality.require(twin, batch)
         graph, length = self._export(twin, batch)
         with borrow(twin) as loan:
             trial = Trial(loan, batch)

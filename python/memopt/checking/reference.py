@@ -3,13 +3,15 @@
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from transformers import masking_utils
 
 from memopt.checking.borrowing import Loan, name_tensors, widen
 from memopt.checking.draws import Draw
@@ -37,6 +39,15 @@ def _name_functions(loss: Tensor) -> list[str]:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
     return sorted({node._forward_cls.__name__ for node in seen if hasattr(node, "_forward_cls")})
+
+
+def building_causal_masks() -> AbstractContextManager[Any]:
+    """As under any tracing, and with eager attention.
+
+    Without padding, transformers leaves causality to a flag of the attention. UMT5 and Doge lose
+    that flag, and then see later tokens.
+    """
+    return patch.object(masking_utils, "_ignore_causal_mask_sdpa", lambda *_, **__: False)
 
 
 def _pick(result: Any, name: str) -> Tensor:
@@ -80,7 +91,7 @@ class Reference:
         try:
             with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad():
                 warnings.simplefilter("ignore")
-                with Watcher(self.draws, shaker) as watcher:
+                with Watcher(self.draws, shaker) as watcher, building_causal_masks():
                     loss = self._compute_loss()
                 if loss.requires_grad:
                     with self._keeping_updates(start), watcher:

@@ -42,7 +42,7 @@ class Shaker:
         return shake(values, self._generator, self._size)
 
 
-def _take_top(
+def take_top(
     values: Tensor, count: int, dim: int = -1, largest: bool = True, *_: Any
 ) -> tuple[Tensor, ...]:
     """PyTorch leaves open which of equal values `topk` takes, and ONNX takes the first."""
@@ -59,7 +59,7 @@ def _keep_in_fp32_on_host(named: Mapping[str, Any]) -> dict[str, Any]:
     return changed
 
 
-def _is_draw(op: Any, result: Any) -> bool:
+def is_draw(op: Any, result: Any) -> bool:
     # Attention and recurrences have the tag too, for a dropout that is an op of its own on a CPU.
     return torch.Tag.nondeterministic_seeded in op.tags and isinstance(result, Tensor)
 
@@ -92,8 +92,8 @@ class Watcher(TorchDispatchMode):
     ) -> Any:
         named, name = _keep_in_fp32_on_host(kwargs or {}), op.overloadpacket.__name__
         self._write_log(op, args, named)
-        result = (_take_top if op is _ATEN.topk.default else op)(*args, **named)
-        if _is_draw(op, result):
+        result = (take_top if op is _ATEN.topk.default else op)(*args, **named)
+        if is_draw(op, result):
             self._dealer.deal(name, args, named, result)
         elif self._shaker and name in _INEXACT and isinstance(result, Tensor):
             result.copy_(self._shaker(result))

@@ -37,6 +37,7 @@ _CAPS = {
     r"topk_group$": 1,
     r"layer_(period|interval|freq)$|attention_interval$|every_n_layers$|sparse_step$": 2,
     r"window_pattern$|^depths$|^block_sizes$|layers_per_stack$|attends_per_block$": 2,
+    r"block_repeats$": 1,
     r"layer_(offset|start_index)$|first_k_dense|(dense|window|shared|sparse.*)_layers$": 1,
 }
 # These count positions. The twin's rows pass such a count if the real rows do.
@@ -48,6 +49,8 @@ _SPANS = {
 }
 _POSITIONS = re.compile(r"^(max_(.*_)?position_embeddings|n_positions|n_ctx|max_seq_len)$")
 _MOST_POSITIONS = 1024
+# While a config shrinks, this field holds what `per_layer_config` is made from.
+_OVERRIDES = "_overrides"
 
 
 class Kept(IntEnum):
@@ -58,11 +61,11 @@ class Kept(IntEnum):
     WIDTHS = 2
 
 
-def _walk(config: Any) -> Iterator[Any]:
+def list_parts(config: Any) -> Iterator[Any]:
     yield config
     for value in vars(config).values():
         if isinstance(value, transformers.PreTrainedConfig):
-            yield from _walk(value)
+            yield from list_parts(value)
 
 
 def _list_integers(value: Any) -> list[int]:
@@ -79,7 +82,7 @@ def _find_size(config: Any, usual_name: str, pattern: re.Pattern[str]) -> int:
 
 
 def list_special_tokens(config: Any) -> set[int]:
-    fields = (field for part in _walk(config) for field in vars(part).items())
+    fields = (field for part in list_parts(config) for field in vars(part).items())
     return {n for name, value in fields if _TOKEN.search(name) for n in _list_integers(value)}
 
 
@@ -90,9 +93,16 @@ def _renumber_tokens(config: Any) -> dict[int, int]:
     return dict(zip(sorted(token for token in special if token >= VOCABULARY), free, strict=False))
 
 
-def _cut_layers(config: Any, repeats: int) -> None:
-    """Keeps one layer of each kind that the config's lists tell apart, and at least two."""
+def _list_overrides(config: Any) -> dict[int, dict[str, Any]]:
+    """By layer, the fields in which it differs from the config."""
+    layers = config.to_dict().get("per_layer_config", {}) if config.is_heterogeneous else {}
+    return {int(layer): fields for layer, fields in layers.items()}
+
+
+def _cut_layers(config: Any, repeats: int, fewest: int) -> None:
+    """Keeps one layer of each kind that the config's lists tell apart, and at least `fewest`."""
     fields, depth = vars(config), _find_size(config, "num_hidden_layers", _DEPTH)
+    overrides = fields.get(_OVERRIDES, {})
     lists = {name: value for name, value in fields.items() if isinstance(value, list | tuple)}
     numbers = {
         name: value
@@ -103,16 +113,20 @@ def _cut_layers(config: Any, repeats: int) -> None:
     firsts: dict[str, int] = {}
     for layer in range(depth):
         kind = [each[layer] for each in columns.values()] + [layer in n for n in numbers.values()]
-        firsts.setdefault(repr(kind), layer)
+        firsts.setdefault(repr((kind, overrides.get(layer))), layer)
     chosen = list(firsts.values())[:_MOST_KINDS_OF_LAYER]
-    chosen = (chosen if len(chosen) > 1 else [0, 1]) * repeats
+    chosen = (chosen if len(chosen) > 1 else [*range(fewest)]) * repeats
     if len(chosen) < depth:
         fields |= {name: [column[layer] for layer in chosen] for name, column in columns.items()}
         for name, named in numbers.items():
             fields[name] = [place for place, layer in enumerate(chosen) if layer in named]
+        if overrides:
+            fields[_OVERRIDES] = {at: {**overrides.get(x, {})} for at, x in enumerate(chosen)}
+        # A backbone's stages are then named anew.
+        fields |= dict.fromkeys(fields.keys() & {"_out_features", "_out_indices"})
     for name, value in fields.items():
         if type(value) is int and _DEPTH.search(name):
-            fields[name] = min(value, len(chosen) if value == depth else 2 * repeats)
+            fields[name] = min(value, len(chosen) if value == depth else fewest * repeats)
 
 
 @dataclass(frozen=True)
@@ -194,27 +208,35 @@ def _cut_positions(config: Any) -> None:
 
 
 def shrink(
-    config: Any, length: float = math.inf, repeats: int = 1, kept: Kept = Kept.NOTHING
+    config: Any,
+    length: float = math.inf,
+    repeats: int = 1,
+    kept: Kept = Kept.NOTHING,
+    fewest_layers: int = 2,
 ) -> Any:
     """A small copy of `config`, for rows of `LENGTH` tokens that stand for rows of `length`."""
     small, tokens = copy.deepcopy(config), _renumber_tokens(config)
     # By identity, since one config may be both the encoder's and the decoder's.
-    parts = list({id(part): part for part in _walk(small)}.values())
+    parts = list({id(part): part for part in list_parts(small)}.values())
     widths = [_find_size(part, "hidden_size", _WIDTH) for part in parts]
     for part, width in zip(parts, widths, strict=True):
         heads = _find_size(part, "num_attention_heads", _HEAD_COUNT)
-        _cut_layers(part, repeats)
+        vars(part)[_OVERRIDES] = _list_overrides(part)
+        _cut_layers(part, repeats, fewest_layers)
         _cut_positions(part)
         scale = _Scale(heads, width or max(widths), kept, set(widths), tokens, length)
         scale.apply(vars(part))
+        part.per_layer_config = vars(part).pop(_OVERRIDES) or None
         # Training needs no cache, and some models size theirs by fields that others derive from.
         if getattr(part, "use_cache", False):
             part.use_cache = False
     return small
 
 
-def propose(config: Any, length: float = math.inf) -> Iterator[Any]:
+def propose(config: Any, length: float = math.inf, fewest_layers: int = 2) -> Iterator[Any]:
     """Small copies of `config`, the smallest first. Only running its model shows if one works."""
+    if fewest_layers < 2:
+        yield shrink(config, length, fewest_layers=fewest_layers)
     for kept in Kept:
         for repeats in (1, 2):
             yield shrink(config, length, repeats, kept)

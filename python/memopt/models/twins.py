@@ -107,7 +107,7 @@ def _copy_modes(original: torch.nn.Module, twin: torch.nn.Module) -> None:
         module.training = blur(name) in training
 
 
-def _build(original: Any, config: Any) -> Any:
+def build(original: Any, config: Any) -> Any:
     empty = _build_like(original, config, "meta")
     if (size := count_elements(empty)) > _MOST_ELEMENTS:
         raise NoTwinError(f"shrunk, it still has {size:,} weights")
@@ -150,7 +150,7 @@ def make_twins(
         try:
             with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
                 torch.default_generator.manual_seed(0)
-                models = list(map(_build, originals, configs))
+                models = list(map(build, originals, configs))
                 try_out(models, batch := make_batch(configs[0], rows, batch_size))
         # A model answers sizes that do not suit it with any kind of exception.
         except Exception as error:
