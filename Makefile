@@ -3,7 +3,7 @@ PYTHON := .venv/bin/python
 # Without its bytecode, importing PyTorch takes three times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build test sanitize fuzz lint format demo dist wheel setup
+.PHONY: build test catalogue sanitize fuzz lint format demo dist wheel setup
 
 build: setup
 	test -f build/build.ninja || cmake --preset default
@@ -15,6 +15,10 @@ test: build lint
 	scripts/setup --tests
 	ctest --test-dir build --output-on-failure --verbose
 	scripts/fuzz --short
+
+# Every model type of transformers against PyTorch. It resumes, and CATALOGUE adds its options.
+catalogue: build
+	$(PYTHON) test/catalogue --page docs/models.md $(CATALOGUE)
 
 # The tests on tools that are built with ASan and UBSan.
 sanitize: setup
