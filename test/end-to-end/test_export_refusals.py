@@ -38,6 +38,12 @@ def skipping(m, h):
     return -h
 
 
+def overwriting(m, h):
+    places = torch.arange(6)
+    places[1:].copy_(h[0, 1:] > 0)
+    return h if int(places[2]) else -h
+
+
 def clamping(m, h):
     m.linear.weight.data.clamp_(-1, 1)
     return h
@@ -54,6 +60,7 @@ FAULTS = {
     "counter": (counting, "m.calls += 1", "'calls'", "register_buffer"),
     "branch": (branching, "if h.sum() > 0", "branches", "torch.where"),
     "chance": (skipping, "if torch.rand(())", "branches", "torch.where"),
+    "written": (overwriting, "int(places[2])", "values of a tensor", "torch.where"),
     "mask": (lambda m, h: h[h > 0], "h[h > 0]", "depends on the data", "mask"),
     "unique": (lambda m, h: h.unique(), "h.unique()", "depends on the data", "mask"),
     "to_numpy": (lambda m, h: h * h.detach().numpy().max(), ".numpy()", "NumPy", "torch's"),
@@ -75,6 +82,13 @@ def test_a_refusal_names_the_module_and_the_line(fault, tmp_path):
     assert "'inner' (Inner)" in first and reason in first
     assert __file__ in place and code in place
     assert note.startswith("note: ") and way_out in note
+
+
+def test_a_model_without_weights_may_not_change_them_either(tmp_path):
+    with torch.device("meta"):
+        module = Case(lambda m, x, y: m.inner(m.a(x)).sum(), inner=Inner(clamping))
+    with pytest.raises(memopt.MemoptError, match=r"changes a parameter\n.*clamp_"):
+        memopt.export(module, make_rows(4), tmp_path / "model.onnx")
 
 
 def test_a_result_without_a_loss_is_refused(tmp_path):

@@ -32,6 +32,13 @@ def picked(p, q, y):
     return rows[:, 0] + 2 * rows[:, 1, :] * rows[:, -1] + rows[:, -3, ...].square()
 
 
+def known_bounds(p, q, y):
+    """Python reads numbers from tensors that no data reaches."""
+    places = torch.arange(6.0)[1::2] + 1
+    chosen = torch.arange(places[-1] - 1, places[0], -1, dtype=torch.long)
+    return p[:, chosen] * q[:, : int(places[1]) - 1]
+
+
 def attended(m, x, y):
     rows = torch.stack([m.a(x), x, -x], 1)
     return m.attention(rows, rows, rows, attn_mask=m.b.weight[:3, :3], need_weights=False)[0].std()
@@ -63,6 +70,7 @@ FUNCTIONS = {
         f.embedding_bag(torch.stack([y % 4, y % 3], 1), p, mode=mode, padding_idx=1)
         for mode in ("sum", "mean", "max")
     ),
+    "known_bounds": known_bounds,
     "fourier": lambda p, q, y: torch.fft.fftn(p).real + torch.fft.fft(q, dim=0, norm="ortho").imag,
     "inverse_fourier": lambda p, q, y: torch.fft.ifft2(torch.fft.fft(p) * q).real,
     "cumprod": lambda p, q, y: p.cumprod(1),

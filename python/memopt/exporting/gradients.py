@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from memopt.exporting import ops
 from memopt.exporting.calls import Call, Mode, base_of, find_tensors
-from memopt.exporting.refusals import Frames, RefusalError, list_callers
+from memopt.exporting.refusals import CHANGE_A_COPY, Frames, RefusalError, list_callers
 
 Hook = Callable[[Tensor], Tensor | None]
 
@@ -130,6 +130,9 @@ class Gradients(Mode):
         for tensor in written:
             owner = self._find_owner(tensor)
             if owner in self.trained:
+                # The stand-in for a weight without values cannot be written.
+                if 0 in owner.stride():
+                    raise RefusalError("its forward pass changes a parameter", CHANGE_A_COPY)
                 self.writers.setdefault(owner, list_callers())
             is_seen = torch.is_grad_enabled() and owner is base_of(tensor)
             if not is_seen and not self.is_stopped(owner):

@@ -23,6 +23,10 @@ FIXED_SHAPES = (
     "memory is planned for fixed shapes, so keep every element and mask the others, as in "
     "`(losses * mask).sum() / mask.sum()`, or give them the loss's ignore_index"
 )
+CHANGE_A_COPY = (
+    "compute with a changed copy, such as weight.clamp(...); or, if it should get no gradient, "
+    "call requires_grad_(False) on it"
+)
 _NO_BRANCHES = (
     "compute both cases and choose with torch.where, and index with tensors where it now takes "
     "int() or .item() of one; in arithmetic, use .detach() in place of float()"

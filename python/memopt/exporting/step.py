@@ -20,12 +20,14 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from memopt.exporting import masks, ops, state
 from memopt.exporting.backward import Backward
 from memopt.exporting.branches import Branches
+from memopt.exporting.constants import Constants
 from memopt.exporting.dataflow import Dataflow
 from memopt.exporting.detours import Detours, list_elements
 from memopt.exporting.gradients import Gradients
 from memopt.exporting.norms import Norms
 from memopt.exporting.recurrences import Recurrences
 from memopt.exporting.refusals import (
+    CHANGE_A_COPY,
     ExportError,
     Frames,
     RefusalError,
@@ -268,7 +270,7 @@ class Tracer:
                 modes.callback(parameter.requires_grad_)
             modes.enter_context(torch.enable_grad())
             self._watch_parameters(gradients)
-            for mode in (gradients, self._flow, detours, norms, recurrences, branches):
+            for mode in (gradients, self._flow, detours, norms, recurrences, Constants(), branches):
                 modes.enter_context(mode)
             modes.enter_context(backward.intercept())
             modes.enter_context(branches.intercept(self.model))
@@ -303,8 +305,7 @@ class Tracer:
             if given[tensor] in gradients.differentiated:
                 raise RefusalError(
                     f"its forward pass changes the parameter '{name}', which also trains",
-                    "compute with a changed copy, such as weight.clamp(...); or, if it should get "
-                    "no gradient, call requires_grad_(False) on it",
+                    CHANGE_A_COPY,
                     gradients.writers.get(given[tensor]),
                 )
             updates[tensor] = value
