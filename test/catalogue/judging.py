@@ -3,7 +3,8 @@
 import math
 import statistics
 import subprocess
-from contextlib import closing, suppress
+from contextlib import closing
+from dataclasses import replace
 
 import onnx
 import onnx_ir as ir
@@ -16,8 +17,10 @@ from memopt.checking.graphs import read_graph
 from memopt.checking.pinning import pin_draws
 from memopt.checking.steps import UncheckedError
 from memopt.checking.watching import Shaker
+from memopt.data.preparing import list_varying
 from memopt.data.tasks import choose_media_task
 from memopt.errors import MemoptError
+from memopt.models.pretrained import has_one_dense_attention
 from memopt.models.weights import Weights
 from memopt.runtime.sessions import Opening, Session
 from reference import Outcome
@@ -143,10 +146,25 @@ def _compare_bf16(specimen, opening):
 
 
 def _check_as_finetune(specimen):
-    """A false alarm there would stop a user as surely as a fault."""
-    source, rows = specimen.source, specimen.select_inputs(specimen.batches[0])
-    with suppress(UncheckedError):
-        TwinCheck(source, source.build_empty(()), rows, specimen.shapes).run()
+    """With rows end to end, or else exported for any length. A false alarm there stops a user."""
+    source, shapes = specimen.source, specimen.shapes
+    rows = specimen.select_inputs(specimen.batches[0])
+    if not source.task.reads_media:
+        (length,), packs = shapes.lengths, has_one_dense_attention(source.config)
+        shapes = replace(
+            shapes,
+            lengths=[length, length // 2],
+            varying=list_varying(source.task, list(rows)),
+            packing=[f"--row-lengths={length}"] * packs,
+        )
+    try:
+        compiling.try_packed(
+            lambda x: TwinCheck(source, source.build_empty(()), rows, x).run(), shapes
+        )
+    except UncheckedError as error:
+        # Where the compiler refuses the check's step, it would refuse the run's own.
+        if str(error).startswith("memopt-"):
+            raise RuntimeError(str(error)) from error
 
 
 def judge(entry, trials, work):

@@ -15,7 +15,7 @@ _HEAD = """\
 
 These are the model types of transformers {version}, under five tasks. Each is shrunk to a few
 narrow layers with random weights, saved to a folder, and opened as `memopt finetune` opens it. It
-then takes a step beside PyTorch, on three padded rows of 48 tokens or on three images.
+then takes a step beside PyTorch, on three padded rows of 48 tokens or on a few images.
 [Developing](developing.md#the-catalogue) has the command. A type agrees:
 
 - **in fp32**, on the CPU, if ‖error‖ ≤ 1e-4 · ‖PyTorch's‖ + 1e-7 for the loss and each gradient,

@@ -12,28 +12,32 @@ from memopt.compiling import Shapes
 from memopt.data.tasks import Task
 from memopt.models import heads, shrinking, twins
 from memopt.models.pretrained import Pretrained
+from memopt.training.programs import has_batch_norm
 from reference import Reference
 
 CLASSES = ["a", "b", "c"]
-_LABEL_LENGTH, _IMAGE_SIZE, _MASKED_SHARE = 16, 64, 0.3
+_LABEL_LENGTH, _IMAGE_SIZE, _NORMED_ROWS, _MASKED_SHARE = 16, 64, 8, 0.3
 
 
 class UntestedError(Exception):
     """PyTorch does not train the type, at least not as it is shrunk."""
 
 
-def _make_images(config):
-    vision = getattr(config, "vision_config", config)
+def _make_images(model):
+    """The statistics of a batch norm over few rows would magnify every rounding error."""
+    vision = getattr(model.config, "vision_config", model.config)
     size = getattr(vision, "image_size", None) or _IMAGE_SIZE
     sides = [size] * 2 if isinstance(size, int) else size[-2:]
-    return torch.randn(twins.ROWS, getattr(vision, "num_channels", 3), *sides)
+    rows = _NORMED_ROWS if has_batch_norm(model) else twins.ROWS
+    pixels = torch.randn(rows, getattr(vision, "num_channels", 3), *sides)
+    return {"pixel_values": pixels, "labels": torch.randperm(rows) % len(CLASSES)}
 
 
-def make_batch(config, task):
+def make_batch(model, task):
     """Rows of three lengths, as transformers' Trainer would be given them."""
-    classes = torch.randperm(len(CLASSES))
     if task == Task.IMAGES:
-        return {"pixel_values": _make_images(config), "labels": classes}
+        return _make_images(model)
+    config, classes = model.config, torch.randperm(len(CLASSES))
     ones = torch.ones(1, shrinking.LENGTH, dtype=torch.long)
     batch = twins.make_batch(config, {"input_ids": ones, "attention_mask": ones})
     if task == Task.CLASSIFICATION:
@@ -82,12 +86,14 @@ class Specimen:
 def _save(original, config, task, folder):
     """Gives the model as transformers loads it again, with its batches."""
     torch.manual_seed(0)
-    model = twins.build(original, config)
-    _unsettle(model)
     shutil.rmtree(folder, ignore_errors=True)
+    # A config derives some of its fields anew as it is read.
+    config.save_pretrained(folder)
+    model = twins.build(original, type(config).from_pretrained(folder))
+    _unsettle(model)
     model.save_pretrained(folder)
     model = type(model).from_pretrained(folder, dtype=torch.float32).train()
-    return model, [make_batch(model.config, task) for _ in range(3)]
+    return model, [make_batch(model, task) for _ in range(3)]
 
 
 def _describe(error):
