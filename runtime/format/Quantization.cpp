@@ -76,16 +76,6 @@ int nibbleAt(const uint8_t *codes, int64_t at, bool isHighFirst) {
   return (at % 2 == 0) == isHighFirst ? codes[at / 2] / 16 : codes[at / 2] % 16;
 }
 
-void roundTo(DType type, std::span<float> weights) {
-  std::array<uint16_t, 256> narrow{};
-  for (size_t at = 0; at < weights.size(); at += narrow.size()) {
-    const auto count =
-        static_cast<int64_t>(std::min(narrow.size(), weights.size() - at));
-    convert(&weights[at], DType::F32, 1, narrow.data(), type, count);
-    convert(narrow.data(), type, 1, &weights[at], DType::F32, count);
-  }
-}
-
 void decodeGroups(const QuantizedLayout &layout, const std::byte *stored,
                   int64_t first, std::span<float> weights) {
   const auto *codes = reinterpret_cast<const uint8_t *>(stored);
@@ -121,8 +111,7 @@ void decodeGroups(const QuantizedLayout &layout, const std::byte *stored,
         weights[at - first] =
             static_cast<float>(nibbleAt(codes, at, false) - zero) * scale;
   }
-  if (layout.grouping.scaleType != DType::F32)
-    roundTo(layout.grouping.scaleType, weights);
+  roundTo(layout.grouping.scaleType, weights);
 }
 
 } // namespace
@@ -139,6 +128,27 @@ const std::array<float, 256> &getE4m3Book() {
 
 float decodeE8m0(uint8_t exponent) {
   return std::bit_cast<float>(exponent ? uint32_t{exponent} << 23U : 1U << 22U);
+}
+
+void roundTo(DType type, std::span<float> values) {
+  if (type == DType::BF16) {
+    for (float &value : values) {
+      const auto bits = std::bit_cast<uint32_t>(value);
+      const uint32_t nearest = bits + 0x7FFFU + ((bits >> 16U) & 1U);
+      value = std::isnan(value) ? value
+                                : std::bit_cast<float>(nearest & 0xFFFF0000U);
+    }
+  } else if (type == DType::F16) {
+    // A sum with 2^13 times the value's power of two loses the bits that f16
+    // lacks. That vectorizes, where a conversion is a call.
+    for (float &value : values) {
+      const float size = std::abs(value);
+      const uint32_t power = std::bit_cast<uint32_t>(size) & 0x7F800000U;
+      const float large = std::max(std::bit_cast<float>(power) * 0x1p13F, 0.5F);
+      value =
+          std::copysign(size >= 65520 ? INFINITY : size + large - large, value);
+    }
+  }
 }
 
 Grouping Grouping::fromList(std::span<const int64_t> list) {

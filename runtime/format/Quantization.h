@@ -52,6 +52,9 @@ const std::array<float, 256> &getE4m3Book();
 /// Two to the power of `exponent` - 127.
 float decodeE8m0(uint8_t exponent);
 
+/// To the nearest values of f32, bf16 or f16.
+void roundTo(DType type, std::span<float> values);
+
 /// Which weights share a scale, where the encoding leaves that open.
 struct Grouping {
   /// A list has the fields in their order, or is empty for the defaults.

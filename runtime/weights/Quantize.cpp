@@ -75,17 +75,12 @@ void encodeInt8(std::span<const float> row, float scale, uint8_t *codes) {
   // By the reciprocal, which decides ties as bitsandbytes does.
   const float inverse = 1 / scale * 127;
   const float gain = std::isfinite(inverse) ? inverse : 0;
-  for (const float weight : row)
-    *codes++ = static_cast<uint8_t>(std::lrint(weight * gain));
-}
-
-/// bitsandbytes takes int8 codes from weights in fp16.
-void roundToHalf(std::span<float> weights) {
-  std::vector<uint16_t> halves(weights.size());
-  convert(weights.data(), DType::F32, 1, halves.data(), DType::F16,
-          std::ssize(weights));
-  convert(halves.data(), DType::F16, 1, weights.data(), DType::F32,
-          std::ssize(weights));
+  // This sum keeps only the nearest integer, in its low bits, and vectorizes.
+  constexpr float kWhole = 0x1.8p23F;
+  for (const float weight : row) {
+    const float scaled = weight * gain;
+    *codes++ = static_cast<uint8_t>(std::bit_cast<uint32_t>(scaled + kWhole));
+  }
 }
 
 /// Double quantization: each scale's distance from its piece's mean, in 8 bits.
@@ -164,8 +159,9 @@ void encodeBlocks(const Variable &variable, const Values &matrix,
   threads.forEach(ceilDiv(layout.count, span), [&](int64_t task) {
     std::vector<float> weights(std::min(span, layout.count - task * span));
     matrix.read(task * span, std::ssize(weights), weights.data(), DType::F32);
+    // bitsandbytes takes int8 codes from weights in fp16.
     if (isInt8)
-      roundToHalf(weights);
+      roundTo(DType::F16, weights);
     for (int64_t at = 0; at < std::ssize(weights); at += layout.blockSize) {
       const auto block = std::span(weights).subspan(
           at, std::min(layout.blockSize, std::ssize(weights) - at));

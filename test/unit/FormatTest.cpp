@@ -4,6 +4,7 @@
 #include "base/Random.h"
 #include "format/Quantization.h"
 
+#include <bit>
 #include <cmath>
 #include <functional>
 #include <gtest/gtest.h>
@@ -117,6 +118,27 @@ TEST(Convert, RoundsToNearestEven) {
 }
 
 // What bitsandbytes stores for a weight that ends inside a byte and a block.
+TEST(RoundTo, AgreesWithAConversion) {
+  std::vector<float> values;
+  // Every tie of both types, with its neighbours.
+  for (uint64_t tie = 0; tie <= UINT32_MAX; tie += 1U << 12U)
+    for (const auto bits : {tie - 1, tie, tie + 1})
+      if (const auto value = std::bit_cast<float>(static_cast<uint32_t>(bits));
+          !std::isnan(value))
+        values.push_back(value);
+  for (const DType type : {DType::BF16, DType::F16}) {
+    std::vector<uint16_t> narrow(values.size());
+    std::vector<float> expected(values.size());
+    convert(values.data(), DType::F32, 1, narrow.data(), type,
+            std::ssize(values));
+    convert(narrow.data(), type, 1, expected.data(), DType::F32,
+            std::ssize(values));
+    std::vector<float> found = values;
+    roundTo(type, found);
+    EXPECT_TRUE(found == expected) << nameOf(type);
+  }
+}
+
 TEST(QuantizedLayout, HasNoPaddingInARaggedNf4Weight) {
   for (const Encoding encoding : {Encoding::Nf4, Encoding::Nf4WideScales}) {
     const QuantizedLayout layout(encoding, 5, 13);

@@ -20,6 +20,10 @@ from memopt.models.shards import Stored
 _WHOLLY_HASHED, _ROWS_HASHED = 2**21, 16
 
 
+def _spread(count: int) -> list[int]:
+    return torch.linspace(0, count - 1, _ROWS_HASHED).long().clamp(max=count - 1).tolist()
+
+
 @dataclass
 class Fusion:
     """Stored tensors that transformers joins, splits or reorders into the model's."""
@@ -47,7 +51,7 @@ class Fusion:
         if steps == [(core_model_loading.Transpose, None)]:
             op, first = self.converter.operations[0], self.sources[0][1]
             rank = first.describe().ndim
-            return [first] * ({op.dim0 % rank, op.dim1 % rank} == {rank - 2, rank - 1})
+            return [first] if {op.dim0 % rank, op.dim1 % rank} == {rank - 2, rank - 1} else []
         stack, join = (core_model_loading.MergeModulelist, 0), core_model_loading.Concatenate
         if steps in ([stack], [stack, (join, 1)]) or (steps == [(join, 0)] and len(lists[0]) == 1):
             pieces = [each for expert in zip(*lists, strict=True) for each in expert]
@@ -158,15 +162,13 @@ class Checkpoint:
         wholes |= {each.first_name: self._list_sources(name) for name, each in self.fused.items()}
         for _, sources in sorted(wholes.items()):
             tensors = [each.codes if isinstance(each, Packed) else each for each in sources]
-            is_small = sum(math.prod(each.shape) for each in tensors) <= _WHOLLY_HASHED
-            for stored in tensors:
-                if is_small:
-                    yield stored.read()
-                    continue
-                part, rows = stored.file.get_slice(stored.name), stored.shape[0]
-                count = max(_ROWS_HASHED // len(tensors), 1)
-                places = torch.linspace(0, rows - 1, count).long().clamp(max=rows - 1)
-                yield from (part[row : row + 1] for row in places.tolist())
+            if sum(math.prod(each.shape) for each in tensors) <= _WHOLLY_HASHED:
+                yield from (each.read() for each in tensors)
+            elif len(tensors) == 1:
+                yield from tensors[0].read_rows(_spread(tensors[0].shape[0]))
+            else:
+                for index in _spread(len(tensors)):
+                    yield from tensors[index].read_rows([0])
 
     def fingerprint(self) -> str:
         """Of values rounded to bf16, so that it holds for another type and other shards."""

@@ -74,8 +74,9 @@ class Packed(ABC):
         for fields in (self.method, *schemes):
             group = 1, fields.get("group_size") or 0
             for block in (fields.get("weight_block_size"), fields.get("block_structure"), group):
-                is_given = block and min(block) > 0
-                if is_given and [-(-n // m) for n, m in zip(shape, block, strict=True)] == [*grid]:
+                if not block or min(block) <= 0:
+                    continue
+                if [-(-n // m) for n, m in zip(shape, block, strict=True)] == [*grid]:
                     return min(block[0], shape[0]), min(block[1], shape[1])
         if shape[0] % grid[0] or shape[1] % grid[1]:
             raise ValueError(f"its {list(grid)} scales do not divide its {list(shape)} values")

@@ -1,7 +1,7 @@
 """Reads and writes safetensors a tensor at a time, which that library cannot do."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +26,7 @@ class Stored:
     path: Path
     name: str
     file: Any
+    is_mapped: bool
 
     @property
     def shape(self) -> list[int]:
@@ -44,13 +45,26 @@ class Stored:
     def read(self) -> torch.Tensor:
         return self.file.get_tensor(self.name)
 
+    def read_rows(self, rows: Iterable[int]) -> list[torch.Tensor]:
+        # Without a mapping, each slice would read the whole.
+        part = self.file.get_slice(self.name) if self.is_mapped else self.read()
+        return [part[row : row + 1] for row in rows]
+
+
+def _open(path: Path) -> tuple[Any, bool]:
+    """The file, and whether it is mapped, which PyTorch cannot do to one larger than memory."""
+    try:
+        return safetensors.safe_open(path, "pt"), True
+    except RuntimeError:
+        return safetensors.safe_open(path, "pt", backend="pread"), False
+
 
 def open_file(path: Path) -> dict[str, Stored]:
     try:
-        file: Any = safetensors.safe_open(path, "pt")
+        file, is_mapped = _open(path)
     except safetensors.SafetensorError as error:
         raise MemoptError(f"{path} is cut short or corrupt: {error}") from error
-    return {name: Stored(path, name, file) for name in file.keys()}  # noqa: SIM118
+    return {name: Stored(path, name, file, is_mapped) for name in file.keys()}  # noqa: SIM118
 
 
 def has_weights(folder: Path) -> bool:
