@@ -132,6 +132,16 @@ def test_a_packed_step_is_pytorchs_padded_one(name, budget, exported, device, tm
         assert report["tokens_in_flight"] < sum(LENGTHS[:BATCH])
 
 
+def test_all_labels_count_where_the_slots_are_as_many_as_the_padded_tokens(device, tmp_path):
+    """The sum of the losses stops at the last slot in use, and the count must not stop with it."""
+    model, rows = make_model("llama", *MODELS["llama"]), make_rows(TEXT)
+    rows = take(rows, 0, 8)
+    memopt.export(model, rows, onnx := tmp_path / "model.onnx")
+    longest = f"--row-lengths={','.join([str(LENGTH)] * 60)}"
+    report = check_against_pytorch(model, onnx, rows, tmp_path, device, longest, batch=8)
+    assert report["tokens_in_flight"] == 8 * LENGTH
+
+
 @pytest.mark.parametrize("name", ["llama", "distilbert"])
 def test_the_smallest_plan_for_a_card_needs_no_card(name, exported, tmp_path):
     compile_packed(exported(name)[1], tmp_path, "--device=cuda", "--target=t4", "--budget=min")

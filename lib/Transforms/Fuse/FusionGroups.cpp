@@ -4,6 +4,7 @@
 
 #include "FusionGroups.h"
 
+#include "format/Packing.h"
 #include "kernels/fused/Registers.h"
 #include "memopt/Dialect/Graph/Constants.h"
 
@@ -26,12 +27,19 @@ struct Space {
   int64_t columns = 0;
   bool reducesRows = false;
   bool sumsColumns = false;
+  /// A kernel on the slots of packed rows stops at the last that is in use. So
+  /// it cannot also reduce something else of that size, as the padded labels.
+  bool readsSlots = false;
+  bool reducesOthers = false;
 
   std::optional<Space> join(const Space &other) const {
-    const Space both{count, std::max(columns, other.columns),
+    const Space both{count,
+                     std::max(columns, other.columns),
                      reducesRows || other.reducesRows,
-                     sumsColumns || other.sumsColumns};
-    if (count != other.count ||
+                     sumsColumns || other.sumsColumns,
+                     readsSlots || other.readsSlots,
+                     reducesOthers || other.reducesOthers};
+    if (count != other.count || (both.readsSlots && both.reducesOthers) ||
         (columns != 0 && other.columns != 0 && columns != other.columns) ||
         (both.reducesRows && both.sumsColumns &&
          both.columns > kMostColumnsInRegisters))
@@ -80,6 +88,7 @@ class GroupFinder {
 public:
   std::vector<FusionGroup> run(Block &block) {
     for (Operation &op : block) {
+      followSlots(&op);
       if (isa<MapOp, ReduceOp>(op))
         place(&op);
       // Outputs and assignments only mark a value, and can wait for the end.
@@ -95,6 +104,15 @@ public:
 
 private:
   enum class Link : uint8_t { None, PerElement, PerRow };
+
+  void followSlots(Operation *op) {
+    auto input = dyn_cast<InputOp>(op);
+    if (input ? packing::isLayoutInput(input.getName())
+              : llvm::any_of(op->getOperands(), [&](Value operand) {
+                  return afterSlots.contains(operand.getDefiningOp());
+                }))
+      afterSlots.insert(op);
+  }
 
   Group *groupOf(Value root) const {
     return owners.lookup(root.getDefiningOp());
@@ -145,6 +163,8 @@ private:
         rowGroup == candidates.end() ? Link::PerElement : Link::PerRow;
     if (link == Link::PerRow)
       home.space = (*rowGroup)->space;
+    home.space.readsSlots = afterSlots.contains(op);
+    home.space.reducesOthers = isa<ReduceOp>(op) && !home.space.readsSlots;
     if (link == Link::PerRow || home.space.reducesRows)
       perRow.insert(op);
 
@@ -226,6 +246,7 @@ private:
   std::list<Group> groups;
   DenseMap<Operation *, Group *> owners;
   DenseSet<Operation *> perRow;
+  DenseSet<Operation *> afterSlots;
   DenseMap<Value, Operation *> lastReaders;
   DenseMap<StringRef, SmallVector<Operation *>> variableReaders;
   DenseSet<Value> escaping;
