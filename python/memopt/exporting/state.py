@@ -20,6 +20,8 @@ from memopt.exporting.calls import find_tensors
 from memopt.exporting.refusals import Frames, is_model_code, list_callers
 
 _TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set")
+# transformers adds those that record hidden states in a first run, and notes that in an attribute.
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 
 
@@ -32,7 +34,8 @@ class Attributes:
             (value, copy.copy(value))
             for own in self._own.values()
             for name, value in own.items()
-            if type(value) in (list, dict, set, deque) and (name in _TABLES or "hook" not in name)
+            if name in _HOOKS
+            or (type(value) in (list, dict, set, deque) and (name in _TABLES or "hook" not in name))
         ]
 
     def restore(self) -> None:
