@@ -26,6 +26,9 @@ _HELP = {
     "language": "that of the speech, such as de, for Whisper (default: the tokenizer's, or none)",
     "batch_size": "rows in a step, on all GPUs together (default 8)",
     "max_length": "longer rows are truncated (default: what the model takes)",
+    "image_column": "a chat's images, or none (default: the column that holds images)",
+    "max_image_tokens": "rows whose images take more are left out (default: no limit; for a plan,"
+    " no images)",
     "budget": "the most that nvidia-smi may show, or min (default: what the card has free)",
     "host_budget": "the most pinned host memory for each GPU (default: the target's)",
     "target": "a card's name, its profile, or cpu (default: this machine's GPU)",

@@ -36,14 +36,13 @@ class Shapes:
     real: Collection[str] = ()
     # The compiler's flags that lay rows end to end, which then need only the longest length.
     packing: Sequence[str] = ()
+    # The inputs that hold booleans.
+    flags: Collection[str] = ()
 
     def make_batch(self) -> dict[str, torch.Tensor]:
+        types = dict.fromkeys(self.real, torch.float32) | dict.fromkeys(self.flags, torch.bool)
         return {
-            name: torch.full(
-                shape,
-                int(name != COUNTED),
-                dtype=torch.float32 if name in self.real else torch.long,
-            )
+            name: torch.full(shape, int(name != COUNTED), dtype=types.get(name, torch.long))
             for name, shape in self.inputs.items()
         }
 
@@ -109,7 +108,7 @@ def export_cached(
     code = _stamp(*sorted(Path(__file__).parent.rglob("*.py")))
     varies = len(shapes.lengths) > 1
     described = (source.name, source.config.to_json_string(), list(dict(model.named_parameters())))
-    key = (described, shapes.inputs, varies, versions, code)
+    key = (described, source.slots, shapes.inputs, varies, versions, code)
     folder = cache.fill("exports", key, lambda to: _export(model, shapes, to))
     lengths = ["--dim", "length=" + ",".join(map(str, shapes.lengths))]
     graph = folder / "model.onnx"

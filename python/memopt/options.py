@@ -18,6 +18,8 @@ class InputOptions(TypedDict, total=False):
     language: str
     batch_size: int
     max_length: int
+    image_column: str
+    max_image_tokens: int
 
 
 class PlanOptions(TypedDict, total=False):
@@ -78,7 +80,9 @@ class Options(InputOptions, PlanOptions, RunOptions, total=False):
 # Those of the Hugging Face Trainer, where the tools have others or none.
 DEFAULTS: Options = {"batch_size": 8, "epochs": 3, "seed": 42}
 FULL_RATE = 5e-5
-_LEAST = dict.fromkeys(("batch_size", "steps", "epochs", "save_every", "gpus"), 1)
+_LEAST = dict.fromkeys(
+    ("batch_size", "steps", "epochs", "save_every", "gpus", "max_image_tokens"), 1
+)
 _LEAST |= dict.fromkeys(("seed", "lr", "warmup", "weight_decay"), 0)
 _CHOICES = {"device": ("cuda", "cpu"), "schedule": ("linear", "cosine", "constant")}
 PATHS = ("adapter", "chat_template")

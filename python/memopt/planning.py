@@ -11,8 +11,9 @@ import torch
 
 from memopt import binaries, cache, compiling, exporting
 from memopt.data import preparing, tasks
-from memopt.data.media import features
+from memopt.data.media import chatting, features
 from memopt.data.media.preparing import find_label_limit
+from memopt.errors import MemoptError
 from memopt.log import say
 from memopt.models import heads, pretrained, tokenizers, weights
 from memopt.options import DEFAULTS, InputOptions, Options, PlanOptions, clean_options, spell_flags
@@ -24,13 +25,22 @@ def _describe(name: str, options: Options) -> tuple[pretrained.Pretrained, compi
     config = pretrained.load_config(name)
     task = tasks.choose_plain_task(config)
     task = tasks.parse_task(options["task"]) if "task" in options else task
-    length = options.get("max_length", min(_USUAL_LENGTH, pretrained.find_length_limit(config)))
+    image_tokens = options.get("max_image_tokens", 0)
+    if image_tokens and not (task.is_causal and tasks.takes_images(config)):
+        raise MemoptError("--max-image-tokens applies only to the chats of a vision-language model")
+    usual = min(_USUAL_LENGTH + image_tokens, pretrained.find_length_limit(config))
+    length = options.get("max_length", usual)
     outputs = 1 if task == tasks.Task.REGRESSION else max(config.num_labels, 2)
     classes = list(options.get("classes") or map(str, range(outputs)))
     source, size = (
         pretrained.Pretrained.configure(name, task, length, classes),
         options["batch_size"],
     )
+    if image_tokens:
+        source.has_tower = True
+        return source, chatting.plan_chats(source, length, options)
+    if source.has_tower:
+        say("note: this is for text alone; --max-image-tokens plans for images too")
     if tasks.choose_media_task(name, config, task):
         blank = features.Extractor(task, tokenizers.load(name, task), config).make_blank()
         width = min(length, find_label_limit(config, options)) * (task == tasks.Task.SPEECH)

@@ -87,6 +87,14 @@ Value lowerGatherNd(const Node &n) {
     fail("its indices name more axes than its data has");
   const ArrayRef<int64_t> shape = shapeOf(indices).drop_back();
   const int64_t indexed = batchAxes + shapeOf(indices)[last];
+  // In this form the batch stays an axis, along which a step can be cut.
+  if (batchAxes == 1 && indexed == 2 && shape.size() == 2 &&
+      rankOf(table) == 3 && shape[0] == shapeOf(table)[0] &&
+      !n.scope.evaluator.evaluate(indices))
+    return n.b.make<graph::GatherOp>(
+        typeOf(table).clone({shape[0], shape[1], shapeOf(table)[2]}), table,
+        n.b.reshape(indices, shape), 1, -1, /*from_host=*/false,
+        /*batched=*/true);
   Value flat = n.b.splat(0, shape, n.b.getI64Type());
   for (int64_t axis = 0; axis < indexed; ++axis) {
     const int64_t size = shapeOf(table)[axis];

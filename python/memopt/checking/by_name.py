@@ -28,9 +28,12 @@ class TwinCheck:
     rows: Tensors
     shapes: compiling.Shapes
 
+    def _has_few_weights(self) -> bool:
+        return twins.count_elements(self.model) <= _FEW_WEIGHTS
+
     def _is_small(self) -> bool:
         tokens = max(map(math.prod, self.shapes.inputs.values()))
-        return tokens <= _FEW_TOKENS and twins.count_elements(self.model) <= _FEW_WEIGHTS
+        return tokens <= _FEW_TOKENS and self._has_few_weights()
 
     def _complete(self, models: list[Any], batch: Tensors) -> None:
         if self.source.task.has_scores:
@@ -41,6 +44,9 @@ class TwinCheck:
         size = self.shapes.inputs["input_ids"][0] if self._is_small() else None
         (twin,), batch = twins.make_twins([self.model], self.rows, self._complete, size)
         return twin, batch
+
+    def _keep_text(self, twin: Any, batch: Tensors) -> Tensors:
+        return batch
 
     def _export(self, twin: Any, batch: Tensors) -> tuple[Path, int | None]:
         """The graph, and the size of its symbolic axis if it has one."""
@@ -62,7 +68,7 @@ class TwinCheck:
     def _compare(self) -> None:
         twin, batch = self._make_twin()
         if self.source.task.is_causal:
-            causality.require(twin, batch)
+            causality.require(twin, self._keep_text(twin, batch))
         graph, length = self._export(twin, batch)
         with borrow(twin) as loan:
             trial = Trial(loan, batch)
@@ -74,7 +80,12 @@ class TwinCheck:
         """Returns what was checked."""
         config, shapes = self.model.config, self.shapes
         fields = config.to_dict() | {"_name_or_path": "", "id2label": None, "label2id": None}
-        kinds = (type(self.model), config._attn_implementation, config.num_labels)
+        kinds = (
+            type(self.model),
+            config._attn_implementation,
+            config.num_labels,
+            self.source.slots,
+        )
         layout = (shapes.inputs, len(shapes.lengths) > 1, twins.is_padded_on_left(self.rows))
         verdicts.remember((fields, kinds, layout, bool(shapes.packing)), self._compare)
         return "a small twin"

@@ -11,6 +11,7 @@ from memopt.checking.aside import meanwhile
 from memopt.checking.by_name import TwinCheck
 from memopt.checking.on_modules import ModuleCheck
 from memopt.checking.steps import UncheckedError
+from memopt.checking.with_images import ImageCheck
 from memopt.compiling import Shapes
 from memopt.log import say
 from memopt.models.pretrained import Pretrained
@@ -30,7 +31,8 @@ def check_pretrained(
 ) -> Iterator[None]:
     """Checks at the end of the body, which exports the model while its twin is checked."""
     columns = {name: rows[name] for name in shapes.inputs}
-    check = TwinCheck(source, source.build_empty(()), columns, shapes)
+    kind = ImageCheck if source.slots else TwinCheck
+    check = kind(source, source.build_empty(()), columns, shapes)
     with meanwhile(check.prepare):
         yield
     _report(check.model, check.run)

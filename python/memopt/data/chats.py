@@ -19,6 +19,7 @@ _ROLES = {
 # Templates read a thought under one of these.
 REASONING = ("reasoning_content", "thinking", "reasoning")
 _CALLING_ROLES = {"function_call", "tool_call"}
+_IMAGE_SOURCES = ("image", "image_url", "url", "path", "bytes", "base64")
 _NOT_FOR_THE_TEMPLATE = {"from", "value", "weight", "function_call", "refusal"}
 
 
@@ -48,15 +49,40 @@ def _read_role(message: Message) -> str:
     return _ROLES.get(role, role)
 
 
+def is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("image", "image_url", "input_image")
+
+
+def has_images(message: Message) -> bool:
+    return isinstance(message["content"], list) and any(map(is_image, message["content"]))
+
+
+def _read_part(part: Message) -> Message:
+    """An image without a source takes the next of its row's."""
+    if not is_image(part):
+        return {"type": "text", "text": part["text"]}
+    key = next((key for key in _IMAGE_SOURCES if not cells.is_blank(part.get(key))), "")
+    source = part.get(key)
+    if isinstance(source, dict) and "url" in source:
+        source = source["url"]
+    elif key == "base64" and not str(source).startswith("data:"):
+        source = f"data:;base64,{source}"
+    return {"type": "image", "image": source}
+
+
 def _read_content(content: Any, role: str) -> Any:
     if isinstance(content, list) and all(
         isinstance(part, dict) and "type" in part for part in content
     ):
         for part in content:
-            if not isinstance(part.get("text"), str):
+            if is_image(part) and role == ASSISTANT:
+                raise ValueError("an answer holds an image, and a model writes only text")
+            if not is_image(part) and not isinstance(part.get("text"), str):
                 raise ValueError(
                     f"a message has a part of type '{part['type']}', which is not text"
                 )
+        if any(map(is_image, content)):
+            return list(map(_read_part, content))
         # As vLLM joins them.
         return "\n".join(part["text"] for part in content)
     if isinstance(content, list | dict) and role != "tool":
@@ -158,12 +184,16 @@ def _read_turns(table: Table, names: list[str], role: str) -> list[Any]:
     """For each row, a cell of messages."""
     if len(names) == 1 and columns.holds_messages(table, names[0]):
         return table.columns[names[0]]
+    if not names:
+        return [[{"role": role, "content": ""}]] * len(table.places)
     is_answer = role == ASSISTANT
     texts = cells.read_texts(table, names[0], True) if is_answer else cells.join_texts(table, names)
     return [[{"role": role, "content": text}] for text in texts]
 
 
-def read_chats(table: Table, texts: list[str], label: str | None) -> list[Chat]:
+def read_chats(
+    table: Table, texts: list[str], label: str | None, takes_images: bool = False
+) -> list[Chat]:
     texts = [name for name in texts if name not in columns.SYSTEMS] or texts
     questions = _read_turns(table, texts, "user")
     answers = _read_turns(table, [label], ASSISTANT) if label else None
@@ -174,7 +204,9 @@ def read_chats(table: Table, texts: list[str], label: str | None) -> list[Chat]:
         parts = {name: cell for name, cell in parts.items() if not cells.is_blank(cell)}
         try:
             answered = _as_list(answers[row], str(label)) if answers else None
-            chats.append(_assemble(parts, _as_list(asked, texts[0]), answered))
+            chats.append(_assemble(parts, _as_list(asked, ",".join(texts)), answered))
+            if not takes_images and any(map(has_images, chats[-1].messages)):
+                raise ValueError("a message has an image, and the model takes only text")
         except ValueError as error:
             cells.refuse(table, row, quote(str(error)))
     return chats

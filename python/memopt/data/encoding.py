@@ -89,7 +89,7 @@ class Encoder:
             yield (encoded := encode(table.select(part), [targets[row] for row in part]))
             made += len(encoded.columns["input_ids"])
         if self.job.task == Task.CHAT:
-            self._tell_of_chats(table, [targets[row] for row in kept], made)
+            self.tell_of_chats(table, [targets[row] for row in kept], made)
 
     def _read_targets(self, table: Table) -> list[Any]:
         """None for a row that has none."""
@@ -191,7 +191,7 @@ class Encoder:
         columns, cut = self.tokenizer.encode_spans(rows, are_framed=True)
         return Encoded(columns, len(cut))
 
-    def _tell_of_chats(self, table: Table, read: list[chats.Chat], made: int) -> None:
+    def tell_of_chats(self, table: Table, read: list[chats.Chat], made: int) -> None:
         if made > len(read):
             say(
                 f"{table.path}: the template prints an answer anew once it is past, so "

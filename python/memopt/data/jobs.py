@@ -1,6 +1,6 @@
 """Tells from a table and a model's config what to learn, and from which columns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from memopt.data import cells, chats, columns, labels
@@ -218,3 +218,10 @@ def choose_job(table: Table, config: Any, options: InputOptions, settled: str | 
     if not task or (task.is_causal and label and columns.holds_messages(table, label)):
         task = _infer_task(table, config, texts, label)
     return Job(task, _order_pair(texts) if task.labels_rows and not named else texts, label)
+
+
+def add_absent_inputs(table: Table, trained: Table, job: Job) -> Table:
+    """An input that some rows go without, as Alpaca's does, may be absent from a whole file."""
+    optional = [name for name in job.texts if any(map(cells.is_blank, trained.columns[name]))]
+    blanks = dict.fromkeys(optional * (len(job.texts) > 1), [None] * len(table.places))
+    return replace(table, columns=table.columns | (blanks | table.columns))

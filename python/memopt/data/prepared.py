@@ -26,6 +26,7 @@ class Start:
     classes: list[str] | None = None
     vocabulary: int | None = None
     task: str | None = None
+    has_tower: bool | None = None
     # For templates that print it.
     today: datetime.datetime = field(default_factory=datetime.datetime.now)
 
@@ -81,7 +82,20 @@ def choose_classes(
     return labels.Classes(names, bool(given), are_numbered)
 
 
-def refuse_idle_options(task: Task, options: Options) -> None:
+def choose_limit(name: str, config: Any, tokenizer: Any, options: Options) -> tuple[int, int]:
+    """The length to truncate at, and the most that the model takes."""
+    most = pretrained.find_length_limit(config)
+    limit = options.get("max_length", min(most, tokenizer.model_max_length))
+    if not 2 < limit <= most:
+        raise MemoptError(f"--max-length is {limit}, and '{name}' takes 3 to {most} tokens")
+    return limit, most
+
+
+def refuse_idle_options(task: Task, options: Options, has_images: bool = False) -> None:
+    if not has_images and options.get("image_column", "none") != "none":
+        raise MemoptError("--image-column applies only to the chats of a vision-language model")
+    if task != Task.CHAT and "max_image_tokens" in options:
+        raise MemoptError(f"--max-image-tokens does not apply to the task {task}")
     suiting = {
         "chat_template": task == Task.CHAT,
         "classes": task.has_classes,

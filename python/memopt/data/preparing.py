@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import compress
 from typing import Any
 
@@ -13,11 +12,19 @@ from memopt.compiling import Shapes
 from memopt.data import batching, cells, columns, jobs, summary
 from memopt.data.encoding import Encoded, Encoder
 from memopt.data.labels import IGNORED
+from memopt.data.media import chatting, listing
 from memopt.data.media.preparing import prepare_media
-from memopt.data.prepared import Prepared, Start, choose_classes, refuse_idle_options, tell_head
+from memopt.data.prepared import (
+    Prepared,
+    Start,
+    choose_classes,
+    choose_limit,
+    refuse_idle_options,
+    tell_head,
+)
 from memopt.data.sources import open_table
 from memopt.data.tables import Table
-from memopt.data.tasks import Task, choose_media_task, is_decoder
+from memopt.data.tasks import Task, choose_media_task, is_decoder, takes_images
 from memopt.data.tokens import Tokenizer
 from memopt.errors import MemoptError
 from memopt.models import heads, pretrained, tokenizers
@@ -51,22 +58,6 @@ def _encode(table: Table, encoder: Encoder, tally: summary.Tally) -> Iterator[di
         raise MemoptError(f"no row of {table.path} has a label within --max-length={limit}")
 
 
-def _add_absent_inputs(table: Table, trained: Table, job: jobs.Job) -> Table:
-    """An input that some rows go without, as Alpaca's does, may be absent from a whole file."""
-    optional = [name for name in job.texts if any(map(cells.is_blank, trained.columns[name]))]
-    blanks = dict.fromkeys(optional * (len(job.texts) > 1), [None] * len(table.places))
-    return replace(table, columns=table.columns | (blanks | table.columns))
-
-
-def _choose_limit(name: str, config: Any, tokenizer: Any, options: Options) -> tuple[int, int]:
-    """The length to truncate at, and the most that the model takes."""
-    most = pretrained.find_length_limit(config)
-    limit = options.get("max_length", min(most, tokenizer.model_max_length))
-    if not 2 < limit <= most:
-        raise MemoptError(f"--max-length is {limit}, and '{name}' takes 3 to {most} tokens")
-    return limit, most
-
-
 def _estimate_label_share(task: Task, store: batching.Store) -> float:
     if task == Task.MASKED_LM:
         return _MASKED_SHARE
@@ -89,23 +80,27 @@ def prepare(
         return prepare_media(name, config, media_task, sources, options, start)
     texts, label = jobs.name_columns(options)
     expected = [*columns.KNOWN, *texts, *([label] if label else [])]
+    if is_multimodal := takes_images(config):
+        sources = [listing.find_table(each, place > 0) for place, each in enumerate(sources)]
     tables = [
         open_table(each, expected, options.get("encoding"), is_held_out)
         for each, is_held_out in zip(sources, (False, True), strict=False)
     ]
     tables = [cells.derive_columns(table, expected[len(columns.KNOWN) :]) for table in tables]
+    if is_multimodal and chatting.has_images(tables, options):
+        return chatting.prepare_chats(name, config, tables, sources, options, start)
     job = jobs.choose_job(tables[0], config, options, start.task)
     task = job.task
     refuse_idle_options(task, options)
 
-    tokenizer = tokenizers.load(name, task, start.revision, options.get("chat_template"))
+    tokenizer = tokenizers.load(name, task, start.revision, options.get("chat_template"), config)
     tokenizers.agree_on_padding(tokenizer, config, task)
     summary.tell_job(tables[0], job, tokenizer)
-    limit, most = _choose_limit(name, config, tokenizer, options)
+    limit, most = choose_limit(name, config, tokenizer, options)
     classes = choose_classes(tables[0], job, config, options, start.classes)
-    encoder = Encoder(job, Tokenizer(tokenizer, limit), classes, start.today)
+    encoder = Encoder(job, Tokenizer(tokenizer, limit, is_multimodal), classes, start.today)
     stores, tallies = [], []
-    for table in (_add_absent_inputs(each, tables[0], job) for each in tables):
+    for table in (jobs.add_absent_inputs(each, tables[0], job) for each in tables):
         tallies.append(summary.Tally(task, tokenizer.unk_token_id))
         stores.append(batching.Store(_encode(table, encoder, tallies[-1])))
         summary.tell_rows(table, tallies[-1], tokenizer, limit)
@@ -131,7 +126,7 @@ def prepare(
         summary.tell_classes(tables[0], job, tallies[0], classes)
     summary.tell_example(task, rows, tokenizer, classes.names)
     source = pretrained.Pretrained.configure(
-        name, task, length, classes.names, tokenizer, start.revision
+        name, task, length, classes.names, tokenizer, start.revision, start.has_tower
     )
     # Masking draws on all of the tokenizer's tokens.
     highest = max(

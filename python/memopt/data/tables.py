@@ -131,8 +131,14 @@ def _find_class_names(feature: Any) -> list[str] | None:
     return _find_class_names(feature.get("feature"))
 
 
+def _is_embedded_file(kind: Any) -> bool:
+    return bool(pyarrow.types.is_struct(kind) and "bytes" in kind.names)
+
+
 def _list_cells(cells: Any) -> list[Any]:
-    if pyarrow.types.is_struct(cells.type) and "bytes" in cells.type.names:
+    if hasattr(cells.type, "value_field") and _is_embedded_file(cells.type.value_type):
+        return [_list_cells(cell.values) if cell.is_valid else None for cell in cells]
+    if _is_embedded_file(cells.type):
         # Images and recordings stay where Arrow has them, which may be a mapped file.
         return [cell if cell.is_valid else None for cell in cells]
     found = cells.to_pylist()

@@ -64,9 +64,15 @@ def parse_task(name: str) -> Task:
         raise MemoptError(f"--task takes {', '.join(Task)}, not '{name}'") from None
 
 
+def takes_images(config: Any) -> bool:
+    """Whether it is a decoder that has a vision tower."""
+    is_listed = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return is_listed and not config.is_encoder_decoder and config.get_text_config() is not config
+
+
 def is_decoder(config: Any) -> bool:
     kind = type(config)
-    return (
+    return takes_images(config) or (
         kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         and kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING
         and not config.is_encoder_decoder

@@ -113,7 +113,7 @@ class Template:
             raise RejectedChatError("the chat template does not print its answers")
         return _Turn(context, answer + self._endings["tool_calls" in message])
 
-    def _is_too_long(self, text: str) -> bool:
+    def is_too_long(self, text: str) -> bool:
         if len(text) < self._max_length:
             return False
         tokens = self._tokenizer(text, add_special_tokens=False, verbose=False)
@@ -134,7 +134,7 @@ class Template:
             text = turn.context + turn.answer
             spans = rows.pop()[1] if rows and text.startswith(rows[-1][0]) else []
             rows.append((text, [*spans, (len(turn.context), len(text))]))
-            if place != chat.answers[-1] and self._is_too_long(turn.context):
+            if place != chat.answers[-1] and self.is_too_long(turn.context):
                 break
         return rows
 

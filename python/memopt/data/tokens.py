@@ -18,6 +18,8 @@ class Tokenizer:
 
     own: Any
     max_length: int
+    # As a processor does, where the template prints no start token.
+    starts_chats: bool = False
 
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
@@ -101,15 +103,19 @@ class Tokenizer:
             )
         return sorted(frame)
 
+    def _lacks_start(self, chat: str) -> bool:
+        start = self.own.bos_token
+        return self.starts_chats and not (start and chat.startswith(start))
+
     def encode_spans(
         self, rows: list[tuple[str, Spans]], are_framed: bool
     ) -> tuple[Columns, set[int]]:
         """For a decoder. Causality hides padding on the right, so there is no mask."""
-        start = [] if are_framed else self._frame[0]
         end = [] if are_framed or self.own.eos_token_id is None else [self.own.eos_token_id]
         columns: Columns = {"input_ids": [], "labels": []}
         cut = set()
         for row, (ids, labels) in enumerate(self._mark_spans(rows)):
+            start = self._frame[0] if not are_framed or self._lacks_start(rows[row][0]) else []
             if len(start + ids + end) > self.max_length:
                 cut.add(row)
             kept = slice(self.max_length)

@@ -13,7 +13,7 @@ from memopt.exporting.calls import Call
 from memopt.exporting.refusals import FIXED_SHAPES, RefusalError
 
 
-def _list_indices(index: Any) -> list[Any]:
+def list_indices(index: Any) -> list[Any]:
     """Without those at the end that take a whole axis."""
     indices = list(index) if isinstance(index, tuple) else [index]
     while indices and (indices[-1] is Ellipsis or _is_whole(indices[-1])):
@@ -41,7 +41,7 @@ class Picks:
     def handle(self, call: Call) -> Any:
         """NotImplemented for a call that is no part of the pattern."""
         first = call.args[0] if call.args else None
-        indices = _list_indices(call.args[1]) if call.name == "__getitem__" else []
+        indices = list_indices(call.args[1]) if call.name == "__getitem__" else []
         if self._by_row and any(each in self._by_row for each in call.list_tensors()):
             if len(indices) == 2 and _is_whole(indices[0]) and isinstance(indices[1], int):
                 tokens, mask = self._by_row[first]

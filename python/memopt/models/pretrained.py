@@ -9,10 +9,12 @@ from typing import Any
 import torch
 import transformers
 
-from memopt.data.tasks import Task, is_decoder
+from memopt.data.tasks import Task, is_decoder, takes_images
 from memopt.errors import MemoptError, attempt
+from memopt.exporting.slotting import attach_slots
 from memopt.log import say
 from memopt.models import heads
+from memopt.models.slots import Slots
 
 
 def load_config(name: str, revision: str | None = None) -> Any:
@@ -86,6 +88,15 @@ def _take_quantization(config: Any) -> dict[str, Any] | None:
     return next(({**each} for each in found if each), None)
 
 
+def _keeps_tower(config: Any, task: Task) -> bool:
+    """An adapter has the names of one class, so that is the checkpoint's own."""
+    if not task.is_causal or not takes_images(config):
+        return False
+    whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].__name__
+    is_own = whole in (config.architectures or [])
+    return is_own or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+
+
 @dataclass
 class Pretrained:
     name: str
@@ -106,6 +117,9 @@ class Pretrained:
     stored_vocabulary: int | None = None
     # Whether the data has tokens beyond those.
     trains_embedding: bool = False
+    # Whether a decoder is built with its vision tower, and how it takes images if the data has any.
+    has_tower: bool = False
+    slots: Slots | None = None
 
     @classmethod
     def configure(
@@ -116,6 +130,7 @@ class Pretrained:
         classes: list[str],
         tokenizer: Any = None,
         revision: str | None = None,
+        has_tower: bool | None = None,
     ) -> "Pretrained":
         config = load_config(name, revision)
         revision = None if Path(name).is_dir() else config._commit_hash
@@ -133,9 +148,11 @@ class Pretrained:
             # A distilled model's own class has two heads, and no loss.
             if task == Task.IMAGES:
                 config.architectures = []
-            return cls(
+            source = cls(
                 name, task, config, revision, quantization, *stored, replaces_head=replaces_head
             )
+            source.has_tower = _keeps_tower(config, task) if has_tower is None else has_tower
+            return source
         decoder = copy.deepcopy(config)
         if is_sparse:
             decoder.attention_type = "original_full"
@@ -147,6 +164,8 @@ class Pretrained:
 
     @property
     def head(self) -> Any:
+        if self.has_tower:
+            return transformers.AutoModelForImageTextToText
         return heads.find_auto_class(self.task)
 
     def list_text_configs(self) -> list[Any]:
@@ -188,6 +207,8 @@ class Pretrained:
         self.config.architectures = [type(model).__name__]
         if self.task.has_scores:
             heads.attach_score_loss(model, self.task)
+        if self.slots:
+            attach_slots(model, self.slots)
         return model
 
     def _guess_untied(self, model: Any) -> list[str]:

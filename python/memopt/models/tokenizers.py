@@ -6,8 +6,9 @@ from typing import Any
 
 import transformers
 
-from memopt.data.tasks import Task, is_decoder
+from memopt.data.tasks import Task, is_decoder, takes_images
 from memopt.errors import MemoptError, attempt
+from memopt.models import processors
 
 
 def _read_template(path: str | os.PathLike[str]) -> str:
@@ -19,7 +20,11 @@ def _read_template(path: str | os.PathLike[str]) -> str:
 
 
 def load(
-    name: str, task: Task | None = None, revision: str | None = None, template: str | None = None
+    name: str,
+    task: Task | None = None,
+    revision: str | None = None,
+    template: str | None = None,
+    config: Any = None,
 ) -> Any:
     """For images and speech, the model's processor."""
     if task and task.reads_media:
@@ -40,6 +45,9 @@ def load(
         raise MemoptError(f"'{name}' has no mask token, so it cannot learn the task {task}")
     if template:
         tokenizer.chat_template = _read_template(template)
+    elif config is not None and takes_images(config):
+        own = processors.read_chat_template(name, revision)
+        tokenizer.chat_template = own or tokenizer.chat_template
     return tokenizer
 
 

@@ -6,6 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import transformers
+
 from memopt.data.tasks import Task
 from memopt.errors import MemoptError, attempt
 from memopt.models import heads, shards
@@ -104,6 +106,9 @@ def _list_modules(out: Path, record: records.Record, model: Any) -> dict[str, An
 
 def describe_base(out: Path, record: records.Record, model: Any, start: str | None) -> None:
     task = _name_task(Task(str(record.task)))
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
+    # By that task, PEFT would build another class than the adapter's.
+    task = None if record.has_tower and causal is not type(model) else task
     kind = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
     fields = {"base_model_name_or_path": record.model, "revision": record.revision}
     fields |= {"task_type": task} | _list_modules(out, record, model)

@@ -106,10 +106,12 @@ def _find_start(name: str, options: Options, resumed: records.Record | None) -> 
     if resumed:
         revision = resumed.revision if resumed.model == name else None
         today = datetime.datetime.fromisoformat(resumed.started)
-        return Start(revision, resumed.classes, resumed.vocabulary, resumed.task, today)
+        return Start(
+            revision, resumed.classes, resumed.vocabulary, resumed.task, resumed.has_tower, today
+        )
     if "adapter" in options and (maker := adapters.find_run(options["adapter"])):
         revision = maker.revision if maker.model == name else None
-        return Start(revision, maker.classes, maker.vocabulary)
+        return Start(revision, maker.classes, maker.vocabulary, has_tower=maker.has_tower)
     return Start()
 
 
@@ -141,6 +143,7 @@ def _tune_pretrained(
         classes=list(source.config.id2label.values()) if source.task.has_classes else [],
         length=max(prepared.shapes.lengths),
         vocabulary=source.vocabulary if source.stored_vocabulary else None,
+        has_tower=source.has_tower,
     )
 
     def describe(new: Path) -> None:

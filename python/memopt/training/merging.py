@@ -109,7 +109,7 @@ def merge(
     task = Task(str(record.task))
     tokenizer = tokenizers.load(os.fspath(folder), task if task.reads_media else None)
     source = pretrained.Pretrained.configure(
-        name, task, record.length, record.classes, tokenizer, revision
+        name, task, record.length, record.classes, tokenizer, revision, record.has_tower
     )
     source.resize(record.vocabulary or source.vocabulary)
     weights = Weights(source, record.seed, allow_pickle)

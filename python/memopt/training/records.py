@@ -47,6 +47,7 @@ class Record:
     classes: list[str] = dataclasses.field(default_factory=list)
     length: int = 0
     vocabulary: int | None = None
+    has_tower: bool = False
 
 
 def write(record: Record, folder: Path) -> None:

@@ -28,6 +28,7 @@ _ADJUSTABLE = {"steps", "epochs", "lr", "schedule", "warmup", "weight_decay", "p
 _ADJUSTABLE |= {"batch_size", "no_shuffle", "no_clip", "max_length", "lora_dropout"}
 _ADJUSTABLE |= {*Hyperparameters.__annotations__}
 _ADJUSTABLE |= {"encoding", "text_column", "label_column", "adapter", "chat_template"}
+_ADJUSTABLE |= {"image_column", "max_image_tokens"}
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,21 @@
 """Turns a cell into an image or a recording."""
 
+import base64
 import io
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow
 import soundfile
 import soxr
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from memopt.data import cells
 from memopt.data.tables import Table
@@ -29,7 +32,12 @@ class Column:
     folder: Path
 
     def _find_file(self, row: int, written: str) -> Path:
-        spellings = (written, PureWindowsPath(written.strip()).as_posix())
+        if re.match(r"\s*(https?|s3|gs)://", written, re.IGNORECASE):
+            reason = f"'{quote(written)}' is a URL, which memopt does not fetch"
+            cells.refuse(self.table, row, f"{reason}; download it, and give its path")
+        spellings = [written, PureWindowsPath(written.strip()).as_posix()]
+        if written.startswith("file://"):
+            spellings = [path := written.removeprefix("file://"), unquote(path)]
         paths = (start / each for start in (self.folder, Path()) for each in spellings)
         # Path.is_file would raise for a long text.
         if not (found := next(filter(os.path.isfile, paths), None)):
@@ -43,6 +51,8 @@ class Column:
             cell = cell.get("bytes") or cell.get("path")
         if cells.is_blank(cell):
             cells.refuse(self.table, row, f"'{self.name}' is missing")
+        if isinstance(cell, str) and (header := re.match(r"data:[^,]*;base64,", cell)):
+            cell = base64.b64decode(cell[header.end() :])
         if isinstance(cell, str | os.PathLike):
             return self._find_file(row, os.fspath(cell))
         return io.BytesIO(cell) if isinstance(cell, bytes) else cell
@@ -61,10 +71,13 @@ class Column:
         with attempt(f"read the {what} of {quote(self.table.describe(row))}"):
             yield self.find(row)
 
-    def check_image(self, row: int) -> None:
+    def measure_image(self, row: int) -> tuple[int, int]:
+        """Its width and height once it is upright, from its header."""
         with self._reading(row, "image") as found:
-            if not isinstance(found, Image.Image):
-                Image.open(found).close()
+            if isinstance(found, Image.Image):
+                return _measure(found)
+            with Image.open(found) as image:
+                return _measure(image)
 
     def read_image(self, row: int, mode: str) -> Image.Image:
         with self._reading(row, "image") as found:
@@ -91,6 +104,12 @@ class Column:
             if own_rate != rate:
                 sound = soxr.resample(sound, own_rate, rate)
             return sound
+
+
+def _measure(image: Image.Image) -> tuple[int, int]:
+    # A PNG's own method would decode it.
+    is_turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return (image.height, image.width) if is_turned else (image.width, image.height)
 
 
 def _convert(image: Image.Image, mode: str) -> Image.Image:

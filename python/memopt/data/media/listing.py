@@ -23,8 +23,8 @@ _TARGETS = {
 _HELD_OUT = ("validation", "valid", "val", "dev", "test")
 # As the library datasets lays a folder out.
 _LISTS = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
-_IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".ppm"}
-_IMAGE_SUFFIXES |= {".pgm", ".tif", ".tiff", ".heic"}
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".ppm"}
+IMAGE_SUFFIXES |= {".pgm", ".tif", ".tiff", ".heic"}
 
 
 def _choose_split(folder: Path, is_held_out: bool) -> Path:
@@ -34,7 +34,7 @@ def _choose_split(folder: Path, is_held_out: bool) -> Path:
     others = [name for name in splits if name != "train" and not _is_hidden(name)]
     if others and not any(name in _HELD_OUT for name in others):
         # A class may have that name too.
-        if any(each.suffix.lower() in _IMAGE_SUFFIXES for each in splits["train"].iterdir()):
+        if any(each.suffix.lower() in IMAGE_SUFFIXES for each in splits["train"].iterdir()):
             return folder
         raise MemoptError(
             f"it is not clear whether {splits['train']} is a split or a class; give that folder,"
@@ -57,7 +57,7 @@ def _list_by_class(folder: Path) -> Table:
     for parent, inner, names in os.walk(folder, followlinks=True):
         inner[:] = [name for name in inner if not _is_hidden(name)]
         paths = (Path(parent, name).relative_to(folder) for name in names if not _is_hidden(name))
-        found += [path for path in paths if path.suffix.lower() in _IMAGE_SUFFIXES]
+        found += [path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES]
     found.sort()
     classes = [path.parts[0] if path.parts[1:] else None for path in found]
     if not any(classes):
@@ -66,18 +66,24 @@ def _list_by_class(folder: Path) -> Table:
     return Table(folder, {"image": files, "label": classes}, files)
 
 
+def find_table(source: Any, is_held_out: bool) -> Any:
+    """The table that a folder has beside its files, or else the source itself."""
+    if not isinstance(source, str | os.PathLike) or not Path(source).is_dir():
+        return source
+    folder = _choose_split(Path(source), is_held_out)
+    return next((folder / name for name in _LISTS if (folder / name).exists()), folder)
+
+
 def open_list(source: Any, task: Task, options: Options, is_held_out: bool) -> tuple[Table, Path]:
     """The table, and the folder at which its relative paths start."""
     texts, label = jobs.name_columns(options)
     expected = [*_INPUTS[task], *_TARGETS[task], *texts, *([label] if label else [])]
     is_path = isinstance(source, str | os.PathLike)
+    source = find_table(source, is_held_out)
     if is_path and Path(source).is_dir():
-        folder = _choose_split(Path(source), is_held_out)
-        source = next((folder / name for name in _LISTS if (folder / name).exists()), None)
-        if source is None and task == Task.IMAGES:
-            return _list_by_class(folder), folder
-        if source is None:
-            raise MemoptError(f"{folder} has no {_LISTS[0]}, with the columns file_name and text")
+        if task == Task.IMAGES:
+            return _list_by_class(source), source
+        raise MemoptError(f"{source} has no {_LISTS[0]}, with the columns file_name and text")
     table = sources.open_table(source, expected, options.get("encoding"), is_held_out)
     return table, Path(source).parent if is_path else Path()
 

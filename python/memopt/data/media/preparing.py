@@ -41,7 +41,7 @@ class _Labelled:
             if found is None:
                 self.leave_out(row, NO_LABEL)
                 continue
-            self.column.check_image(row)
+            self.column.measure_image(row)
             self.targets[row] = found[0]
             self.tally.labels[found[0]] += 1
 
