@@ -138,6 +138,18 @@ int findOperand(const std::vector<std::unique_ptr<View>> &views,
   return found == views.end() ? -1 : static_cast<int>(found - views.begin());
 }
 
+bool hasType(const View &view, const Dimensions &shape, DType dtype) {
+  return view.shape == shape && view.dtype == dtype;
+}
+
+bool holdsFloats(const View &view, const Dimensions &shape) {
+  return view.shape == shape && isFloat(view.dtype);
+}
+
+bool hasDenseRows(const View &view) {
+  return view.shape.back() == 1 || view.strides.back() == 1;
+}
+
 const format::AttributeT *findAttribute(const Launch &launch,
                                         std::string_view name) {
   for (const auto &attribute : launch.attributes)

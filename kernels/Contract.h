@@ -90,6 +90,11 @@ using Dimensions = std::vector<int64_t>;
 int findOperand(const std::vector<std::unique_ptr<View>> &views,
                 std::string_view name);
 
+bool hasType(const View &view, const Dimensions &shape, DType dtype);
+bool holdsFloats(const View &view, const Dimensions &shape);
+/// Whether neighbours on the last axis are neighbours in memory.
+bool hasDenseRows(const View &view);
+
 const format::AttributeT *findAttribute(const Launch &launch,
                                         std::string_view name);
 

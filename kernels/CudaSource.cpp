@@ -23,6 +23,12 @@ void CudaSource::define(std::string_view name, int64_t value) {
   line("constexpr i64 ", name, " = ", value, ";");
 }
 
+void CudaSource::defineInts(
+    std::initializer_list<std::pair<std::string_view, int64_t>> all) {
+  for (const auto &[name, value] : all)
+    line("constexpr int ", name, " = ", value, ";");
+}
+
 void CudaSource::defineIndex(int64_t reach) {
   line("using Index = ", reach < INT32_MAX ? "u32" : "u64", ";");
 }

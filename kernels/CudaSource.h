@@ -25,6 +25,8 @@ struct CudaSource {
     text += concat(parts..., "\n");
   }
   void define(std::string_view name, int64_t value);
+  void
+  defineInts(std::initializer_list<std::pair<std::string_view, int64_t>> all);
   /// Defines `Index` as the narrowest type for values up to `reach`.
   void defineIndex(int64_t reach);
   /// Names the view at a position of viewsOf(launch).

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import cases_convolution  # noqa: F401 (it adds to CASES)
+import cases_scans  # noqa: F401 (so does this)
 import replay
 from capi import open_session
 from cases import CASES
@@ -16,6 +17,7 @@ from models import export_plainly
 from tools import GRADIENT_PLAN, GRADIENT_RATE, HAS_GPU, call, recover_gradients, write_rows
 
 NARROW_KERNELS = {"matmul", "attention", "convolution", "transposed_convolution", "recurrence"}
+NARROW_KERNELS |= {"linear_attention", "causal_convolution", "selective_scan"}
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 

@@ -23,6 +23,8 @@ constexpr llvm::StringLiteral kModel = R"(
 !rows = tensor<24x8xf32>
 !heads = tensor<4x6x4x2xf32>
 !state = tensor<2x6x4xf32>
+!gates = tensor<4x6x4xf32>
+!memory = tensor<4x4x2x2xf32>
 !keys = tensor<4x6x2x2xf32>
 graph.variable trained @table : tensor<30x8xf32>
 graph.variable trained @matrix : tensor<8x8xf32>
@@ -52,7 +54,20 @@ graph.entry @train {
       {scale = 9.0, causal, dropout = 0.25}
       : (!heads, !keys, !keys, tensor<4x4x6x6xf32>, tensor<4x4xi64>) -> (!heads, tensor<4x4x6xf32>)
   %g = graph.reshape %f : (!heads) -> !x
-  %h = graph.cumsum %g : (!x) -> !x
+  %gate = graph.slice %g {axis = 2, start = 3} : (!x) -> !gates
+  %square = graph.slice %q {axis = 1, start = 0} : (!heads) -> tensor<4x2x4x2xf32>
+  %memory = graph.reshape %square : (tensor<4x2x4x2xf32>) -> !memory
+  %read, %left = graph.linear_attention %k, %k, %f, %gate, %gate, %memory {scale = 0.5, delta}
+      : (!keys, !keys, !heads, !gates, !gates, !memory) -> (!heads, !memory)
+  %joined = graph.reshape %read : (!heads) -> !x
+  %taps = graph.slice %matrix {axis = 1, start = 0} : (tensor<8x8xf32>) -> tensor<8x4xf32>
+  %positions = graph.map copy %ids : (tensor<4x6xi64>) -> tensor<4x6xi32>
+  %mixed = graph.causal_convolution %g, %taps, %bias, %positions {silu}
+      : (!x, tensor<8x4xf32>, tensor<8xf32>, tensor<4x6xi32>) -> !x
+  %scanned = graph.selective_scan %mixed, %joined, %gate, %gate, %taps, %positions
+      : (!x, !x, !gates, !gates, tensor<8x4xf32>, tensor<4x6xi32>) -> !x
+  %both = graph.map add %g, %scanned : (!x, !x) -> !x
+  %h = graph.cumsum %both : (!x) -> !x
   %filter = graph.read @filter : tensor<8x3x4xf32>
   %slid = graph.convolution %h, %filter, %bias
       {strides = array<i64: 1>, dilations = array<i64: 1>, padding = array<i64: 1>, groups = 2}

@@ -123,7 +123,8 @@ def PackRows : ModulePass<"pack-rows"> {
     of tokens, which new inputs describe. What only the loss reads is computed for
     the tokens that have a label. Masks, positions and labels are still worked out
     on the padded inputs. An op that mixes positions is an error that names it,
-    unless it is attention or picks one token of a row.
+    unless it picks one token of a row, or is attention, linear attention, a
+    selective scan or a causal convolution.
   }];
   let options = [
     Option<"slots", "slots", "int64_t", "0", "For the tokens of a micro-batch">,

@@ -1,8 +1,11 @@
 #include "memopt/Transforms/Passes.h"
 
 #include "kernels/attention/Tiles.h"
+#include "kernels/causal_convolution/Contract.h"
 #include "kernels/convolution/Contract.h"
+#include "kernels/linear_attention/Tiles.h"
 #include "kernels/recurrence/Contract.h"
+#include "kernels/selective_scan/Contract.h"
 #include "memopt/Dialect/Graph/Launches.h"
 
 #include "llvm/ADT/TypeSwitch.h"
@@ -106,6 +109,26 @@ void chooseAttention(Op op, const Target &target) {
   op.setWorkspace(measureWorkspace(n, op.getCudnn()));
 }
 
+template <typename Op>
+LogicalResult chooseLinearAttention(Op op, const Target &target) {
+  if (!target.isGpu())
+    return success();
+  if (const int64_t size = shapeOf(op.getKey())[3];
+      size > LinearAttentionForm::kMostKeyFeatures)
+    return op.emitError() << "linear attention has keys of " << size
+                          << " features, and a GPU takes at most "
+                          << LinearAttentionForm::kMostKeyFeatures
+                          << "; use --target=cpu";
+  const Type element = elementOf(op.getValue());
+  if (!element.isF32() && target.architecture >= (element.isF16() ? 75 : 80))
+    op.setMmaDepth(target.architecture >= 80 ? 16 : 8);
+  op.setSharedBytes(target.getSharedBytes());
+  op.setWorkspace(
+      LinearTiles(LinearAttentionForm(describeLaunch(op, Layout::dense)))
+          .measureWorkspace());
+  return success();
+}
+
 /// An upper bound on what cudnnGetRNNTempSpaceSizes gives in cuDNN 9.19. Per
 /// direction, that is a copy of the weights, buffers over the steps, and room
 /// for cuBLASLt, which is 8 MiB there.
@@ -167,6 +190,18 @@ struct ChooseKernels : impl::ChooseKernelsBase<ChooseKernels> {
             op.setWorkspace(onGpu(boundWorkspace(
                 RecurrenceForm(describeLaunch(op, Layout::dense)),
                 /*trains=*/true)));
+          })
+          .Case<LinearAttentionOp, LinearAttentionGradOp>([&](auto op) {
+            if (failed(chooseLinearAttention(op, target)))
+              signalPassFailure();
+          })
+          .Case([&](CausalFilterGradOp op) {
+            const CausalConvolutionForm form(describeLaunch(op, Layout::dense));
+            op.setWorkspace(onGpu(form.measureWorkspace()));
+          })
+          .Case([&](SelectiveScanGradOp op) {
+            const SelectiveScanForm form(describeLaunch(op, Layout::dense));
+            op.setWorkspace(onGpu(form.measureWorkspace()));
           })
           .Case([&](SquaredNormOp op) {
             // One partial sum for each block of threads.

@@ -24,6 +24,10 @@ using namespace graph;
        reason.str());
 }
 
+bool isScan(Operation *op) {
+  return isa<LinearAttentionOp, CausalConvolutionOp, SelectiveScanOp>(op);
+}
+
 Value skipReshapes(Value value) {
   while (auto reshape = value.getDefiningOp<ReshapeOp>())
     value = reshape.getSource();
@@ -74,7 +78,8 @@ public:
     // In their order, so that each finds the layers before it packed.
     for (Operation *op : padded)
       if (auto attention = dyn_cast<AttentionOp>(op);
-          attention && !packer.packAttention(attention))
+          attention ? !packer.packAttention(attention)
+                    : isScan(op) && !packer.packScan(op))
         refuse(packer.obstacle, packer.reason);
     for (Operation *op : padded)
       if (auto mean = dyn_cast<MeanLossOp>(op);
@@ -89,7 +94,8 @@ public:
         totals.insert_range(op->getResults());
       }
     refuseWhatIsLeft();
-    require(llvm::any_of(padded, llvm::IsaPred<AttentionOp>),
+    require(llvm::any_of(padded, llvm::IsaPred<AttentionOp>) ||
+                llvm::any_of(padded, isScan),
             "rows cannot lie end to end, since the model has no attention that "
             "runs as one kernel");
     eraseDeadOps(*entry.getBody());

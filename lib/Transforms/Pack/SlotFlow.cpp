@@ -46,6 +46,11 @@ public:
         followCopy(&op);
       else if (isa<AttentionOp, AttentionGradOp>(op))
         followAttention(&op);
+      else if (isa<LinearAttentionOp, LinearAttentionGradOp,
+                   CausalConvolutionOp, CausalConvolutionGradOp,
+                   CausalFilterGradOp, SelectiveScanOp, SelectiveScanGradOp>(
+                   op))
+        followScan(&op);
       else if (!isa<ViewLike, AwaitOp, NextOp>(op))
         followKernel(&op);
     }
@@ -126,6 +131,18 @@ private:
           slots.counter, capacity,
           rankOf(result) == 4 ? productOf(shapeOf(result).drop_front(2)) : 1};
     note(op, slots, true);
+  }
+
+  /// It stops after the last slot in use. States and the gradients of weights
+  /// have no slots.
+  void followScan(Operation *op) {
+    const Slots slots{graph::Counter::Tokens, capacity};
+    expect(shapeOf(op->getOperand(0))[1] == capacity && note(op, slots, true));
+    const bool endsInState =
+        !isa<CausalConvolutionOp, CausalConvolutionGradOp, SelectiveScanOp>(op);
+    for (const Value result : op->getResults().drop_back(endsInState ? 1 : 0))
+      if (rankOf(result) > 2)
+        roots[result] = {slots.counter, capacity, countOf(result) / capacity};
   }
 
   void followFused(FusedOp op) {

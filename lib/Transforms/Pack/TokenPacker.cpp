@@ -354,31 +354,86 @@ bool TokenPacker::packAttention(AttentionOp attention) {
     refuse(attention, "attends to the padding too");
     return false;
   }
-  const TokenAxes axes{sizes.rows > 1 ? Index{0, 1, sizes.rows} : Index(),
-                       {1, 1, sizes.length}};
   SmallVector<Value> tensors;
-  for (const Value tensor : attention.getOperands().take_front(3)) {
-    const Value packed = pack(tensor, axes, tokens);
-    if (!packed)
+  for (const Value tensor : attention.getOperands().take_front(3))
+    if (!tensors.emplace_back(packSequence(tensor)))
       return false;
-    tensors.push_back(
-        b.reshape(packed, {sizes.microBatches, sizes.slots, shapeOf(tensor)[2],
-                           shapeOf(tensor)[3]}));
-  }
   auto clone = cast<AttentionOp>(b.clone(*attention.getOperation()));
   for (const auto [index, tensor] : llvm::enumerate(tensors))
     clone->setOperand(index, tensor);
   clone.getSpansMutable().assign(spans);
   clone.setRowLength(sizes.length);
   clone.setUsualLength(sizes.usualLength);
-  const int64_t features = shapeOf(attention.getOutput())[3];
-  clone.getOutput().setType(clone.getOutput().getType().clone(
-      {sizes.microBatches, sizes.slots, padded[2], features}));
   clone.getLogSumExp().setType(clone.getLogSumExp().getType().clone(
       {sizes.microBatches, padded[2], sizes.slots}));
-  tokens.packed[{attention.getOutput().getAsOpaquePointer(), axes}] =
-      b.reshape(clone.getOutput(), {tokens.count(), 1, 1, padded[2], features});
+  setSequence(attention.getOutput(), clone.getOutput());
   return true;
+}
+
+/// An unused slot has position 0, and so is a row of its own.
+bool TokenPacker::packScan(Operation *op) {
+  b.location = op->getLoc();
+  const Shape slots = {sizes.microBatches, sizes.slots};
+  auto linear = dyn_cast<LinearAttentionOp>(op);
+  // The last operand is the first state, or the positions.
+  const Value last = op->getOperands().back();
+  if (shapeOf(op->getResult(0)).take_front(2) !=
+      ArrayRef<int64_t>{sizes.rows, sizes.length}) {
+    refuse(op, "runs over another sequence");
+    return false;
+  }
+  if (linear && (splatOf(last) != 0 || !linear.getLastState().use_empty())) {
+    refuse(op, "takes or gives a state for each row");
+    return false;
+  }
+  SmallVector<Value> operands;
+  for (const Value operand : op->getOperands().drop_back()) {
+    const bool isWeight = rankOf(operand) < 3;
+    if (!operands.emplace_back(isWeight ? operand : packSequence(operand)))
+      return false;
+  }
+  // This bound changes nothing. It keeps the spans, by which the runtime knows
+  // the rows, in a model that has no attention to read them.
+  const Value longest = b.reduceRows(
+      Reduction::Max,
+      b.reshape(b.slice(spans, 2, 1, 1), {sizes.microBatches, sizes.rows}));
+  const Value positions =
+      b.map(Function::Min, {b.reshape(tokens.position, slots), longest});
+  Shape states(shapeOf(last));
+  states[0] = sizes.microBatches;
+  if (linear) {
+    Value &decay = operands[linear.getDecayMutable().getOperandNumber()];
+    decay = b.select(b.eq(b.reshape(positions, {slots[0], slots[1], 1}), 0),
+                     -std::numeric_limits<double>::infinity(), decay);
+  }
+  operands.push_back(linear ? b.splat(0, states, elementOf(last))
+                            : b.cast(positions, elementOf(last)));
+  Operation *clone = b.clone(*op);
+  clone->setOperands(operands);
+  if (linear)
+    clone->getResult(1).setType(linear.getLastState().getType().clone(states));
+  setSequence(op->getResult(0), clone->getResult(0));
+  return true;
+}
+
+TokenAxes TokenPacker::findLeadingAxes() const {
+  return {sizes.rows > 1 ? Index{0, 1, sizes.rows} : Index(),
+          {1, 1, sizes.length}};
+}
+
+Value TokenPacker::packSequence(Value tensor) {
+  const Value packed = pack(tensor, findLeadingAxes(), tokens);
+  const Shape shape = prepend(sizes.slots, shapeOf(tensor).drop_front(2));
+  return packed ? b.reshape(packed, prepend(sizes.microBatches, shape))
+                : nullptr;
+}
+
+void TokenPacker::setSequence(Value padded, Value packed) {
+  const TokenAxes axes = findLeadingAxes();
+  const Shape shape = prepend(sizes.slots, shapeOf(padded).drop_front(2));
+  packed.setType(typeOf(padded).clone(prepend(sizes.microBatches, shape)));
+  tokens.packed[{padded.getAsOpaquePointer(), axes}] =
+      b.reshape(packed, prepend(tokens.count(), axes.shrink(shapeOf(padded))));
 }
 
 } // namespace memopt

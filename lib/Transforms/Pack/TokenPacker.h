@@ -52,6 +52,8 @@ public:
   mlir::Value pack(mlir::Value value, const TokenAxes &axes, Selection &chosen);
   /// For all tokens. Says whether it can be.
   bool packAttention(graph::AttentionOp attention);
+  /// The same for an op that carries something from a token to later ones.
+  bool packScan(mlir::Operation *op);
 
   /// Whether a value depends both on weights and on inputs.
   bool isActivation(mlir::Value value) const {
@@ -78,6 +80,13 @@ private:
                         Selection &rows);
   mlir::Value pickIndexed(graph::GatherOp gather, const TokenAxes &axes,
                           Selection &rows);
+
+  /// Of a tensor that is [row, position, ...].
+  TokenAxes findLeadingAxes() const;
+  /// Such a tensor as [micro-batch, slot, ...], or null.
+  mlir::Value packSequence(mlir::Value tensor);
+  /// Gives `packed` that shape, and lets it stand for `padded`.
+  void setSequence(mlir::Value padded, mlir::Value packed);
 
   /// From a value that is computed for the padded batch.
   mlir::Value lookUp(mlir::Value value, const TokenAxes &axes,

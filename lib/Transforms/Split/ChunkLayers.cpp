@@ -41,9 +41,10 @@ void chunkRows(Block &block, int64_t most) {
 /// Attention and its gradient get the same groups, and so the same dropout.
 void chunkHeads(Block &block, int64_t most) {
   // Last first, so that a gradient still finds the ops that made its queries.
-  for (Operation *op :
-       llvm::filter_to_vector(llvm::make_pointer_range(llvm::reverse(block)),
-                              llvm::IsaPred<AttentionOp, AttentionGradOp>)) {
+  for (Operation *op : llvm::filter_to_vector(
+           llvm::make_pointer_range(llvm::reverse(block)),
+           llvm::IsaPred<AttentionOp, AttentionGradOp, LinearAttentionOp,
+                         LinearAttentionGradOp>)) {
     for (int64_t parts = most; parts > 1; --parts) {
       if (const auto region = WideRegion::beforeAttention(op, parts)) {
         region->buildLoops();

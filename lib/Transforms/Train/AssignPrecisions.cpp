@@ -75,8 +75,9 @@ Type findWidestOperandType(Operation *op, Type narrow) {
   return hasNarrow ? narrow : elementOf(op->getResult(0));
 }
 
-void castFloatOperands(graph::Builder &b, Operation *op, Type element) {
-  for (OpOperand &operand : op->getOpOperands())
+void castFloatOperands(graph::Builder &b, MutableArrayRef<OpOperand> operands,
+                       Type element) {
+  for (OpOperand &operand : operands)
     if (isFloat(operand.get()))
       operand.set(b.cast(operand.get(), element));
 }
@@ -84,7 +85,7 @@ void castFloatOperands(graph::Builder &b, Operation *op, Type element) {
 void assignPrecision(graph::Builder &b, Operation *op, Type narrow,
                      const SymbolTable &symbols) {
   if (isa<AssignOp>(op))
-    return castFloatOperands(b, op, b.getF32Type());
+    return castFloatOperands(b, op->getOpOperands(), b.getF32Type());
   if (op->getNumResults() == 0 || !isFloat(op->getResult(0)))
     return;
   auto ruled = dyn_cast<HasPrecisionRule>(op);
@@ -98,11 +99,15 @@ void assignPrecision(graph::Builder &b, Operation *op, Type narrow,
     return read &&
            shuns(symbols.lookup<VariableOp>(read.getVariable()), narrow);
   };
-  if (rule == PrecisionRule::Narrow)
+  const bool narrowsThree = rule == PrecisionRule::NarrowThree;
+  const size_t count = narrowsThree ? 3 : op->getNumOperands();
+  if (rule == PrecisionRule::Narrow || narrowsThree)
     castFloatOperands(
-        b, op,
-        llvm::any_of(op->getOperands(), staysWide) ? b.getF32Type() : narrow);
-  const Type element = rule == PrecisionRule::First
+        b, op->getOpOperands().take_front(count),
+        llvm::any_of(op->getOperands().take_front(count), staysWide)
+            ? b.getF32Type()
+            : narrow);
+  const Type element = rule == PrecisionRule::First || narrowsThree
                            ? elementOf(op->getOperand(0))
                            : findWidestOperandType(op, narrow);
   for (OpResult result : op->getResults())

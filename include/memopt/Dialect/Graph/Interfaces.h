@@ -78,6 +78,8 @@ enum class PrecisionRule : uint8_t {
   First,
   /// The result stays f32.
   Wide,
+  /// As Narrow, but the operands after the third keep their types.
+  NarrowThree,
 };
 
 } // namespace memopt::graph
