@@ -262,6 +262,43 @@ INLINE void storeColumnSums(T *to, i64 count, const float (&sums)[Width]) {
   }
 }
 
+// Four matrices of 8 by 8 from shared memory. Each lane gives one line's address.
+template <bool Transposed>
+INLINE void loadMatrices(u32 (&to)[4], u32 address) {
+  if constexpr (Transposed)
+    asm volatile(
+        "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+        : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+        : "r"(address)
+        : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address)
+                 : "memory");
+}
+
+// Adds the product of 16 x 16 by 16 x 8, on tensor cores of that depth.
+template <bool IsBf16, int Depth>
+INLINE void multiplyAdd(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#define SUMS "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+#define WHOLE_MMA(type)                                                        \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "           \
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                  \
+      : SUMS                                                                   \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (IsBf16)
+    WHOLE_MMA("bf16");
+  else if constexpr (Depth == 16 && __CUDA_ARCH__ >= 800)
+    WHOLE_MMA("f16");
+  else
+  UNROLL for (int half = 0; half < 2; ++half)
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+          "{%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+          : SUMS
+          : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+}
+
 // Eight draws of 16 bits, those from index 8 * `counter` on: the values of
 using Draws = memopt::Philox<>;
 

@@ -9,39 +9,8 @@ template <typename... Strips>
 INLINE void awaitProducts(Strips &...) {}
 
 template <bool Transposed>
-INLINE void loadMatrices(u32 (&to)[4], const Element *row) {
-  const u32 address = __cvta_generic_to_shared(row);
-  if constexpr (Transposed)
-    asm volatile(
-        "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-        : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-        : "r"(address)
-        : "memory");
-  else
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(address)
-                 : "memory");
-}
-
-// Adds the product of 16 x 16 by 16 x 8.
-INLINE void multiplyAdd(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-#define SUMS "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-#define WHOLE_MMA(type)                                                        \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "           \
-      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                  \
-      : SUMS                                                                   \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (kIsBf16)
-    WHOLE_MMA("bf16");
-  else if constexpr (kMmaDepth == 16 && __CUDA_ARCH__ >= 800)
-    WHOLE_MMA("f16");
-  else
-  UNROLL for (int half = 0; half < 2; ++half)
-      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
-          "{%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
-          : SUMS
-          : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+INLINE void loadRows(u32 (&to)[4], const Element *row) {
+  loadMatrices<Transposed>(to, __cvta_generic_to_shared(row));
 }
 
 // own * other', of which `Size` columns are not zero.
@@ -50,15 +19,15 @@ INLINE Strip<kStep> multiplyRows(const Tile<kOwn, Depth> &own,
                                  const Tile<kStep, Depth> &other) {
   Strip<kStep> sums;
   if constexpr (kUsesMma) {
-    UNROLL for (int k = 0; k < Size; k += 16) {
+  UNROLL for (int k = 0; k < Size; k += 16) {
       u32 a[4], b[4];
-      loadMatrices<false>(
+      loadRows<false>(
           a, own.at(firstRowOfWarp() + lane() % 16, k + lane() / 16 * 8));
       UNROLL for (int n = 0; n < kStep / 8; n += 2) {
-        loadMatrices<false>(b, other.at(n * 8 + lane() % 8 + lane() / 16 * 8,
+        loadRows<false>(b, other.at(n * 8 + lane() % 8 + lane() / 16 * 8,
                                         k + lane() / 8 % 2 * 8));
-        multiplyAdd(sums.at[n], a, b[0], b[1]);
-        multiplyAdd(sums.at[n + 1], a, b[2], b[3]);
+        multiplyAdd<kIsBf16, kMmaDepth>(sums.at[n], a, b[0], b[1]);
+        multiplyAdd<kIsBf16, kMmaDepth>(sums.at[n + 1], a, b[2], b[3]);
       }
     }
   } else {
@@ -85,10 +54,10 @@ INLINE void mixRows(Strip<Width> &sums, const Strip<kStep> &weights,
       u32 a[4], b[4];
       packOperand(a, weights, k);
       UNROLL for (int n = 0; n < Width / 8; n += 2) {
-        loadMatrices<true>(
+        loadRows<true>(
             b, other.at(k * 8 + lane() % 16, first + n * 8 + lane() / 16 * 8));
-        multiplyAdd(sums.at[n], a, b[0], b[1]);
-        multiplyAdd(sums.at[n + 1], a, b[2], b[3]);
+        multiplyAdd<kIsBf16, kMmaDepth>(sums.at[n], a, b[0], b[1]);
+        multiplyAdd<kIsBf16, kMmaDepth>(sums.at[n + 1], a, b[2], b[3]);
       }
     }
   } else {
