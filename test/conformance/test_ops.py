@@ -16,8 +16,14 @@ from cases import CASES
 from models import export_plainly
 from tools import GRADIENT_PLAN, GRADIENT_RATE, HAS_GPU, call, recover_gradients, write_rows
 
-NARROW_KERNELS = {"matmul", "attention", "convolution", "transposed_convolution", "recurrence"}
-NARROW_KERNELS |= {"linear_attention", "causal_convolution", "selective_scan"}
+NARROW_KERNELS = {
+    "matmul",
+    "attention",
+    "convolution",
+    "transposed_convolution",
+    "recurrence",
+    "linear_attention",
+}
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
