@@ -1,6 +1,7 @@
 #include "base/Names.h"
 
 #include <algorithm>
+#include <span>
 #include <vector>
 
 namespace memopt {
@@ -9,6 +10,13 @@ namespace memopt {
 static bool endsName(std::string_view part) {
   return part == "lora_magnitude_vector" || part == "lora_embedding_A" ||
          part == "lora_embedding_B" || part == "trainable_tokens_delta";
+}
+
+/// Only their wrappers' depth tells the adapters of one module's experts apart.
+static bool leadsToFactor(std::span<const std::string_view> parts) {
+  const auto next = std::ranges::find_if(
+      parts, [](std::string_view part) { return part != "base_layer"; });
+  return next != parts.end() && (*next == "lora_A" || *next == "lora_B");
 }
 
 std::string plainName(std::string_view name) {
@@ -29,7 +37,9 @@ std::string plainName(std::string_view name) {
     const bool namesAdapter =
         !isLast && (before == "lora_A" || before == "lora_B" ||
                     before == "modules_to_save");
-    if (namesAdapter || part == "base_layer" || part == "modules_to_save")
+    if (namesAdapter || part == "modules_to_save" ||
+        (part == "base_layer" &&
+         !leadsToFactor(std::span(parts).subspan(index))))
       continue;
     if (isLast && before.ends_with("LayerNorm"))
       part = part == "gamma" ? "weight" : part == "beta" ? "bias" : part;

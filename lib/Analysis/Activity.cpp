@@ -7,19 +7,18 @@ namespace memopt {
 static DenseSet<Value>
 findDependents(graph::EntryOp entry,
                function_ref<bool(graph::VariableOp)> isSource,
-               function_ref<bool(Operation *)> passesOn) {
+               function_ref<bool(Value)> takesOn) {
   const SymbolTable symbols(entry->getParentOp());
   DenseSet<Value> active;
   for (Operation &op : *entry.getBody()) {
     auto read = dyn_cast<graph::ReadOp>(op);
     const bool isActive =
         read ? isSource(symbols.lookup<graph::VariableOp>(read.getVariable()))
-             : passesOn(&op) &&
-                   llvm::any_of(op.getOperands(), [&](Value operand) {
-                     return active.contains(operand);
-                   });
+             : llvm::any_of(op.getOperands(), [&](Value operand) {
+                 return active.contains(operand);
+               });
     for (const Value result : op.getResults())
-      if (isActive && isFloat(result))
+      if (isActive && takesOn(result))
         active.insert(result);
   }
   return active;
@@ -31,16 +30,17 @@ DenseSet<Value> findActiveValues(graph::EntryOp entry) {
       [](graph::VariableOp variable) {
         return variable.getRole() == graph::VariableRole::Trained;
       },
-      [](Operation *op) {
-        auto map = dyn_cast<graph::MapOp>(op);
-        return !map || map.getFunction() != graph::Function::StopGradient;
+      [](Value value) {
+        auto map = value.getDefiningOp<graph::MapOp>();
+        return isFloat(value) &&
+               (!map || map.getFunction() != graph::Function::StopGradient);
       });
 }
 
 DenseSet<Value> findLearnedValues(graph::EntryOp entry) {
   return findDependents(
       entry, [](graph::VariableOp variable) { return variable.isParameter(); },
-      [](Operation *) { return true; });
+      [](Value) { return true; });
 }
 
 } // namespace memopt

@@ -72,6 +72,8 @@ void finishTrainPhase(OpPassManager &passes, const PlanOptions &options,
     passes.addPass(createDifferentiateLoss());
     passes.addPass(createPruneGradients());
   }
+  // Loops are then built around the joined kernels.
+  passes.addPass(createJoinExpertProducts());
   passes.addPass(createVerifyPhase({"train"}));
 }
 

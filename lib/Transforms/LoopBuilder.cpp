@@ -140,7 +140,7 @@ void LoopBuilder::addResult(Value value) {
   }
   const Type type =
       typeOf(value).clone(isFloat(value) ? b.getF32Type() : elementOf(value));
-  if (part.getDefiningOp<MatmulOp>())
+  if (isa<MatmulOp, ExpertOuterOp>(part.getDefiningOp()))
     part.setType(type);
   b.location = value.getLoc();
   sums.push_back(

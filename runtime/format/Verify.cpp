@@ -190,20 +190,23 @@ int64_t verifyInstructions(const Instructions &instructions, const Entry &entry,
 }
 
 void verifyAdapter(const LowRank &layer, const Program &program) {
-  const auto shapeOf = [&](const std::string &name) {
+  const auto shapeOf = [&](const std::string &name, size_t mostAxes) {
     const Variable *variable = findVariable(program, name);
-    require(variable && modelShapeOf(*variable).size() == 2,
+    Dimensions shape = variable ? modelShapeOf(*variable) : Dimensions();
+    require(shape.size() >= 2 && shape.size() <= mostAxes,
             "an adapter names no matrix");
-    std::vector<int64_t> shape = modelShapeOf(*variable);
     if (variable->transposed)
-      std::ranges::reverse(shape);
+      std::swap(shape.back(), shape.end()[-2]);
     return shape;
   };
-  const std::vector<int64_t> down = shapeOf(layer.down);
-  const std::vector<int64_t> up = shapeOf(layer.up);
-  require(up[1] == down[0] &&
-              shapeOf(layer.weight) == std::vector{up[0], down[1]},
-          "an adapter does not suit its weight");
+  const Dimensions down = shapeOf(layer.down, 2);
+  const Dimensions up = shapeOf(layer.up, 2);
+  const Dimensions weight = shapeOf(layer.weight, 3);
+  require(
+      up[1] == down[0] && weight.end()[-2] == up[0] &&
+          weight.back() == down[1] &&
+          (weight.size() == 2 || (weight[0] > 0 && down[0] % weight[0] == 0)),
+      "an adapter does not suit its weight");
 }
 
 /// The runtime fills these inputs, and reads the labels, by the sizes here.

@@ -3,6 +3,7 @@
 #include "base/Error.h"
 #include "base/Json.h"
 #include "base/Names.h"
+#include "kernels/experts/Contract.h"
 
 #include <algorithm>
 #include <cmath>
@@ -19,7 +20,14 @@ constexpr const char *kConfig = "adapter_config.json";
 constexpr const char *kTensors = "adapter_model.safetensors";
 
 int64_t rankOf(const Program &program, const LowRank &layer) {
-  return findVariable(program, layer.down)->shape[0];
+  return findVariable(program, layer.down)->shape[0] /
+         std::max<int64_t>(countExperts(program, layer), 1);
+}
+
+/// What PEFT's config calls the layer: a module, or the weight of experts.
+std::string targetOf(const Program &program, const LowRank &layer) {
+  return countExperts(program, layer) > 0 ? nameInModel(program, layer.weight)
+                                          : layer.path;
 }
 
 /// A scale that came through an f32 constant is whole only to that precision.
@@ -61,7 +69,8 @@ void checkScales(const std::filesystem::path &file, const Program &program) {
     const int64_t rank = rankOf(program, *layer);
     double scale = 0;
     try {
-      scale = readScale(parseOrderedJson(text.text()), layer->path, rank);
+      scale = readScale(parseOrderedJson(text.text()),
+                        targetOf(program, *layer), rank);
     } catch (const std::exception &error) {
       fail(file, " is not the config of a LoRA adapter: ", error.what());
     }
@@ -78,7 +87,11 @@ public:
   AdapterContents(const Program &program, const WeightSource &source)
       : program(program), model(*program.model) {
     for (const auto &layer : model.adapters)
-      adapted.insert(layer->path);
+      ++wrappers[plainName(layer->path)];
+    for (const auto &entry : program.entries)
+      hasExperts =
+          hasExperts || std::ranges::count(launchesOf(*entry), kExpertMatmul,
+                                           &Launch::kernel) > 0;
     for (const auto &variable : program.variables) {
       if (isStatistic(program, *variable))
         saved.push_back(variable.get());
@@ -102,9 +115,10 @@ public:
                     layer->down == variable.name ? ".lora_A.weight"
                                                  : ".lora_B.weight");
     std::string name = nameInModel(program, variable.name);
-    if (const std::string owner = ownerOf(name);
-        adapted.contains(owner) && !isPartOfAdapter(program, variable))
-      name.insert(owner.size(), ".base_layer");
+    const auto owner = wrappers.find(ownerOf(name));
+    if (owner != wrappers.end() && !isPartOfAdapter(program, variable))
+      for (int64_t depth = 0; depth < owner->second; ++depth)
+        name.insert(owner->first.size(), ".base_layer");
     return concat(kPeftPrefix, name);
   }
 
@@ -113,30 +127,41 @@ public:
     Json ranks = Json::object();
     Json alphas = Json::object();
     bool isTransposed = false;
+    Names targets;
+    Names parameters;
     for (const auto &layer : model.adapters) {
+      const std::string target = targetOf(program, *layer);
       if (rankOf(program, *layer) != rankOf(program, first))
-        ranks[layer->path] = rankOf(program, *layer);
+        ranks[target] = rankOf(program, *layer);
       if (alphaOf(program, *layer) != alphaOf(program, first))
-        alphas[layer->path] = alphaOf(program, *layer);
+        alphas[target] = alphaOf(program, *layer);
+      if (countExperts(program, *layer) > 0) {
+        parameters.insert(target);
+        continue;
+      }
+      targets.insert(shorten(target));
       isTransposed =
           isTransposed || findVariable(program, layer->weight)->transposed;
     }
     const Names whole = findWholeModules();
-    return {{"peft_type", "LORA"},
-            {"task_type", nullptr},
-            {"base_model_name_or_path",
-             model.name.empty() ? Json() : Json(model.name)},
-            {"inference_mode", true},
-            {"r", rankOf(program, first)},
-            {"lora_alpha", alphaOf(program, first)},
-            {"lora_dropout", first.dropout},
-            {"use_dora", findMagnitudes(program, first) != nullptr},
-            {"bias", "none"},
-            {"fan_in_fan_out", isTransposed},
-            {"target_modules", findTargets()},
-            {"modules_to_save", whole.empty() ? Json() : Json(whole)},
-            {"rank_pattern", ranks},
-            {"alpha_pattern", alphas}};
+    return {
+        {"peft_type", "LORA"},
+        {"task_type", nullptr},
+        {"base_model_name_or_path",
+         model.name.empty() ? Json() : Json(model.name)},
+        {"inference_mode", true},
+        {"r", rankOf(program, first)},
+        {"lora_alpha", alphaOf(program, first)},
+        // PEFT refuses to load adapters of experts beside any dropout.
+        {"lora_dropout", parameters.empty() ? first.dropout : 0},
+        {"use_dora", findMagnitudes(program, first) != nullptr},
+        {"bias", "none"},
+        {"fan_in_fan_out", isTransposed},
+        {"target_modules", targets},
+        {"target_parameters", parameters.empty() ? Json() : Json(parameters)},
+        {"modules_to_save", whole.empty() ? Json() : Json(whole)},
+        {"rank_pattern", ranks},
+        {"alpha_pattern", alphas}};
   }
 
   std::vector<const Variable *> saved;
@@ -145,7 +170,7 @@ private:
   void noteOwners(const Variable &variable, bool isReplaceable) {
     for (const std::string &name : namesOf(variable)) {
       std::string owner = ownerOf(nameInModel(program, name));
-      if (!isReplaceable || adapted.contains(owner))
+      if (!isReplaceable || wrappers.contains(owner))
         partial.insert(owner);
       // Only a module without children is replaced whole.
       for (modules.insert(owner); !owner.empty(); modules.insert(owner)) {
@@ -169,24 +194,23 @@ private:
   }
 
   /// A layer's last name where all modules of that name are adapted, else its
-  /// path.
-  Names findTargets() const {
-    Names targets;
-    for (const std::string &path : adapted) {
-      const std::string last = path.substr(path.rfind('.') + 1);
-      const bool isExact =
-          last.find_first_not_of("0123456789") != std::string::npos &&
-          std::ranges::all_of(modules, [&](const std::string &module) {
-            return !endsWithPath(module, last) || adapted.contains(module);
-          });
-      targets.insert(isExact ? last : path);
-    }
-    return targets;
+  /// path. PEFT would take a name such as `up_proj` to mean experts too.
+  std::string shorten(const std::string &path) const {
+    const std::string last = path.substr(path.rfind('.') + 1);
+    const bool isExact =
+        !hasExperts &&
+        last.find_first_not_of("0123456789") != std::string::npos &&
+        std::ranges::all_of(modules, [&](const std::string &module) {
+          return !endsWithPath(module, last) || wrappers.contains(module);
+        });
+    return isExact ? last : path;
   }
 
   const Program &program;
   const format::ModelT &model;
-  Names adapted;
+  /// By module, the number of its adapters.
+  std::map<std::string, int64_t> wrappers;
+  bool hasExperts = false;
   Names modules;
   /// The modules that the saved tensors do not replace.
   Names partial;
@@ -201,6 +225,11 @@ bool isPartOfAdapter(const Program &program, const Variable &variable) {
           variable.name.find(kPeftPrefix) != std::string::npos &&
           (name.find(".lora_") != std::string::npos ||
            name.ends_with(".trainable_tokens_delta")));
+}
+
+int64_t countExperts(const Program &program, const LowRank &layer) {
+  const Dimensions shape = modelShapeOf(*findVariable(program, layer.weight));
+  return shape.size() == 3 ? shape[0] : 0;
 }
 
 const Variable *findMagnitudes(const Program &program, const LowRank &layer) {

@@ -11,6 +11,9 @@ namespace memopt {
 /// trains.
 bool isPartOfAdapter(const Program &program, const Variable &variable);
 
+/// Of the adapted weight; 0 for that of a linear layer.
+int64_t countExperts(const Program &program, const LowRank &layer);
+
 /// The lengths that DoRA gives a layer's rows, or null for plain LoRA.
 const Variable *findMagnitudes(const Program &program, const LowRank &layer);
 

@@ -38,7 +38,9 @@ public:
       for (const auto &layer : program.model->adapters) {
         if (layer->weight != variable.name)
           continue;
-        uses[layer->path + ".weight"] = layer.get();
+        uses[countExperts(program, *layer) > 0
+                 ? nameInModel(program, variable.name)
+                 : layer->path + ".weight"] = layer.get();
         isAdapted = true;
       }
       breaksTie = breaksTie || (isAdapted && !variable.aliases.empty());
@@ -85,12 +87,14 @@ private:
     return decodeValues(std::move(quantized), variable);
   }
 
+  /// Of experts, the first one's.
   static cpu::Matrix readMatrix(const Variable &variable, const Values &values,
                                 std::vector<float> &storage) {
     const std::vector<int64_t> shape = modelShapeOf(variable);
     storage = readFloats(values, countElements(shape));
     releasePages(values.mapped);
-    const cpu::Matrix matrix = cpu::makeMatrix(storage, shape[0], shape[1]);
+    const cpu::Matrix matrix =
+        cpu::makeMatrix(storage, shape.end()[-2], shape.back());
     return variable.transposed ? matrix.transposed() : matrix;
   }
 
@@ -104,8 +108,20 @@ private:
     std::vector<float> up;
     std::vector<float> weight;
     const cpu::Matrix sum = readMatrix(variable, readBase(variable), weight);
-    cpu::multiply(readFactor(layer.up, up), readFactor(layer.down, down), sum,
-                  static_cast<float>(layer.scale), 1);
+    const cpu::Matrix ups = readFactor(layer.up, up);
+    const cpu::Matrix downs = readFactor(layer.down, down);
+    // PEFT has [output, rank * expert] and [expert * rank, input].
+    const int64_t experts = std::max<int64_t>(countExperts(program, layer), 1);
+    const int64_t rank = downs.rows / experts;
+    threads.forEach(experts, [&](int64_t expert) {
+      cpu::Matrix own = sum;
+      own.data += expert * sum.rows * sum.columns;
+      cpu::multiply({ups.data + expert * ups.columnStride, ups.rows, rank,
+                     ups.rowStride, experts * ups.columnStride},
+                    {downs.row(expert * rank), rank, downs.columns,
+                     downs.rowStride, downs.columnStride},
+                    own, static_cast<float>(layer.scale), 1);
+    });
     if (const Variable *lengths = findMagnitudes(program, layer))
       rescaleRows(sum, *lengths);
     return holdValues(std::move(weight));

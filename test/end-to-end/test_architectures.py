@@ -60,12 +60,6 @@ def make_gemma3():
     return transformers.Gemma3ForCausalLM, config, padded_rows(4, 24)
 
 
-def make_mixtral():
-    experts = {"num_local_experts": 4, "experts_implementation": "batched_mm"}
-    config = transformers.MixtralConfig(use_cache=False, num_key_value_heads=1, **experts, **TEXT)
-    return transformers.MixtralForCausalLM, config, padded_rows(4, 24)
-
-
 class Loss(torch.nn.Module):
     def __init__(self, model, names):
         super().__init__()
@@ -103,7 +97,7 @@ def test_plain_exports(make, settings, options, device, tmp_path):
     check_gradients(module, batch, model, tmp_path, device)
 
 
-@pytest.mark.parametrize("make", [make_swin, make_deberta, make_wav2vec2, make_mixtral])
+@pytest.mark.parametrize("make", [make_swin, make_deberta, make_wav2vec2])
 def test_our_export_needs_no_changes(make, device, tmp_path):
     model, batch = build(make)
     memopt.export(model, batch, tmp_path / "model.onnx")

@@ -30,6 +30,7 @@ graph.variable trained @table : tensor<30x8xf32>
 graph.variable trained @matrix : tensor<8x8xf32>
 graph.variable trained @filter : tensor<8x3x4xf32>
 graph.variable trained @gates : tensor<448xf32>
+graph.variable trained @experts : tensor<3x8x8xf32>
 graph.entry @train {
   %table = graph.read @table : tensor<30x8xf32>
   %matrix = graph.read @matrix : tensor<8x8xf32>
@@ -83,7 +84,12 @@ graph.entry @train {
   %recalled, %reserve, %last = graph.recurrence lstm %normed, %gates, %state, %state
       : (!x, tensor<448xf32>, !state, !state) -> (!x, tensor<6x160xf32>, !state)
   %order = graph.sort %recalled {descending} : (!x) -> tensor<4x6x8xi64>
-  %i = graph.softmax %recalled : (!x) -> !x
+  %stack = graph.read @experts : tensor<3x8x8xf32>
+  %four = graph.constant dense<4> : tensor<4x6xi64>
+  %picks = graph.map rem %ids, %four : (tensor<4x6xi64>, tensor<4x6xi64>) -> tensor<4x6xi64>
+  %routed = graph.expert_matmul %recalled, %stack, %picks {experts = 3}
+      : (!x, tensor<3x8x8xf32>, tensor<4x6xi64>) -> !x
+  %i = graph.softmax %routed : (!x) -> !x
   %ranks = graph.map sin %order : (tensor<4x6x8xi64>) -> !x
   %j = graph.concat %i, %ranks, %b {axis = 2} : (!x, !x, !x) -> tensor<4x6x24xf32>
   %l = graph.cross_entropy %j, %ids {ignored = 3} : (tensor<4x6x24xf32>, tensor<4x6xi64>) -> tensor<4x6xf32>

@@ -9,7 +9,8 @@ namespace memopt {
 /// Only these can have a gradient that is worth computing.
 llvm::DenseSet<mlir::Value> findActiveValues(graph::EntryOp entry);
 
-/// The same for any parameter, trained or frozen.
+/// All values that depend on any parameter, trained or frozen, such as a
+/// router's choices.
 llvm::DenseSet<mlir::Value> findLearnedValues(graph::EntryOp entry);
 
 } // namespace memopt

@@ -43,6 +43,10 @@ struct Target {
   bool hasCudnnAttention = true;
 
   bool isGpu() const { return architecture > 0; }
+  /// The depth of one product on its tensor cores; 0 if we can use none.
+  int64_t getMmaDepth() const {
+    return architecture >= 80 ? 16 : architecture >= 75 ? 8 : 0;
+  }
   int64_t getSharedBytes() const;
 
   /// What the driver holds for a CUDA graph, and to map pinned host memory.

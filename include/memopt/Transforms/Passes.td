@@ -237,6 +237,16 @@ def PruneGradients : ModulePass<"prune-gradients"> {
   }];
 }
 
+def JoinExpertProducts : ModulePass<"join-expert-products"> {
+  let summary = "Give a product of experts its adapter and its encoded weights";
+  let description = [{
+    Needs the gradients. The sum of two products for the same choices becomes
+    one kernel. A quantized weight whose rows are multiples of 32 is decoded
+    inside the product, on a CPU and on tensor cores, so no layer of experts is
+    ever expanded whole.
+  }];
+}
+
 def SplitBatch : ModulePass<"split-batch"> {
   let summary = "Run forward and backward in a loop over micro-batches";
   let description = [{

@@ -58,15 +58,17 @@ int64_t GatherOp::getLinkBytes() {
 }
 
 std::optional<Numbers> GatherOp::evaluate(ArrayRef<const Numbers *> operands) {
-  if (getBatched())
-    return std::nullopt;
   const ArrayRef<int64_t> shape = shapeOf(getTable());
   const int64_t entries = shape[getAxis()];
   const int64_t inner = productOf(shape.drop_front(getAxis() + 1));
   const ArrayRef<Number> table = *operands[0];
   Numbers numbers;
+  ArrayRef<Number> indices = *operands[1];
+  const size_t each = indices.size() / (getBatched() ? shape[0] : 1);
   for (int64_t first = 0; first < std::ssize(table); first += entries * inner) {
-    for (const Number index : *operands[1]) {
+    const ArrayRef<Number> own = indices.take_front(each);
+    indices = indices.drop_front(getBatched() ? each : 0);
+    for (const Number index : own) {
       if (index < -entries || index >= entries)
         return std::nullopt;
       const int64_t entry = (static_cast<int64_t>(index) + entries) % entries;

@@ -60,6 +60,19 @@ Value ReduceOp::decompose(Builder &b) {
   const int64_t terms = countOf(getInput()) / results;
   const bool isMatrix = rankOf(getInput()) == 2;
 
+  // A sum over a token's few experts then fuses with its readers, and reads
+  // memory in order.
+  constexpr int64_t kMostUnrolled = 16;
+  if (const int64_t axis = reduced[0];
+      reduced.size() == 1 && terms <= kMostUnrolled && !kept.empty() &&
+      kept.front() < axis && axis < kept.back() &&
+      getKind() == Reduction::Sum && isFloat(getInput())) {
+    Value sum = b.slice(getInput(), axis, 0, 1);
+    for (int64_t term = 1; term < terms; ++term)
+      sum = b.add(sum, b.slice(getInput(), axis, term, 1));
+    return sum;
+  }
+
   Value result;
   if (!kept.empty() && reduced.back() < kept.front() &&
       getKind() == Reduction::Sum && isFloat(getInput())) {

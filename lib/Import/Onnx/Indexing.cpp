@@ -121,9 +121,25 @@ Value wrapNegative(graph::Builder &b, Value index, int64_t size) {
   return b.select(b.lt(index, 0), wrapped, index);
 }
 
+Value gatherInLines(graph::Builder &b, Value table, Value indices) {
+  Shape shape(shapeOf(table));
+  shape[1] = shapeOf(indices)[1];
+  return b.make<graph::GatherOp>(typeOf(table).clone(shape), table, indices, 1,
+                                 -1, /*from_host=*/false, /*batched=*/true);
+}
+
 Value gatherElements(const Node &n, Value table, Value indices, int64_t axis) {
   if (rankOf(indices) != rankOf(table))
     fail("its indices must have as many axes as its data");
+  // A router picks from each token's own scores, and so must keep tokens apart.
+  const int64_t lines = productOf(shapeOf(table).drop_back());
+  if (axis + 1 == rankOf(table) && lines > 1 &&
+      shapeOf(table).drop_back() == shapeOf(indices).drop_back() &&
+      !n.scope.evaluator.evaluate(indices))
+    return n.b.reshape(
+        gatherInLines(n.b, n.b.reshape(table, {lines, shapeOf(table).back()}),
+                      n.b.reshape(indices, {lines, shapeOf(indices).back()})),
+        shapeOf(indices));
   Value flat = n.b.splat(0, shapeOf(indices), n.b.getI64Type());
   for (int64_t each = 0; each < rankOf(table); ++each) {
     const int64_t size = shapeOf(table)[each];

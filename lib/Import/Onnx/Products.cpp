@@ -2,6 +2,8 @@
 
 #include "Decompositions.h"
 
+#include "kernels/experts/Contract.h"
+
 using namespace mlir;
 
 namespace memopt::import {
@@ -35,6 +37,28 @@ Value lowerGemm(const Node &n) {
     return product;
   const Value addend = n.b.mul(n.floatInput(2), n.real("beta", 1));
   return n.b.add(product, n.broadcast(addend, shapeOf(product)));
+}
+
+Value lowerExpertMatmul(const Node &n) {
+  graph::Builder &b = n.b;
+  const Value rows = n.floatInput(0);
+  const Value weights = n.floatInput(1);
+  const Value choices = n.indexInput(2);
+  if (rankOf(rows) != 3 || rankOf(weights) != 3 || rankOf(choices) != 2)
+    fail("it needs rows [token, choice, input], weights [expert, input, "
+         "output] and choices [token, choice]");
+  const ArrayRef<int64_t> sizes = shapeOf(weights);
+  if (sizes[0] > kMostExperts)
+    fail("it has ", sizes[0], " experts, and memopt takes ", kMostExperts);
+  // Each expert's block of threads reads all choices, so they are narrow.
+  const Value clamped = b.map(
+      Function::Min,
+      {b.map(Function::Max, {b.cast(choices, b.getI64Type()), -1}), sizes[0]});
+  return b.make<graph::ExpertMatmulOp>(
+      n.broadcast(rows, {shapeOf(choices)[0], shapeOf(choices)[1], sizes[1]}),
+      weights, b.cast(clamped, b.getI16Type()),
+      n.hasInput(3) ? n.broadcast(n.floatInput(3), {sizes[0], sizes[2]})
+                    : Value());
 }
 
 /// Gaussian elimination with row exchanges, a column at a time.
@@ -111,6 +135,7 @@ Value buildMatmul(graph::Builder &b, Value lhs, Value rhs) {
 
 void addProductLowerings(Lowerings &to) {
   to["Det"] = lowerDeterminant;
+  to["memopt.ExpertMatMul"] = lowerExpertMatmul;
   to["Gemm"] = lowerGemm;
   to["MatMul"] = [](const Node &n) {
     return n.b.cast(buildMatmul(n.b, n.input(0), n.input(1)),

@@ -58,25 +58,23 @@ Value scatterRows(const Node &n, Value data, Value indices, Value updates) {
   const int64_t places = shapeOf(data)[1];
   const int64_t width = shapeOf(data)[2];
   const int64_t count = shapeOf(indices)[1];
-  const Value line = b.iota({lines, 1});
 
   if (combine == Combine::Replace) {
     const Value writers = findWriters(n, indices, places);
-    const Value rows =
-        b.map(Function::Add,
-              {b.mul(line, count), b.map(Function::Max, {writers, 0})});
     const Value written =
-        b.gather(b.reshape(updates, {lines * count, width}), rows, 0);
+        gatherInLines(b, updates, b.map(Function::Max, {writers, 0}));
     return b.select(insertAxis(b, b.le(0, writers), 2), written, data);
   }
   if (combine == Combine::Add && isFloat(data)) {
-    const Value isInside =
-        b.map(Function::And, {b.le(0, indices), b.lt(indices, places)});
-    const Value rows =
-        b.select(isInside, b.add(b.mul(line, places), indices), lines * places);
-    const Value sums = scatterAdd(b, updates, rows, 0, lines * places + 1);
-    return b.add(data,
-                 b.reshape(b.slice(sums, 0, 0, lines * places), shapeOf(data)));
+    // A negative index would count from the end once more.
+    const Value targets = b.select(b.lt(indices, 0), places, indices);
+    if (lines > 1)
+      return b.add(data, b.make<graph::ScatterAddOp>(
+                             typeOf(data).clone(b.getF32Type()), updates,
+                             targets, 1, -1, /*batched=*/true));
+    const Value sums = scatterAdd(b, b.reshape(updates, {count, width}),
+                                  b.reshape(targets, count), 0, places);
+    return b.add(data, sums);
   }
 
   const Value hits = insertAxis(b, findHits(b, indices, places), 2);

@@ -245,6 +245,23 @@ Value lowerSequenceAt(const Node &n) {
   return found->second[(position + length) % length];
 }
 
+/// A view where the step divides the axis, as for interleaved pairs.
+Value takeStrided(graph::Builder &b, Value source, int64_t axis, int64_t first,
+                  int64_t count, int64_t step) {
+  if (step == 1)
+    return b.slice(source, axis, first, count);
+  Shape shape(shapeOf(source));
+  if (step < 0 || shape[axis] % step != 0)
+    return b.gather(source, b.add(b.mul(b.iota(count), step), first), axis);
+  Shape runs = shape;
+  runs[axis] /= step;
+  runs.insert(runs.begin() + axis + 1, step);
+  shape[axis] = count;
+  const Value column =
+      b.slice(b.reshape(source, runs), axis + 1, first % step, 1);
+  return b.reshape(b.slice(column, axis, first / step, count), shape);
+}
+
 Value lowerSlice(const Node &n) {
   Value result = n.inputOrEmpty(0);
   Shape shape(n.inputType(0).getShape());
@@ -272,11 +289,7 @@ Value lowerSlice(const Node &n) {
     shape[axis] = std::max<int64_t>(count, 0);
     if (countElements(shape) == 0)
       continue;
-    result =
-        step == 1
-            ? n.b.slice(result, axis, first, count)
-            : n.b.gather(result, n.b.add(n.b.mul(n.b.iota(count), step), first),
-                         axis);
+    result = takeStrided(n.b, result, axis, first, count, step);
   }
   return countElements(shape) == 0
              ? n.empty(shape, n.inputType(0).getElementType())

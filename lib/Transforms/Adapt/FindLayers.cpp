@@ -59,10 +59,30 @@ bool isFactor(const Linear &linear) {
   return linear.path.ends_with(".lora_A") || linear.path.ends_with(".lora_B");
 }
 
+/// The last products before the choices of experts.
+DenseSet<Operation *> findRouters(EntryOp entry) {
+  llvm::SetVector<Value> reached;
+  for (ExpertMatmulOp product : entry.getOps<ExpertMatmulOp>())
+    reached.insert(product.getChoices());
+  DenseSet<Operation *> routers;
+  for (size_t index = 0; index < reached.size(); ++index) {
+    Operation *op = reached[index].getDefiningOp();
+    if (isa<MatmulOp, ExpertMatmulOp>(op))
+      routers.insert(op);
+    else
+      reached.insert_range(op->getOperands());
+  }
+  return routers;
+}
+
 class LayerMarker {
 public:
-  explicit LayerMarker(EntryOp entry) : linears(findLinears(entry)) {
+  explicit LayerMarker(EntryOp entry)
+      : linears(findLinears(entry)), experts(findExperts(entry)),
+        routers(findRouters(entry)) {
     llvm::erase_if(linears, isFactor);
+    for (Experts &layer : experts)
+      feedsLinear.insert(layer.product.getLhs());
     for (GatherOp gather : entry.getOps<GatherOp>()) {
       auto read = gather.getTable().getDefiningOp<ReadOp>();
       if (read && rankOf(read) == 2 && gather.getAxis() == 0) {
@@ -85,10 +105,17 @@ public:
 
   void run(ModuleOp module) {
     llvm::StringSet<> heads;
+    for (Experts &layer : experts) {
+      layer.weight.setLayer(Layer::Linear);
+      layer.weight.setTransposed(layer.transposed);
+    }
     for (Linear &linear : linears) {
+      linear.weight.setTransposed(linear.transposed);
+      // It is small, and a rounded or adapted one would choose other experts.
+      if (routers.contains(linear.product))
+        continue;
       const Layer layer = classify(linear);
       linear.weight.setLayer(layer);
-      linear.weight.setTransposed(linear.transposed);
       if (Operation *lookup = lookups.lookup(linear.weight.getSymName()))
         recoverAliases(linear.weight, {lookup, linear.product});
       if (layer == Layer::Head && !linear.path.empty())
@@ -112,6 +139,8 @@ private:
   }
 
   std::vector<Linear> linears;
+  std::vector<Experts> experts;
+  DenseSet<Operation *> routers;
   DenseMap<StringRef, Operation *> lookups;
   int64_t vocabulary = 0;
   DenseSet<Value> feedsLinear;
@@ -159,6 +188,39 @@ void noteExportedAdapters(EntryOp entry) {
   }
 }
 
+/// The factor of PEFT's that a product reads, if its name has that ending.
+VariableOp findFactor(ExpertMatmulOp product, StringRef ending) {
+  auto read =
+      product ? sourceOf(product.getRhs()).getDefiningOp<ReadOp>() : nullptr;
+  return read && StringRef(plainName(read.getVariable())).ends_with(ending)
+             ? SymbolTable::lookupNearestSymbolFrom<VariableOp>(
+                   read, read.getVariableAttr())
+             : nullptr;
+}
+
+/// As memopt.export writes them: base + up(scale * down(rows)).
+void noteAdaptedExperts(EntryOp entry) {
+  for (Experts base : findExperts(entry)) {
+    const Value result = base.product;
+    Operation *user = result.hasOneUse() ? *result.user_begin() : nullptr;
+    const ValueRange terms = isa_and_nonnull<MapOp>(user)
+                                 ? matchMap(user->getResult(0), Function::Add)
+                                 : ValueRange();
+    auto second =
+        terms.empty() ? nullptr : terms[1].getDefiningOp<ExpertMatmulOp>();
+    VariableOp up = findFactor(second, ".lora_B.weight");
+    if (!up)
+      continue;
+    const ValueRange scaled = matchMap(second.getLhs(), Function::Mul);
+    const Value thin = scaled.empty() ? Value(second.getLhs()) : scaled[0];
+    if (VariableOp down =
+            findFactor(thin.getDefiningOp<ExpertMatmulOp>(), ".lora_A.weight"))
+      graph::Builder(entry).make<AdapterOp>(
+          ownerOf(ownerOf(nameInModel(down))), base.weight.getSymName(),
+          down.getSymName(), up.getSymName(), findScale(thin), 0.0);
+  }
+}
+
 struct FindLayers : impl::FindLayersBase<FindLayers> {
   void runOnOperation() override {
     ModuleOp module = getOperation();
@@ -168,8 +230,10 @@ struct FindLayers : impl::FindLayersBase<FindLayers> {
     if (!module->hasAttr(attributes::kPrefix))
       setText(module, attributes::kPrefix, findPrefix(module));
     LayerMarker(entry).run(module);
-    if (module.getOps<AdapterOp>().empty())
-      noteExportedAdapters(entry);
+    if (!module.getOps<AdapterOp>().empty())
+      return;
+    noteExportedAdapters(entry);
+    noteAdaptedExperts(entry);
   }
 };
 

@@ -52,12 +52,31 @@ std::vector<Linear> findLinears(EntryOp entry) {
     auto weight = symbols.lookup<VariableOp>(read.getVariable());
     const Layout stored = Layout::dense(read);
     const bool transposed = layout.axes == stored.axes;
-    if (weight.isParameter() &&
+    // A router's shares may mix the biases of its experts by a product.
+    if (weight.isParameter() && !weight.getSymName().ends_with("bias") &&
         (transposed || llvm::equal(layout.axes, llvm::reverse(stored.axes))))
       linears.push_back(
           {product, weight, transposed, findPath(product, weight)});
   }
   return linears;
+}
+
+std::vector<Experts> findExperts(EntryOp entry) {
+  const SymbolTable symbols(entry->getParentOp());
+  std::vector<Experts> all;
+  for (ExpertMatmulOp product : entry.getOps<ExpertMatmulOp>()) {
+    const Layout layout = layoutOf(product.getRhs());
+    auto read = layout.root.getDefiningOp<ReadOp>();
+    if (!read || rankOf(read) != 3)
+      continue;
+    auto weight = symbols.lookup<VariableOp>(read.getVariable());
+    Layout stored = Layout::dense(read);
+    const bool transposed = layout.axes == stored.axes;
+    std::swap(stored.axes[1], stored.axes[2]);
+    if (weight.isParameter() && (transposed || layout.axes == stored.axes))
+      all.push_back({product, weight, transposed});
+  }
+  return all;
 }
 
 } // namespace memopt

@@ -18,6 +18,17 @@ struct Linear {
 /// In program order. Needs an entry as it was imported.
 std::vector<Linear> findLinears(graph::EntryOp entry);
 
+/// One use of a parameter as the weights of a layer's experts.
+struct Experts {
+  graph::ExpertMatmulOp product;
+  graph::VariableOp weight;
+  /// Whether the weight is stored as [experts, inputs, outputs].
+  bool transposed = false;
+};
+
+/// As findLinears.
+std::vector<Experts> findExperts(graph::EntryOp entry);
+
 /// A weight's name without what wrappers added to it.
 std::string nameInModel(graph::VariableOp variable);
 

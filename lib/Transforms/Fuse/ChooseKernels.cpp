@@ -3,6 +3,7 @@
 #include "kernels/attention/Tiles.h"
 #include "kernels/causal_convolution/Contract.h"
 #include "kernels/convolution/Contract.h"
+#include "kernels/experts/Tiles.h"
 #include "kernels/linear_attention/Tiles.h"
 #include "kernels/recurrence/Contract.h"
 #include "kernels/selective_scan/Contract.h"
@@ -93,9 +94,7 @@ void chooseAttention(Op op, const Target &target) {
   AttentionForm n(describeLaunch(op, Layout::dense));
   n.sharedBytes = target.getSharedBytes();
   n.hasWarpGroups = target.architecture == 90;
-  n.mmaDepth = target.architecture >= 80   ? 16
-               : target.architecture >= 75 ? 8
-                                           : 0;
+  n.mmaDepth = target.getMmaDepth();
   const bool suitsTiles = target.isGpu() && !planTiles(n).empty();
   op.setCudnn(suitsTiles && suitsCudnn(n, target) && !areTilesFaster(n));
   op.setTiled(suitsTiles && !op.getCudnn());
@@ -121,12 +120,26 @@ LogicalResult chooseLinearAttention(Op op, const Target &target) {
                           << "; use --target=cpu";
   const Type element = elementOf(op.getValue());
   if (!element.isF32() && target.architecture >= (element.isF16() ? 75 : 80))
-    op.setMmaDepth(target.architecture >= 80 ? 16 : 8);
+    op.setMmaDepth(target.getMmaDepth());
   op.setSharedBytes(target.getSharedBytes());
   op.setWorkspace(
       LinearTiles(LinearAttentionForm(describeLaunch(op, Layout::dense)))
           .measureWorkspace());
   return success();
+}
+
+template <typename Op>
+void chooseExperts(Op op, const Target &target) {
+  if (!target.isGpu())
+    return;
+  const auto describe = [&] {
+    return ExpertsForm(describeLaunch(op, Layout::dense));
+  };
+  op.setMmaDepth(suitsTensorCores(describe()) ? target.getMmaDepth() : 0);
+  op.setWarpGroups(op.getMmaDepth() > 0 && target.architecture == 90);
+  op.setSharedBytes(target.getSharedBytes());
+  const ExpertsForm form = describe();
+  op.setWorkspace(ExpertTiles(form).measureWorkspace(form));
 }
 
 /// An upper bound on what cudnnGetRNNTempSpaceSizes gives in cuDNN 9.19. Per
@@ -175,6 +188,8 @@ struct ChooseKernels : impl::ChooseKernelsBase<ChooseKernels> {
           .Case([&](MatmulOp op) { op.setWorkspace(onGpu(capWorkspace(op))); })
           .Case<AttentionOp, AttentionGradOp>(
               [&](auto op) { chooseAttention(op, target); })
+          .Case<ExpertMatmulOp, ExpertOuterOp>(
+              [&](auto op) { chooseExperts(op, target); })
           .Case<ConvolutionOp, TransposedConvolutionOp, FilterGradOp>(
               [&](auto op) {
                 op.setWorkspace(onGpu(capConvolutionWorkspace(

@@ -22,16 +22,23 @@ bool startsMlp(MatmulOp product) {
          shapeOf(product)[1] <= 16 * product.getDepth();
 }
 
+std::optional<WideRegion> findRegion(Operation *op, int64_t parts) {
+  if (auto experts = dyn_cast<ExpertMatmulOp>(op))
+    return WideRegion::aroundExperts(experts, parts);
+  auto product = cast<MatmulOp>(op);
+  return startsMlp(product) ? WideRegion::aroundProduct(product, parts)
+                            : std::nullopt;
+}
+
 void chunkRows(Block &block, int64_t most) {
   DenseSet<Operation *> done;
-  for (MatmulOp product : llvm::to_vector(block.getOps<MatmulOp>())) {
-    if (!startsMlp(product) || done.contains(product))
-      continue;
-    for (int64_t parts = most; parts > 1; --parts) {
-      if (const auto region = WideRegion::aroundProduct(product, parts)) {
+  for (Operation *product :
+       llvm::filter_to_vector(llvm::make_pointer_range(block),
+                              llvm::IsaPred<MatmulOp, ExpertMatmulOp>)) {
+    for (int64_t parts = most; parts > 1 && !done.contains(product); --parts) {
+      if (const auto region = findRegion(product, parts)) {
         done.insert_range(region->getChunking().members.keys());
         region->buildLoops();
-        break;
       }
     }
   }

@@ -127,7 +127,7 @@ private:
 } // namespace
 
 /// Takes in an op that makes or reads a wide value, and then its neighbours.
-bool WideRegion::spread(Operation *op, int64_t count) {
+bool WideRegion::spread(Operation *op, IsWide isWide) {
   const auto agrees = [&](const LoopAxis &axis) {
     for (const auto [value, cut] :
          llvm::zip(llvm::concat<Value>(ValueRange(op->getOperands()),
@@ -149,37 +149,59 @@ bool WideRegion::spread(Operation *op, int64_t count) {
        llvm::zip(llvm::concat<Value>(ValueRange(op->getOperands()),
                                      ValueRange(op->getResults())),
                  llvm::concat<const int64_t>(axis->operands, axis->results)))
-    if (cut != kWhole && countOf(sourceOf(value)) == count &&
-        isActivation(value) && wide.inner.try_emplace(value, cut).second)
+    if (cut != kWhole && isWide(sourceOf(value)) && isActivation(value) &&
+        wide.inner.try_emplace(value, cut).second)
       found.push_back(value);
   if (!wide.inner.contains(op->getResult(0)))
     tails.push_back(op);
   return llvm::all_of(found, [&](Value value) {
-    return spread(value.getDefiningOp(), count) &&
+    return spread(value.getDefiningOp(), isWide) &&
            llvm::all_of(value.getUsers(),
-                        [&](Operation *user) { return spread(user, count); });
+                        [&](Operation *user) { return spread(user, isWide); });
   });
+}
+
+bool WideRegion::spreadOverRows(Value product, IsWide isWide) {
+  wide.largeCount = countOf(product);
+  wide.roundsSums = true;
+  wide.over = LoopKind::Rows;
+  wide.inner[product] = 0;
+  if (!spread(product.getDefiningOp(), isWide) ||
+      !llvm::all_of(product.getUsers(),
+                    [&](Operation *user) { return spread(user, isWide); }))
+    return false;
+  llvm::sort(tails, [](Operation *lhs, Operation *rhs) {
+    return lhs->isBeforeInBlock(rhs);
+  });
+  return true;
 }
 
 std::optional<WideRegion> WideRegion::aroundProduct(MatmulOp product,
                                                     int64_t parts) {
   WideRegion region;
   region.wide.parts = parts;
-  region.wide.largeCount = countOf(product);
   region.wide.roundsWeights =
       sourceOf(product.getRhs()).getDefiningOp<DequantizeOp>() != nullptr;
-  region.wide.roundsSums = true;
-  region.wide.over = LoopKind::Rows;
-  region.wide.inner[product] = 0;
-  if (!region.spread(product, countOf(product)) ||
-      !llvm::all_of(product->getUsers(), [&](Operation *user) {
-        return region.spread(user, countOf(product));
-      }))
-    return std::nullopt;
-  llvm::sort(region.tails, [](Operation *lhs, Operation *rhs) {
-    return lhs->isBeforeInBlock(rhs);
-  });
-  return region;
+  const auto isWide = [&](Value value) {
+    return countOf(value) == countOf(product);
+  };
+  return region.spreadOverRows(product, isWide) ? std::optional(region)
+                                                : std::nullopt;
+}
+
+std::optional<WideRegion> WideRegion::aroundExperts(ExpertMatmulOp product,
+                                                    int64_t parts) {
+  WideRegion region;
+  region.wide.parts = parts;
+  region.wide.roundsWeights =
+      sourceOf(product.getRhs()).getDefiningOp<DequantizeOp>() != nullptr;
+  const ArrayRef<int64_t> pairs = shapeOf(product.getChoices());
+  const auto isWide = [&](Value value) {
+    return rankOf(value) >= 3 && shapeOf(value).take_front(2) == pairs &&
+           countOf(value) > productOf(pairs);
+  };
+  return region.spreadOverRows(product, isWide) ? std::optional(region)
+                                                : std::nullopt;
 }
 
 void WideRegion::growBackward(Operation *op, int64_t smallest) {

@@ -14,6 +14,10 @@ public:
   static std::optional<WideRegion> aroundProduct(graph::MatmulOp product,
                                                  int64_t parts);
 
+  /// The same for the values that have a row for each choice of each token.
+  static std::optional<WideRegion> aroundExperts(graph::ExpertMatmulOp product,
+                                                 int64_t parts);
+
   /// What leads up to attention or its gradient, cut along the heads.
   static std::optional<WideRegion> beforeAttention(mlir::Operation *attention,
                                                    int64_t parts);
@@ -25,7 +29,11 @@ public:
   const Chunking &getChunking() const { return wide; }
 
 private:
-  bool spread(mlir::Operation *op, int64_t count);
+  /// Of the value that owns the storage.
+  using IsWide = llvm::function_ref<bool(mlir::Value)>;
+
+  bool spread(mlir::Operation *op, IsWide isWide);
+  bool spreadOverRows(mlir::Value product, IsWide isWide);
   void growBackward(mlir::Operation *op, int64_t smallest);
 
   /// Its inner values are the wide ones.

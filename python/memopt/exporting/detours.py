@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from memopt.exporting import corrections, draws, fourier, losses
 from memopt.exporting.calls import Call, Mode
+from memopt.exporting.counting import Counts
 from memopt.exporting.picking import Picks
 from memopt.exporting.refusals import FIXED_SHAPES, RefusalError
 
@@ -67,7 +68,7 @@ class Detours(Mode):
         self._parameters = parameters
         # By what stands in for each result of masked_select, its arguments.
         self._selections = WeakIdKeyDictionary()
-        self._picks = Picks()
+        self._picks, self._counts = Picks(), Counts()
 
     def handle(self, call: Call) -> Any:
         name = call.name
@@ -86,6 +87,8 @@ class Detours(Mode):
             )
         if (picked := self._picks.handle(call)) is not NotImplemented:
             return picked
+        if (counted := self._counts.handle(call)) is not NotImplemented:
+            return counted
         if name.startswith("_foreach_"):
             return _run_for_each(call)
         if name == "masked_select":
@@ -96,7 +99,8 @@ class Detours(Mode):
             result = replacement(*call.args, **call.kwargs)
             if result is not NotImplemented:
                 return result
-        return call.run()
+        self._counts.note(call, result := call.run())
+        return result
 
     def _pad_labels(self, call: Call) -> Call:
         """Speech models pick out the labels for CTC, whose number depends on the data."""

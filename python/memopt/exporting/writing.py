@@ -13,7 +13,7 @@ import torch
 
 from memopt import binaries
 from memopt.errors import MemoptError, attempt
-from memopt.exporting import scans, sparse, tracing, weightless
+from memopt.exporting import experts, scans, sparse, tracing, weightless
 from memopt.exporting.refusals import FIXED_SHAPES, REWRITE, WRAPPED, Refuser
 
 _SHAPED_BY_DATA = ("NonZero", "Unique", "Compress")
@@ -151,7 +151,11 @@ def export(
     The second axis of the inputs in `varying` stays symbolic, for the compiler's `--dim length=N`.
     """
     path = Path(path)
-    with sparse.one_op_attention(model, batch, global_tokens), scans.one_op_scans(model):
+    with (
+        sparse.one_op_attention(model, batch, global_tokens),
+        scans.one_op_scans(model),
+        experts.by_choice(model),
+    ):
         program = tracing.trace(model, batch, varying)
     if weightless.has_weights(model):
         with attempt(f"write {path}"):

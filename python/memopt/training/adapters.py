@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from memopt.data.tasks import Task
@@ -22,6 +23,17 @@ _OF_THE_RUN = ("modules_to_save", "inference_mode")
 def _read_config(folder: Path) -> dict[str, Any]:
     with attempt(f"read the adapter in {folder}"):
         return dict(json.loads((folder / folders.ADAPTER_CONFIG).read_bytes()))
+
+
+def _list_targets(names: list[str], parameters: list[str]) -> list[str]:
+    """The names of its tensors do not say which weights of a module of experts are adapted."""
+    paths = (name.removesuffix(_FACTOR) for name in names if name.endswith(_FACTOR))
+    targets = []
+    for module in dict.fromkeys(path.replace(".base_layer", "") for path in paths):
+        leaves = [(each, f"{module}.{each.rpartition('.')[2]}") for each in parameters]
+        own = [x.removesuffix(".weight") for each, x in leaves if f".{x}".endswith(f".{each}")]
+        targets += own or [module]
+    return targets
 
 
 def infer_options(given: str) -> Options:
@@ -44,7 +56,7 @@ def infer_options(given: str) -> Options:
             "lora_alpha": config["lora_alpha"]
             * (math.sqrt(rank) if config.get("use_rslora") else 1.0),
             "lora_dropout": float(config.get("lora_dropout") or 0),
-            "lora_targets": [n.removesuffix(_FACTOR) for n in names if n.endswith(_FACTOR)],
+            "lora_targets": _list_targets(names, config.get("target_parameters") or []),
         }
         whole = [
             name
@@ -104,6 +116,26 @@ def _list_modules(out: Path, record: records.Record, model: Any) -> dict[str, An
     return {"modules_to_save": whole or None, "exclude_modules": unused or None}
 
 
+def _name_routers(config: dict[str, Any], model: Any) -> dict[str, Any]:
+    """PEFT adapts a module that is no linear layer to it, such as a router, by its weight."""
+    modules = dict(model.named_modules())
+    others = [
+        name
+        for name in config["target_modules"]
+        if name in modules and not isinstance(modules[name], torch.nn.Linear | transformers.Conv1D)
+    ]
+    if not others:
+        return {}
+    return {
+        "target_modules": [name for name in config["target_modules"] if name not in others],
+        "target_parameters": [
+            *(config["target_parameters"] or []),
+            *(f"{x}.weight" for x in others),
+        ],
+        "lora_dropout": 0.0,
+    }
+
+
 def describe_base(out: Path, record: records.Record, model: Any, start: str | None) -> None:
     task = _name_task(Task(str(record.task)))
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
@@ -116,6 +148,7 @@ def describe_base(out: Path, record: records.Record, model: Any, start: str | No
     if start and _read_config(Path(start)).get("use_rslora") and not config.get("use_rslora"):
         alpha = round(config["lora_alpha"] / math.sqrt(config["r"]), 5)
         scaling = {"use_rslora": True, "lora_alpha": alpha}
+    fields |= _name_routers(config, model)
     _amend(out, {**fields, "auto_mapping": None if task else kind, **scaling})
 
 
