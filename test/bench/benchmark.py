@@ -25,6 +25,7 @@ def show_line(record):
         step = f"{1000 * planned['step_seconds']:.1f} ms"
         parts.append(f"planned {step}, {peak} MiB, {running} running, {host} on the host")
     parts += [f"first loss {record['loss']:.3f}"] if record.get("loss") else []
+    parts += [f"trains {record['trained']:,}"] if "trained" in record else []
     parts += [record[key] for key in ("remark", "error") if key in record]
     print(f"{line} {'; '.join(parts)} [{record.get('wall_seconds', 0):.0f} s]", flush=True)
 

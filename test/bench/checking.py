@@ -8,6 +8,7 @@ computes, so the gradient's norm and the loss after one update must agree too.
 import tempfile
 from pathlib import Path
 
+import experts
 import peers
 import torch
 from preparing import make_program
@@ -29,12 +30,15 @@ def _round_layers(model, encoding):
     for layer in model.base_model.modules():
         if isinstance(layer, torch.nn.Linear):
             layer.weight.data.copy_(round_trip(layer.weight.data, encoding))
+    for stack in experts.find_stacks(model).values():
+        stack.data.copy_(round_trip(stack.data, encoding))
 
 
 def _make_peer(workload, device, folder):
     """Returns it with the options that give memopt-run its weights."""
     model = peers.make_base(workload, device)
-    options = ["--weights", write_rows(model.state_dict(), folder / "weights.safetensors")]
+    state = experts.draw_mxfp4(model) if workload.ships_mxfp4 else model.state_dict()
+    options = ["--weights", write_rows(state, folder / "weights.safetensors")]
     if not (lora := workload.lora):
         return model, options
     if lora.quantize and not workload.bitsandbytes:

@@ -55,7 +55,8 @@ def prepare_unsloth(epoch):
     rows = encode_rows(transformers.AutoTokenizer.from_pretrained(model), epoch.data)
     steps = epoch.steps or len(rows) // BATCH_SIZE
     warming, timed = (_order_rows(rows, first_epoch, steps) for first_epoch in (1, 0))
-    time_steps = warm_up_unsloth(model, epoch.workload.lora, warming + timed, BATCH_SIZE, steps)
+    lora = epoch.workload.lora
+    time_steps = warm_up_unsloth(lambda: model, lora, warming + timed, BATCH_SIZE, steps)
 
     def measure():
         figures = time_steps()

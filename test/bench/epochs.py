@@ -88,11 +88,12 @@ def keep_shortest_rows(data, path):
 
 def describe_epoch(name, arguments):
     workload, data = WORKLOADS[EPOCHS[name][0]], arguments.data.resolve()
-    changes = {"num_hidden_layers": arguments.layers} if arguments.layers else {}
     if arguments.small:
-        changes = workload.family.small | {"vocab_size": TOKENIZER_SIZE} | changes
+        small = workload.family.small | {"vocab_size": TOKENIZER_SIZE}
+        workload = replace(workload, changes=small)
         data = keep_shortest_rows(data, arguments.out.resolve() / "rows.jsonl")
-    return Epoch(replace(workload, changes=changes), arguments.tokenizer, data, arguments.steps)
+    workload = replace(workload, layers=arguments.layers)
+    return Epoch(workload, arguments.tokenizer, data, arguments.steps)
 
 
 def list_tasks(arguments):

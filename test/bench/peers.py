@@ -3,15 +3,18 @@
 On a GPU they compute in bf16, with fp32 for what trains. On the CPU all is fp32, as in memopt.
 """
 
+import importlib.metadata
 import os
 import re
 import statistics
+import sys
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
+import experts
 import torch
 import torch._dynamo
 import torch.utils.checkpoint
@@ -23,7 +26,7 @@ RATE = 5e-5
 # A peer is timed for these, unless the workload's steps end first.
 TIMED_STEPS, TIMED_SECONDS = 3, 2
 # About the most that Unsloth takes with its checkpointing, on any workload.
-UNSLOTH_GIB = 14
+UNSLOTH_GIB = 20
 
 
 @dataclass(frozen=True)
@@ -88,8 +91,8 @@ def _make_quantized(workload, device):
             values = torch.empty_like(module.weight, device=device).normal_(std=0.02)
             layer.weight = bitsandbytes.nn.Params4bit(values, quant_type=kind, module=layer)
             model.set_submodule(name, layer.to(device))
-        elif not list(module.children()):
-            model._init_weights(module.to_empty(device=device))
+        elif [*module.parameters(recurse=False), *module.buffers(recurse=False)]:
+            model._init_weights(module.to_empty(device=device, recurse=False))
     model.is_loaded_in_4bit = True
     return model
 
@@ -110,10 +113,12 @@ def add_adapters(model, lora):
     import peft
 
     heads = [name for name, _ in model.named_children() if lora.head and name.endswith(lora.head)]
+    stacks = {name.rpartition(".")[2] for name in experts.find_stacks(model)}
     config = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.rank,
-        target_modules=list(lora.targets),
+        target_modules=[name for name in lora.targets if name not in stacks],
+        target_parameters=[f"experts.{name}" for name in lora.targets if name in stacks] or None,
         modules_to_save=heads or None,
     )
     model = peft.get_peft_model(model, config)
@@ -186,6 +191,17 @@ def _describe_compilation():
     return {"remark": f"PyTorch left {skips} of its graphs out of CUDA graphs"} if skips else {}
 
 
+def _take_first_step(workload, model, steps):
+    figures = {"trained": sum(each.numel() for each in model.parameters() if each.requires_grad)}
+    if workload.spreads_tokens:
+        step, figures["remark"] = experts.describe_routing(model, partial(next, steps))
+    else:
+        step = next(steps)
+    if "fla.ops.gated_delta_rule" in sys.modules:
+        figures["remark"] = f"with flash-linear-attention {importlib.metadata.version('fla-core')}"
+    return figures | {"loss": step["loss"]}
+
+
 def _time_steps(steps, most, figures):
     seconds = []
     for step in islice(steps, most):
@@ -204,7 +220,7 @@ def _repeat_prediction(model, batch, times):
 def _warm_up_unsloth(workload, peer):
     ids = workload.make_batch()["input_ids"].tolist()
     rows = [{"input_ids": row, "labels": row} for row in ids] * (workload.steps + 1)
-    model, warm_up = make_model_folder(workload), workload.warm_up + 1
+    model, warm_up = partial(make_model_folder, workload), workload.warm_up + 1
     time_steps = warm_up_unsloth(model, workload.lora, rows, len(ids), warm_up, peer.checkpoints)
 
     def measure():
@@ -233,7 +249,7 @@ def warm_up_peer(workload, name, device):
     if peer.compile_mode:
         model = _compile(model, peer)
     steps = train(model, batch, device)
-    figures = {"loss": next(steps)["loss"]}
+    figures = _take_first_step(workload, model, steps)
     # What compiling and tuning took is not counted against the peer.
     torch.cuda.empty_cache()
     # CUDA graphs are recorded in the second step and replayed from the third.

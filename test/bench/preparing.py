@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import memopt
+import onnx
 import torch
 import transformers
+from experts import find_stacks
 from machine import EXPORTER, find_tool, hash_files
 from memopt import cache
 
@@ -22,6 +24,15 @@ def _export_recurrence(workload, path):
     export_plainly(workload.make_model(), sample, path, dynamo=False, dynamic_axes=axes)
 
 
+def _mark_experts(model, path, encoding):
+    """As `memopt finetune` does for a checkpoint that is quantized."""
+    graph, stacks = onnx.load(path, load_external_data=False), find_stacks(model)
+    for tensor in graph.graph.initializer:
+        if tensor.name in stacks:
+            tensor.metadata_props.add(key="memopt.encoding", value=encoding)
+    path.write_bytes(graph.SerializeToString())
+
+
 def export(workload):
     """The arguments that give the compiler the model, which has no weights of its own."""
     with torch.device("meta"):
@@ -33,23 +44,26 @@ def export(workload):
             _export_recurrence(workload, folder / "model.onnx")
         else:
             memopt.export(model, batch, folder / "model.onnx")
+        if workload.ships_mxfp4:
+            _mark_experts(model, folder / "model.onnx", "mxfp4")
 
     config = model.config.to_json_string() if hasattr(model, "config") else None
     shapes = {name: tuple(column.shape) for name, column in batch.items()}
     versions = (torch.__version__.partition("+")[0], transformers.__version__)
-    key = (repr(model), config, shapes, versions, hash_files(*EXPORTER))
+    variant = (workload.spreads_tokens, workload.ships_mxfp4)
+    key = (repr(model), config, variant, shapes, versions, hash_files(*EXPORTER))
     sizes = [f"--dim=rows={workload.rows}", f"--dim=length={workload.length}"] if recurs else []
     return [cache.fill("bench/exports", key, export_into) / "model.onnx", *sizes]
 
 
 def _compile(model, flags, machine):
-    onnx, *sizes = model
+    graph, *sizes = model
     flags = [*sizes, *flags, *([f"--target={machine.target}"] if machine.target else [])]
     profile = Path(machine.target or "")
     card = hash_files(profile) if profile.is_file() else machine.target or machine.card
-    key = (onnx.parent.name, flags, card, hash_files(find_tool("compile")))
+    key = (graph.parent.name, flags, card, hash_files(find_tool("compile")))
     folder = cache.fill(
-        "bench/programs", key, lambda to: compile_model(onnx, to / "model.mopt", *flags)
+        "bench/programs", key, lambda to: compile_model(graph, to / "model.mopt", *flags)
     )
     return folder / "model.mopt"
 

@@ -1,6 +1,7 @@
 """A workload in memopt-run."""
 
 import json
+import math
 import shutil
 import statistics
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from memopt import cache
 from preparing import read_report
+from safetensors import safe_open
 
 from tools import command, write_rows
 
@@ -26,6 +28,11 @@ def _summarize(metrics, warm_up):
     return figures | ({"remark": f"{skipped} timed steps changed no weight"} if skipped else {})
 
 
+def _count_elements(path):
+    with safe_open(path, "pt") as file:
+        return sum(math.prod(file.get_slice(name).get_shape()) for name in file.offset_keys())
+
+
 def measure_memopt(workload, program, device, options, name):
     """All that the run wrote but its tensors stays in the cache, under `name`."""
     out, batch = cache.find_root() / "bench/runs" / name, workload.make_batch()
@@ -37,11 +44,13 @@ def measure_memopt(workload, program, device, options, name):
         paths = ("--data", write_rows(batch, Path(folder, "rows")), "--out", out)
         line = command("run", program, *paths, f"--device={device}", "--weights=random", mode)
         status = subprocess.run([*line, *options], check=False).returncode
+    adapter = out / "adapter_model.safetensors"
+    figures = {"trained": _count_elements(adapter)} if adapter.exists() else {}
     for tensors in out.glob("*.safetensors"):
         tensors.unlink()
     if status:
         return {"error": f"memopt-run exited with {status}"}
     report, metrics = read_report(program), out / "metrics.jsonl"
-    figures = {"planned": {key: report[key] for key in PLANNED}}
+    figures |= {"planned": {key: report[key] for key in PLANNED}}
     steps = metrics.read_text().splitlines() if metrics.exists() else []
     return figures | (_summarize([*map(json.loads, steps)], workload.warm_up) if steps else {})

@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from memopt.binaries import end_with_parent
@@ -28,24 +29,13 @@ def _make_environment(work):
     }
 
 
-def warm_up_unsloth(model, lora, rows, batch_size, warm_up, checkpoints=True):
+def warm_up_unsloth(make_folder, lora, rows, batch_size, warm_up, checkpoints=True):
     """Takes `rows` in order, and returns a function that times the steps after `warm_up`."""
-    job = {
-        "model": str(model),
-        "rank": lora.rank,
-        "targets": lora.targets,
-        "is_quantized": lora.quantize is not None,
-        "checkpoints": checkpoints,
-        "rows": rows,
-        "batch_size": batch_size,
-        "warm_up": warm_up,
-    }
     folder = tempfile.TemporaryDirectory()
     work, (our_end, its_end) = Path(folder.name), os.pipe()
-    (work / "job.json").write_text(json.dumps(job))
     process = subprocess.Popen(
         # With -P, this folder's modules hide none of those that it imports.
-        [sys.executable, "-P", SCRIPT, "job.json", str(its_end)],
+        [sys.executable, "-P", SCRIPT, str(its_end)],
         stdin=subprocess.PIPE,
         pass_fds=[its_end],
         cwd=work,
@@ -54,6 +44,20 @@ def warm_up_unsloth(model, lora, rows, batch_size, warm_up, checkpoints=True):
     )
     os.close(its_end)
     answers = os.fdopen(our_end)
+    job = {
+        # This is written while Unsloth is being imported.
+        "model": str(make_folder()),
+        "rank": lora.rank,
+        "targets": lora.targets,
+        "is_quantized": lora.quantize is not None,
+        "checkpoints": checkpoints,
+        "rows": rows,
+        "batch_size": batch_size,
+        "warm_up": warm_up,
+    }
+    with suppress(BrokenPipeError):
+        process.stdin.write(f"{json.dumps(job)}\n".encode())
+        process.stdin.flush()
 
     def read_answer():
         if not (line := answers.readline()):

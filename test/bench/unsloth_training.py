@@ -1,7 +1,7 @@
 """Trains with Unsloth's defaults, in the process that unsloth_peer.py starts.
 
-Its arguments are a job's file, and the descriptor to answer on. After the steps that warm up it
-answers once, and waits for a line of input. Then it answers with the figures of the other steps.
+Its argument is the descriptor to answer on, and its first line of input is the job. After the steps
+that warm up it answers once, and waits for another line. Then it answers with the others' figures.
 """
 
 # Unsloth patches the others as they load.
@@ -12,7 +12,6 @@ import json
 import os
 import sys
 import time
-from pathlib import Path
 
 import datasets
 import torch
@@ -104,16 +103,18 @@ def describe_batches(trainer, rows):
     return "padded" if "attention_mask" in batch else "padding-free"
 
 
-def main(job_file, descriptor):
-    job, answers = json.loads(Path(job_file).read_text()), os.fdopen(int(descriptor), "w")
+def main(descriptor):
+    job, answers = json.loads(input()), os.fdopen(int(descriptor), "w")
     # Workers that outlive this process must not keep the answers open.
     os.set_inheritable(answers.fileno(), False)
     trainer = make_trainer(job, timer := Timer(job["warm_up"], answers))
     batches = describe_batches(trainer, job["rows"][: job["batch_size"]])
+    trained = trainer.get_num_trainable_parameters()
     trainer.train()
     figures = {
         "step_seconds": timer.seconds,
         "loss": trainer.state.log_history[0]["loss"],
+        "trained": trained,
         "remark": f"Unsloth {unsloth.__version__}, {batches}",
     }
     print(json.dumps(figures), file=answers, flush=True)

@@ -61,6 +61,31 @@ def test_runs_add_up_and_a_wrong_loss_stops_one(bench, tmp_path, monkeypatch, ca
     assert "wrong first loss" in third[5]["error"]
 
 
+def test_both_sides_train_the_same_experts(bench):
+    records = bench("gpt-oss", "--small", "--device=cpu", "--jobs=1")
+    assert list_sides(records) == [
+        ("check", "", False),
+        ("memopt", "roomy", False),
+        ("pytorch", "checkpointing", False),
+    ]
+    assert records[1]["trained"] == records[2]["trained"]
+
+
+@pytest.mark.usefixtures("bench")
+def test_transformers_reads_a_folder_in_mxfp4():
+    from model_folders import make_model_folder
+    from workloads import WORKLOADS
+
+    model, found = transformers.AutoModelForCausalLM.from_pretrained(
+        make_model_folder(WORKLOADS["gpt-oss"].make_small()),
+        quantization_config=transformers.Mxfp4Config(dequantize=True),
+        output_loading_info=True,
+    )
+    assert not any(found.values())
+    experts = model.model.layers[0].mlp.experts
+    assert experts.gate_up_proj.std().item() == pytest.approx(0.023, rel=0.1)
+
+
 def test_a_peer_that_wins_is_shown(bench, tmp_path, capsys):
     def record(side, variant, milliseconds, mebibytes):
         where = {"card": "A card", "small": False, "versions": {"torch": "2"}, "options": ""}
