@@ -30,9 +30,13 @@ LinearAttentionForm::LinearAttentionForm(const Launch &launch)
           "needs queries and keys that suit the values");
   const Dimensions gates = {batch, length, heads};
   const Dimensions states = {batch, heads, keySize, valueSize};
-  require(holdsFloats(*inputs[Decay], gates) &&
+  const Dimensions perHead = {batch, length, heads, keySize};
+  isByFeature = inputs[Decay]->shape.size() == 4;
+  const Dimensions &decays = isByFeature ? perHead : gates;
+  require(holdsFloats(*inputs[Decay], decays) &&
               holdsFloats(*inputs[Rate], gates),
-          "needs decays and rates of [batch, position, head]");
+          "needs rates of [batch, position, head], and a decay for each, or "
+          "for each of its key features");
   require(holdsFloats(*inputs[State], states) &&
               hasType(*launch.outputs.back(), states, DType::F32),
           "needs states of [batch, head, key feature, value feature]");
@@ -43,12 +47,11 @@ LinearAttentionForm::LinearAttentionForm(const Launch &launch)
   if (!isGradient)
     return;
   const auto &outputs = launch.outputs;
-  const Dimensions perHead = {batch, length, heads, keySize};
   require(holdsFloats(*inputs[LastStateGradient], states) &&
               hasType(*outputs[Query], perHead, dtype) &&
               hasType(*outputs[Key], perHead, dtype) &&
               hasType(*outputs[Value], values, dtype) &&
-              hasType(*outputs[Decay], gates, DType::F32) &&
+              hasType(*outputs[Decay], decays, DType::F32) &&
               hasType(*outputs[Rate], gates, DType::F32),
           "needs each gradient to suit its tensor, with every head of values");
 }
@@ -67,7 +70,7 @@ double priceKernels(const LinearAttentionForm &form) {
                                               ceilDiv(form.valueSize, 64)));
   const double ofProducts =
       form.mmaDepth > 0 || form.dtype == DType::F32 ? 10 : 60;
-  return ofProducts * (1 + idling) / 2;
+  return (form.isByFeature ? 2.5 : 1) * ofProducts * (1 + idling) / 2;
 }
 
 void amendWork(const Launch &launch, Work &work) {
@@ -86,8 +89,9 @@ void amendWork(const Launch &launch, Work &work) {
 
 void checkLayouts(const Launch &launch) {
   using enum LinearAttentionForm::Input;
-  for (const size_t input : {Query, Key, Value, OutputGradient})
+  for (const size_t input : {Query, Key, Value, Decay, OutputGradient})
     require(input >= launch.inputs.size() ||
+                launch.inputs[input]->shape.size() < 4 ||
                 hasDenseRows(*launch.inputs[input]),
             "needs the features of a head to be dense");
 }

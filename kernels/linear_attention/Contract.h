@@ -29,6 +29,8 @@ struct LinearAttentionForm {
 
   bool isGradient = false;
   bool isDelta = false;
+  /// Whether decays have a last axis of key features.
+  bool isByFeature = false;
   int64_t batch = 0;
   int64_t length = 0;
   int64_t heads = 0;

@@ -35,12 +35,6 @@ void addScaled(Span to, float factor, Values from) {
     to[index] += factor * from[index];
 }
 
-/// A decay of 0 leaves nothing, even of what is not finite.
-void applyDecay(Span state, float decay) {
-  for (float &element : state)
-    element = decay == 0 ? 0 : decay * element;
-}
-
 /// One head of one row. A state has a row of value features for each key
 /// feature.
 class Head {
@@ -48,7 +42,7 @@ public:
   Head(const Call &call, const Form &form, int64_t index)
       : call(call), form(form), index(index), length(call.shorten(form.length)),
         query(form.keySize), key(form.keySize), error(form.valueSize),
-        features(form.valueSize) {}
+        decays(form.isByFeature ? form.keySize : 1), features(form.valueSize) {}
 
   void runForward() {
     Vector state = loadState(Form::State);
@@ -90,6 +84,20 @@ private:
     return state.subspan(feature * form.valueSize, form.valueSize);
   }
 
+  /// What one decay applies to.
+  Span partOf(Span state, size_t part) const {
+    const size_t size = state.size() / decays.size();
+    return state.subspan(part * size, size);
+  }
+
+  /// A decay of 0 leaves nothing, even of what is not finite.
+  void applyDecays(Span state) const {
+    for (size_t part = 0; part < decays.size(); ++part)
+      for (const float decay = decays[part];
+           float &element : partOf(state, part))
+        element = decay == 0 ? 0 : decay * element;
+  }
+
   void recall(Span to, Span state, Values probe) const {
     std::ranges::fill(to, 0.0F);
     for (int64_t feature = 0; feature < form.keySize; ++feature)
@@ -107,11 +115,12 @@ private:
     load(Form::Key, token, key);
     load(Form::Value, token, error);
     load(Form::Rate, token, {&rate, 1});
-    load(Form::Decay, token, {&decay, 1});
+    load(Form::Decay, token, decays);
     for (float &feature : query)
       feature *= form.scale;
-    decay = std::exp(decay);
-    applyDecay(state, decay);
+    for (float &decay : decays)
+      decay = std::exp(decay);
+    applyDecays(state);
     if (form.isDelta) {
       recall(features, state, key);
       addScaled(error, -1, features);
@@ -149,9 +158,11 @@ private:
 
     if (form.isDelta)
       write(gradient, -1, key, features);
-    const float ofDecay = dot(gradient, before);
-    store(Form::Decay, token, {&ofDecay, 1});
-    applyDecay(gradient, decay);
+    ofKeys.resize(decays.size());
+    for (size_t part = 0; part < decays.size(); ++part)
+      ofKeys[part] = dot(partOf(gradient, part), partOf(before, part));
+    store(Form::Decay, token, ofKeys);
+    applyDecays(gradient);
   }
 
   /// Where the token's features start, in a tensor that may have fewer heads.
@@ -191,8 +202,7 @@ private:
   int64_t index;
   int64_t length;
   /// Of the token that was met last. The query is scaled.
-  Vector query, key, error;
-  float decay = 1;
+  Vector query, key, error, decays;
   float rate = 1;
   Vector features, ofKeys;
 };

@@ -15,6 +15,7 @@ void defineConstants(CudaSource &source, const LinearTiles &tiles) {
                      {"kKeySize", form.keySize},
                      {"kValueSize", form.valueSize},
                      {"kIsDelta", form.isDelta},
+                     {"kIsByFeature", form.isByFeature},
                      {"kIsGradient", form.isGradient},
                      {"kIsBf16", form.dtype == DType::BF16},
                      {"kMmaDepth", form.mmaDepth},
@@ -55,12 +56,10 @@ void defineViews(CudaSource &source, const Launch &launch, const Form &form) {
   source.defineView("Result", results + (form.isGradient ? Form::Value : 0));
   source.defineView("FinalState", workspace - 1);
   source.defineView("Workspace", workspace);
-  if (!form.isGradient)
-    return;
-  source.defineView("QueryGradient", results + Form::Query);
-  source.defineView("KeyGradient", results + Form::Key);
-  source.defineView("DecayGradient", results + Form::Decay);
-  source.defineView("RateGradient", results + Form::Rate);
+  for (const auto &[name, position] :
+       {Named("QueryGradient", Form::Query), Named("KeyGradient", Form::Key),
+        Named("DecayGradient", Form::Decay), Named("RateGradient", Form::Rate)})
+    source.defineView(name, results + (form.isGradient ? position : 0));
 }
 
 } // namespace
@@ -76,7 +75,8 @@ std::optional<CudaSource> generate(const Launch &launch) {
   CudaSource source(launch, tiles.threads());
   defineConstants(source, tiles);
   defineViews(source, launch, form);
-  for (const char *part : {"Tiles", "Chunks", "Sweeps"})
+  for (const char *part : {"Tiles", "Chunks", "Sweeps", "Gradients",
+                           form.isByFeature ? "FeatureDecays" : "HeadDecays"})
     source.line(getKernelText(concat("Linear", part)));
   source.line("static_assert(sizeof(Prepared) == ", tiles.measurePrepared(),
               " && sizeof(Saved) == ", tiles.measureSaved(), ");");
@@ -87,14 +87,14 @@ std::optional<CudaSource> generate(const Launch &launch) {
     source.dispatch(function, blocks * tiles.threads());
     source.functions.back().sharedBytes = bytes;
   };
-  dispatch("prepare", tiles.countChunkBlocks(), "PrepareMemory",
+  dispatch("prepare", tiles.countChunkBlocks(), "AllPrepareMemory",
            tiles.measurePrepare());
   source.shortenGrid(form.heads);
   dispatch("sweep", tiles.countSweepBlocks(), "Stage[kStages]",
            tiles.stages * tiles.measureStage());
   if (form.isGradient) {
-    source.line(getKernelText("LinearGradients"));
-    dispatch("gradients", tiles.countChunkBlocks(), "GradientMemory",
+
+    dispatch("gradients", tiles.countChunkBlocks(), "AllGradientMemory",
              tiles.measureGradients());
     source.shortenGrid(form.heads);
   }

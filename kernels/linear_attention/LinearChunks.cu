@@ -10,17 +10,25 @@
 //   O = scale * fromStart * Q S + P * rate * D
 //   S <- fromStart[last] * S + K' * toEnd * rate * D
 //
-// P and Y need no state, so this file makes them for all chunks at once.
+// P and Y need no state, so `prepare` makes them for all chunks at once.
 
 struct alignas(16) Gates {
   float fromStart[kChunk], toEnd[kChunk], rate[kChunk];
 };
+
+constexpr int kDecayed = kIsByFeature ? kChunk * kKeyDepth : kPack;
+constexpr int kStateDecays = kIsByFeature ? kKeyDepth : 4;
 
 // What the workspace holds for each chunk of each head. Tiles.h has its size.
 struct Prepared {
   Gates gates;
   Element scores[kChunk * kChunk];
   Element corrections[kChunk * kChunk * kIsDelta + kPack];
+  // With a decay for each feature, the gates hold none. In their place come the
+  // queries and keys times `fromStart`, the keys times `toEnd`, and the decay
+  // of the whole chunk.
+  Element queries[kDecayed], keys[kDecayed], writers[kDecayed];
+  float stateDecays[kStateDecays];
 };
 
 struct Chunk {
@@ -78,7 +86,8 @@ struct Decays {
     const int own = threadIdx.x;
     if (own < kChunk) {
       const bool exists = own < chunk.countTokens(arguments);
-      const float step = exists ? widen(*chunk.at<Decay>(arguments, own)) : 0;
+      const float step =
+          exists && !kIsByFeature ? widen(*chunk.at<Decay>(arguments, own)) : 0;
       steps[own] = step < kLeastLogarithm ? -infinity() : step;
       gates.rate[own] = exists ? widen(*chunk.at<Rate>(arguments, own)) : 0;
     }
@@ -122,8 +131,26 @@ struct PrepareMemory {
   Decays decays;
 };
 
+// Says whether the chunk has any token.
+INLINE bool loadChunk(PrepareMemory &shared, const Chunk &chunk,
+                      const Arguments &arguments) {
+  if (chunk.countTokens(arguments) <= 0)
+    return false;
+  chunk.loadQueries(shared.tiles.queries, arguments);
+  chunk.loadKeys(shared.tiles.keys, arguments);
+  shared.decays.read(chunk, arguments);
+  awaitTiles();
+  if (threadIdx.x < sizeof(Gates) / 16)
+    reinterpret_cast<uint4 *>(&chunk.prepared(arguments).gates)[threadIdx.x] =
+        reinterpret_cast<const uint4 *>(&shared.decays.gates)[threadIdx.x];
+  return true;
+}
+
 // By forward substitution, with a column for each thread.
 INLINE void solveCorrections(Element *to, const PrepareMemory &shared) {
+  __syncthreads();
+  if (threadIdx.x >= kChunk)
+    return;
   float weighted[kChunk];
   UNROLL for (int row = 0; row < kChunk; ++row) {
     float sums[2] = {shared.system[row][threadIdx.x], 0};
@@ -140,39 +167,3 @@ INLINE void solveCorrections(Element *to, const PrepareMemory &shared) {
   }
 }
 
-INLINE void prepare(const Arguments &arguments) {
-  const Chunk chunk = Chunk::ofBlock();
-  if (chunk.countTokens(arguments) <= 0)
-    return;
-  PrepareMemory &shared = viewShared<PrepareMemory>();
-  auto &[queries, keys] = shared.tiles;
-  const Decays &decays = shared.decays;
-  chunk.loadQueries(queries, arguments);
-  chunk.loadKeys(keys, arguments);
-  shared.decays.read(chunk, arguments);
-  awaitTiles();
-
-  Prepared &prepared = chunk.prepared(arguments);
-  if (threadIdx.x < sizeof(Gates) / 16)
-    reinterpret_cast<uint4 *>(&prepared.gates)[threadIdx.x] =
-        reinterpret_cast<const uint4 *>(&decays.gates)[threadIdx.x];
-  Strip<kChunk> scores;
-  addProduct(scores, queries.plain(), keys.plain());
-  forEach(scores, [&](float &score, int row, int column) {
-    score *= kScale * decays.between(column, row);
-  });
-  storeStrip<kChunk>(prepared.scores, scores);
-
-  if constexpr (kIsDelta) {
-    Strip<kChunk> overlaps;
-    addProduct(overlaps, keys.plain(), keys.plain());
-    __syncthreads();
-    forEach(overlaps, [&](float &overlap, int row, int column) {
-      shared.system[row][column] =
-          column < row ? overlap * decays.between(column, row) : 0;
-    });
-    __syncthreads();
-    if (threadIdx.x < kChunk)
-      solveCorrections(prepared.corrections, shared);
-  }
-}

@@ -17,21 +17,9 @@ struct GradientMemory {
   Square first, second;
   Square scoreGradient, overlapGradient;
   Decays decays;
-  // What each token adds to the gradients of the decays up to its own, and of
-  // those after it; and each warp to all of them.
-  float upTo[kChunk], after[kChunk], toAll[kThreads / 32];
 };
 
 struct ChunkGradients {
-  INLINE void run() {
-    shared.decays.read(chunk, arguments);
-    differentiatePairs();
-#pragma unroll 1
-    for (int first = 0; first < kKeyDepth; first += kChunk)
-      differentiateFeatures(first);
-    differentiateDecays();
-  }
-
   INLINE void loadValues(int first) const {
     const Saved &saved = savedOf(chunk, arguments);
     chunk.load<OutputGradient, kIsOutputGradientAligned, kHeads, kValueSize>(
@@ -41,6 +29,7 @@ struct ChunkGradients {
   }
 
   INLINE void differentiatePairs() const {
+    shared.decays.read(chunk, arguments);
     Strip<kChunk> scores, overlaps;
 #pragma unroll 1
     for (int first = 0; first < kValueDepth; first += kChunk) {
@@ -64,7 +53,7 @@ struct ChunkGradients {
     UNROLL for (int half = 0; half < 2; ++half) {
       const float sum = reduceThreads<4>(diagonal[half], Sum());
       if (lane() % 4 == 0 && rowOf(2 * half) < chunk.countTokens(arguments))
-        *chunk.at<RateGradient>(arguments, rowOf(2 * half)) = sum;
+        narrow(*chunk.at<RateGradient>(arguments, rowOf(2 * half)), sum);
     }
     if constexpr (kIsDelta) {
       forEach(overlaps, [&](float &overlap, int row, int column) {
@@ -74,18 +63,6 @@ struct ChunkGradients {
       });
       storeStrip<Square::kStride>(shared.overlapGradient.at[0], overlaps);
     }
-  }
-
-  // Adds the dot product of each row with the tile's.
-  static INLINE void addDots(float (&sums)[2], float sign,
-                             const Strip<kChunk> &strip, const Square &tile) {
-    UNROLL for (int n = 0; n < kChunk / 8; ++n)
-      UNROLL for (int e = 0; e < 4; e += 2) {
-        float pair[2];
-        loadPack(pair, &tile.at[rowOf(e)][columnOf(n, e)]);
-        sums[e / 2] +=
-            sign * (pair[0] * strip.at[n][e] + pair[1] * strip.at[n][e + 1]);
-      }
   }
 
   template <typename Tensor>
@@ -108,9 +85,12 @@ struct ChunkGradients {
       }
   }
 
-  INLINE void differentiateFeatures(int first) {
+  // For the features from `first` on. It calls `visit` while each part of the two
+  // states is in shared memory, and then starts to load the queries and the keys.
+  template <typename Visit>
+  INLINE void multiplyStates(int first, Visit visit) {
     const Saved &saved = savedOf(chunk, arguments);
-    Strip<kChunk> ofQueries, ofReads, ofWrites;
+    ofQueries = ofReads = ofWrites = {};
 #pragma unroll 1
     for (int value = 0; value < kValueDepth; value += kChunk) {
       const int corner = value * kKeyDepth + first;
@@ -128,88 +108,16 @@ struct ChunkGradients {
         addProduct(ofReads, shared.errorGradient.transposed(), state);
       addProduct(ofWrites, shared.errors.transposed(),
                  shared.second.transposed());
-#pragma unroll 1
-      for (u32 index = threadIdx.x * kPack; index < kChunk * kChunk;
-           index += kThreads * kPack) {
-        float own[kPack], gradient[kPack];
-        loadPack(own, &shared.first.at[index / kChunk][index % kChunk]);
-        loadPack(gradient, &shared.second.at[index / kChunk][index % kChunk]);
-        UNROLL for (int j = 0; j < kPack; ++j) toAll += own[j] * gradient[j];
-      }
-    }
-    Square &queries = shared.first, &keys = shared.second;
+ visit();
+ }
     __syncthreads();
-    chunk.loadQueries(queries, arguments, first);
-    chunk.loadKeys(keys, arguments, first);
-    const Gates &gates = shared.decays.gates;
-    forEach(ofQueries, [&](float &element, int token, int) {
-      element *= kScale * gates.fromStart[token];
-    });
-    forEach(ofReads, [&](float &element, int token, int) {
-      element *= kIsDelta ? -gates.fromStart[token] * gates.rate[token] : 1;
-    });
-    forEach(ofWrites, [&](float &element, int token, int) {
-      element *= gates.toEnd[token] * gates.rate[token];
-    });
-    awaitTiles();
-
-    // A pair of tokens adds to the decays up to the later one, and takes the
-    // same from those up to the earlier. Both come from one rounded factor.
-    addProduct(ofQueries, shared.scoreGradient.plain(), keys.transposed());
-    addDots(upTo, 1, ofQueries, queries);
-    store<QueryGradient>(ofQueries, first);
-    addDots(after, 1, ofWrites, keys);
-    Strip<kChunk> ofPairs;
-    addProduct(ofPairs, shared.scoreGradient.transposed(), queries.transposed());
-    if constexpr (kIsDelta) {
-      addProduct(ofPairs, shared.overlapGradient.transposed(),
-                 keys.transposed());
-      addProduct(ofReads, shared.overlapGradient.plain(), keys.transposed());
-      addDots(upTo, 1, ofReads, keys);
-    }
-    addDots(upTo, -1, ofPairs, keys);
-    UNROLL for (int n = 0; n < kChunk / 8; ++n)
-      UNROLL for (int e = 0; e < 4; ++e)
-        ofWrites.at[n][e] += ofPairs.at[n][e] + ofReads.at[n][e];
-    store<KeyGradient>(ofWrites, first);
-  }
-
-  INLINE void differentiateDecays() const {
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const float early = reduceThreads<4>(upTo[half], Sum());
-      const float late = reduceThreads<4>(after[half], Sum());
-      if (lane() % 4 == 0) {
-        shared.upTo[rowOf(2 * half)] = early;
-        shared.after[rowOf(2 * half)] = late;
-      }
-    }
-    const float ofWarp = reduceThreads<32>(toAll, Sum());
-    if (lane() == 0)
-      shared.toAll[threadIdx.x / 32] = ofWarp;
-    __syncthreads();
-    const int own = threadIdx.x;
-    if (own >= chunk.countTokens(arguments))
-      return;
-    float sum = 0;
-    UNROLL for (int warp = 0; warp < kThreads / 32; ++warp)
-      sum += shared.toAll[warp];
-    sum *= shared.decays.gates.fromStart[kChunk - 1];
-#pragma unroll 8
-    for (int token = 0; token < kChunk; ++token)
-      sum += token < own ? shared.after[token] : shared.upTo[token];
-    // A cut has no gradient, and gets none of the others' rounding.
-    *chunk.at<DecayGradient>(arguments, own) =
-        shared.decays.cuts[own] == own ? 0 : sum;
-  }
+    chunk.loadQueries(shared.first, arguments, first);
+    chunk.loadKeys(shared.second, arguments, first);
+}
 
   const Arguments &arguments;
   Chunk chunk;
   GradientMemory &shared;
-  float upTo[2] = {}, after[2] = {}, toAll = 0;
+  // The terms of those gradients that come through the states, without decays.
+  Strip<kChunk> ofQueries, ofReads, ofWrites;
 };
-
-INLINE void gradients(const Arguments &arguments) {
-  const Chunk chunk = Chunk::ofBlock();
-  if (chunk.countTokens(arguments) > 0)
-    ChunkGradients{arguments, chunk, viewShared<GradientMemory>()}.run();
-}

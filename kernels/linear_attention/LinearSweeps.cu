@@ -16,13 +16,26 @@ INLINE Saved &savedOf(const Chunk &chunk, const Arguments &arguments) {
                                                   kChunkCount)[chunk.place()];
 }
 
-struct Stage {
+template <bool IsByFeature>
+struct StageOf {
+  // The keys by which tokens write the state.
+  INLINE const auto &writers() const {
+    if constexpr (IsByFeature)
+      return decayedWriters;
+    else
+      return keys;
+  }
+
   Tile<kChunk, kKeyDepth> queries, keys;
   // Of the values, or of the output's gradient.
   Square features;
   Square scores, corrections;
   Gates gates;
+  Tile<kIsByFeature ? kChunk : 1, kKeyDepth> decayedWriters;
+  float stateDecays[kStateDecays];
 };
+
+using Stage = StageOf<kIsByFeature>;
 
 enum class Job { Output, States, Gradients };
 
@@ -80,7 +93,16 @@ private:
 
   INLINE void load(Stage &stage, const Chunk &chunk) const {
     const Prepared &prepared = chunk.prepared(arguments);
-    chunk.loadKeys(stage.keys, arguments);
+    if constexpr (kIsByFeature) {
+      if constexpr (kIsDelta)
+        stage.keys.load<kKeyDepth>(prepared.keys);
+      stage.decayedWriters.load<kKeyDepth>(prepared.writers);
+      for (int first = threadIdx.x * 4; first < kKeyDepth;
+           first += kThreads * 4)
+        copyPack(stage.stateDecays + first, prepared.stateDecays + first, true);
+    } else {
+      chunk.loadKeys(stage.keys, arguments);
+    }
     if constexpr (kIsReverse)
       chunk.load<OutputGradient, kIsOutputGradientAligned, kHeads, kValueSize>(
           stage.features, arguments, first);
@@ -88,7 +110,10 @@ private:
       chunk.load<Value, kIsValueAligned, kHeads, kValueSize>(stage.features,
                                                              arguments, first);
     if constexpr (Task != Job::States) {
-      chunk.loadQueries(stage.queries, arguments);
+      if constexpr (kIsByFeature)
+        stage.queries.load<kKeyDepth>(prepared.queries);
+      else
+        chunk.loadQueries(stage.queries, arguments);
       stage.scores.load<kChunk>(prepared.scores);
     }
     if constexpr (kIsDelta)
@@ -113,9 +138,11 @@ private:
     });
   }
 
-  INLINE void decayState(const Gates &gates) {
-    const float decay = gates.fromStart[kChunk - 1];
-    forEach(state, [&](float &element, int, int) { element *= decay; });
+  INLINE void decayState(const Stage &stage) {
+    forEach(state, [&](float &element, int, int key) {
+      element *= kIsByFeature ? stage.stateDecays[key]
+                              : stage.gates.fromStart[kChunk - 1];
+    });
   }
 
   // To the output, or to the gradient of the values.
@@ -155,8 +182,9 @@ private:
       addProduct(output, written, stage.scores.plain());
       storeFeatures(output, chunk);
     }
-    decayState(gates);
-    addProduct(state, weigh(written, gates.toEnd), stage.keys.transposed());
+    decayState(stage);
+    addProduct(state, weigh(written, gates.toEnd),
+               stage.writers().transposed());
   }
 
   INLINE void stepBack(const Stage &stage, const Chunk &chunk) {
@@ -164,11 +192,11 @@ private:
     Saved &saved = savedOf(chunk, arguments);
     storeStrip<kKeyDepth>(saved.stateGradient + first * kKeyDepth, state);
     Strip<kChunk> written, output;
-    addProduct(written, state, stage.keys.plain());
+    addProduct(written, state, stage.writers().plain());
     written = weigh(written, gates.toEnd);
     addFeatures(output, stage);
     addProduct(written, output, stage.scores.transposed());
-    decayState(gates);
+    decayState(stage);
     addProduct(state, weigh(output, gates.fromStart, kScale),
                stage.queries.transposed());
     if constexpr (kIsDelta)

@@ -170,7 +170,9 @@ INLINE void addProduct(Strip<Columns> &sums, const Left &left,
                        const Right &right) {
   static_assert(Right::kRows == Columns && Right::kColumns == Left::kColumns);
   if constexpr (kUsesMma) {
-    UNROLL for (int depth = 0; depth < Left::kColumns; depth += 16) {
+    // Unrolled, it would load so far ahead that registers spill.
+#pragma unroll 1
+    for (int depth = 0; depth < Left::kColumns; depth += 16) {
       u32 block[4];
       left.template loadBlock<true>(block, conceal(firstRowOfWarp()), depth);
       addBlockProduct(sums, block, right, depth);

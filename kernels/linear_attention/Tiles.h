@@ -13,9 +13,10 @@ namespace memopt {
 struct LinearTiles {
   explicit LinearTiles(const LinearAttentionForm &form)
       : form(form), keyDepth(ceilDiv(form.keySize, 16) * 16) {
-    // Without tensor cores, the pairs of a long chunk cost too much. With a
-    // wide state, its strips would not fit the registers.
-    chunk = form.mmaDepth > 0 && keyDepth <= 192 ? 64 : 32;
+    // Without tensor cores, or with a decay for each feature, the pairs of a
+    // long chunk cost too much. With a wide state, its strips would not fit the
+    // registers.
+    chunk = form.mmaDepth > 0 && !form.isByFeature && keyDepth <= 192 ? 64 : 32;
     while (chunk > 16 && std::max({measurePrepare(), measureStage(),
                                    measureGradients()}) > form.sharedBytes)
       chunk /= 2;
@@ -35,20 +36,25 @@ struct LinearTiles {
 
   /// Of shared memory.
   int64_t measurePrepare() const {
-    return std::max(2 * measureTile(keyDepth), 4 * chunk * (chunk + 4)) +
-           measureVectors(6);
+    return std::max(2 * measureTile(keyDepth), measureFloats()) +
+           measureVectors(6) + (form.isByFeature ? measureFloats() : 0);
   }
   int64_t measureStage() const {
     return 2 * measureTile(keyDepth) + 3 * measureTile(chunk) +
-           measureVectors(3);
+           measureVectors(3) +
+           (form.isByFeature ? measureTile(keyDepth) + 4 * keyDepth
+                             : measureTile(keyDepth) / chunk + 16);
   }
   int64_t measureGradients() const {
-    return 7 * measureTile(chunk) + measureVectors(8) + 16;
+    return 7 * measureTile(chunk) + measureVectors(6) +
+           (form.isByFeature ? 3 * measureFloats() : measureVectors(2) + 16);
   }
 
   /// Of the workspace, for each chunk of each head.
   int64_t measurePrepared() const {
-    return measureVectors(3) + 16 +
+    const int64_t decayed =
+        form.isByFeature ? keyDepth * (3 * chunk * sizeOf(form.dtype) + 4) : 64;
+    return measureVectors(3) + 16 + decayed +
            (form.isDelta ? 2 : 1) * chunk * chunk * sizeOf(form.dtype);
   }
   int64_t measureSaved() const {
@@ -72,6 +78,7 @@ private:
   int64_t measureTile(int64_t columns) const {
     return chunk * (columns * sizeOf(form.dtype) + 16);
   }
+  int64_t measureFloats() const { return 4 * chunk * (chunk + 4); }
   int64_t measureVectors(int64_t count) const { return count * chunk * 4; }
 };
 

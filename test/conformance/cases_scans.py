@@ -14,14 +14,14 @@ def recur(query, key, value, decay, rate, state, scale, delta):
     query, key = (x.repeat_interleave(value.shape[2] // x.shape[2], 2) for x in (query, key))
     outputs = []
     for q, k, v, g, r in zip(*(x.unbind(1) for x in (query, key, value, decay, rate)), strict=True):
-        state = state * g.exp()[..., None, None]
+        state = state * g.exp().reshape(*state.shape[:2], -1, 1)
         written = r[..., None] * (v - delta * (k[..., None] * state).sum(2))
         state = state + k[..., None] * written[..., None, :]
         outputs.append(scale * (q[..., None] * state).sum(2))
     return torch.stack(outputs, 1), state
 
 
-def linear(name, delta, tokens, heads, sizes, forgetting=0.1, cuts=None):
+def linear(name, delta, tokens, heads, sizes, forgetting=0.1, cuts=None, by_feature=False):
     """Its result holds the output and the last state, so that both get a gradient."""
 
     def layer(query, key, value, decay, rate, state, *is_cut):
@@ -32,14 +32,16 @@ def linear(name, delta, tokens, heads, sizes, forgetting=0.1, cuts=None):
         return torch.cat([result.flatten() for result in results])
 
     keys, gates = (*tokens, heads[0], sizes[0]), (*tokens, heads[1])
-    shapes = (keys, keys, (*gates, sizes[1]), gates, gates, (tokens[0], heads[1], *sizes))
-    data = [integers(cuts, *tokens, 1) == 0] if cuts else []
+    decays = (*gates, sizes[0]) if by_feature else gates
+    shapes = (keys, keys, (*gates, sizes[1]), decays, gates, (tokens[0], heads[1], *sizes))
+    data = [integers(cuts, *decays) == 0] if cuts else []
     case(name, layer, *shapes, *data, kernel="linear_attention", dynamo=True)
 
 
 linear("delta_rule", 1, (1, 150), (1, 2), (128, 128), forgetting=0.02)
 linear("delta_rule_odd_sizes", 1, (2, 70), (2, 4), (7, 9), forgetting=3.0)
 linear("delta_rule_with_cuts", 1, (2, 131), (1, 1), (96, 72), cuts=40)
+linear("delta_rule_by_feature", 1, (2, 75), (1, 2), (44, 40), cuts=60, by_feature=True)
 linear("mamba2", 0, (2, 129), (1, 3), (32, 64), cuts=90)
 linear("mamba2_wide_state", 0, (1, 40), (1, 1), (256, 16))
 

@@ -14,6 +14,7 @@ from models import (
     check_bf16_error,
     check_gradients,
     padded_rows,
+    take,
     torch_gradients,
     unsettle,
 )
@@ -75,7 +76,16 @@ def compile_packed(onnx, folder, device, *options):
 
 
 def write_with_lengths(rows, folder):
-    return write_rows(rows | {"memopt.length": torch.tensor(LENGTHS)}, folder / "rows")
+    return write_rows(rows | {"memopt.length": rows["attention_mask"].sum(1)}, folder / "rows")
+
+
+def check_packed(model, onnx, rows, folder, device, *options):
+    program = compile_packed(onnx, folder, device, "--precision=fp32", *GRADIENT_PLAN, *options)
+    data, before = write_with_lengths(rows, folder), dict(model.state_dict())
+    loss, ours = first_gradients(program, data, folder / "run", before, device, "--check")
+    expected, theirs = torch_gradients(model, rows)
+    assert loss == pytest.approx(expected, rel=1e-5)
+    assert_gradients_agree(ours, theirs)
 
 
 every_model = pytest.mark.parametrize("name", MODELS)
@@ -93,13 +103,14 @@ def test_padded_rows_agree(name, budget, exported, device, tmp_path):
 @every_budget
 @every_model
 def test_packed_rows_agree(name, budget, exported, device, tmp_path):
-    model, onnx = exported(name)
-    program = compile_packed(onnx, tmp_path, device, "--precision=fp32", *GRADIENT_PLAN, *budget)
-    data, before = write_with_lengths(make_rows(), tmp_path), dict(model.state_dict())
-    loss, ours = first_gradients(program, data, tmp_path / "run", before, device, "--check")
-    expected, theirs = torch_gradients(model, make_rows())
-    assert loss == pytest.approx(expected, rel=1e-5)
-    assert_gradients_agree(ours, theirs)
+    check_packed(*exported(name), make_rows(), tmp_path, device, *budget)
+
+
+def test_a_packed_batch_of_one_row_agrees(device, tmp_path):
+    """The decays come from a comparison of activations, which then has no axis of rows."""
+    model, rows = make_model("qwen3_5_text"), take(make_rows(), 2, 1)
+    memopt.export(model, rows, tmp_path / "model.onnx")
+    check_packed(model, tmp_path / "model.onnx", rows, tmp_path, device)
 
 
 @every_model

@@ -20,6 +20,30 @@ RankedTensorType widen(Builder &b, Value like) {
   return Builder::tensor(shapeOf(like), b.getF32Type());
 }
 
+/// Adds up runs of consecutive heads, a few terms at a time. A sum of slices
+/// reads memory in order and fuses with its reader, which a reduction of that
+/// axis does not.
+Value sumGroups(Builder &b, Value heads, int64_t groups) {
+  constexpr int64_t kMostTerms = 8;
+  const ArrayRef<int64_t> s = shapeOf(heads);
+  const int64_t size = s[2] / groups;
+  if (size == 1)
+    return heads;
+  int64_t terms = kMostTerms;
+  while (terms > 1 && size % terms != 0)
+    --terms;
+  terms = terms > 1 ? terms : size;
+  const Value apart = b.reshape(heads, {s[0], s[1], s[2] / terms, terms, s[3]});
+  const auto termAt = [&](int64_t index) {
+    return b.reshape(b.slice(apart, 3, index, 1),
+                     {s[0], s[1], s[2] / terms, s[3]});
+  };
+  Value sum = termAt(0);
+  for (int64_t index = 1; index < terms; ++index)
+    sum = b.add(sum, termAt(index));
+  return sumGroups(b, sum, groups);
+}
+
 /// The axis that the lists name, as far as the op has operands.
 LoopAxis cutAlong(Operation *op, ArrayRef<int64_t> operands,
                   ArrayRef<int64_t> results, int64_t extent) {
@@ -38,9 +62,12 @@ SmallVector<LoopAxis> linearAxes(Op op, ArrayRef<int64_t> headsOfResults) {
 }
 
 bool acceptsLinearLayout(unsigned operand, const Layout &layout) {
-  constexpr unsigned kOutputGradient = 6;
-  return operand < 3 || operand == kOutputGradient ? hasDenseRows(layout)
-                                                   : hasStrides(layout);
+  constexpr unsigned kState = 5;
+  constexpr unsigned kLastStateGradient = 7;
+  return layout.axes.size() < 4 || operand == kState ||
+                 operand == kLastStateGradient
+             ? hasStrides(layout)
+             : hasDenseRows(layout);
 }
 
 SmallVector<LoopAxis> causalAxes(Operation *op, ArrayRef<int64_t> rows,
@@ -80,9 +107,7 @@ void LinearAttentionOp::differentiate(Builder &b, Value cotangent,
     out.add(operand, [&]() -> Value {
       if (shapeOf(result) == shapeOf(operand))
         return result;
-      const Value grouped = b.reshape(
-          result, {keys[0], keys[1], keys[2], heads / keys[2], keys[3]});
-      return b.reshape(b.reduce(Reduction::Sum, grouped, 3), keys);
+      return sumGroups(b, result, keys[2]);
     });
 }
 

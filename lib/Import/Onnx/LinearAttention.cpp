@@ -29,8 +29,8 @@ buildLinearAttention(graph::Builder &b, const Recurrence &r, double scale) {
                                           r.rate, r.state, scale, r.isDelta);
 }
 
-/// From tensors of [batch, head, position, feature], with one decay for a head.
-/// Each head of queries gets a state of its own.
+/// From tensors of [batch, head, position, feature]. Each head of queries gets
+/// a state of its own.
 Value buildByChunks(const Node &n, Recurrence r, double scale) {
   graph::Builder &b = n.b;
   const Shape states(shapeOf(r.state));
@@ -38,7 +38,8 @@ Value buildByChunks(const Node &n, Recurrence r, double scale) {
   for (Value *tensor : {&r.query, &r.key, &r.value, &r.decay, &r.rate})
     *tensor = b.swapAxes(repeatHeads(b, *tensor, heads), 1, 2);
   for (Value *gate : {&r.decay, &r.rate})
-    *gate = b.reshape(*gate, shapeOf(*gate).drop_back());
+    if (shapeOf(*gate).back() == 1)
+      *gate = b.reshape(*gate, shapeOf(*gate).drop_back());
   r.state = repeatHeads(b, r.state, heads);
   auto op = buildLinearAttention(b, r, scale);
   const Value grouped =
@@ -48,12 +49,12 @@ Value buildByChunks(const Node &n, Recurrence r, double scale) {
   return joinHeads(b, b.swapAxes(op.getOutput(), 1, 2));
 }
 
+/// For keys that are too wide for a GPU's kernel.
 Value buildByPositions(const Node &n, const Recurrence &r, double scale) {
   graph::Builder &b = n.b;
   const int64_t length = shapeOf(r.query)[2];
   if (length > kMostSteps)
-    fail("with a decay for each key feature, or keys of more than ",
-         LinearAttentionForm::kMostKeyFeatures,
+    fail("with keys of more than ", LinearAttentionForm::kMostKeyFeatures,
          " features, it is unrolled, so it takes at most ", kMostSteps,
          " positions, not ", length);
   const Value decay = b.exp(r.decay);
@@ -109,9 +110,32 @@ Value lowerLinearAttention(const Node &n) {
                           : b.splat(0, shape, b.getF32Type());
   const double given = n.real("scale", 0);
   const double scale = given == 0 ? 1 / std::sqrt(depth) : given;
-  return decaysByFeature || depth > LinearAttentionForm::kMostKeyFeatures
+  return depth > LinearAttentionForm::kMostKeyFeatures
              ? buildByPositions(n, r, scale)
              : buildByChunks(n, r, scale);
+}
+
+/// The heads that `repeat_interleave` made these from, or else these.
+Value findDistinctHeads(graph::Builder &b, Value heads) {
+  auto merged = heads.getDefiningOp<graph::ReshapeOp>();
+  auto repeated =
+      merged ? merged.getSource().getDefiningOp<graph::BroadcastOp>() : nullptr;
+  if (!repeated || rankOf(repeated) != 5)
+    return heads;
+  const ArrayRef<int64_t> s = shapeOf(heads);
+  const int64_t count = shapeOf(repeated)[2];
+  const Value source = repeated.getSource();
+  return shapeOf(source) == ArrayRef<int64_t>{s[0], s[1], count, 1, s[3]} &&
+                 count * shapeOf(repeated)[3] == s[2]
+             ? b.reshape(source, {s[0], s[1], count, s[3]})
+             : heads;
+}
+
+/// To length 1, as a norm, which is one kernel each way.
+Value normalizeHeads(graph::Builder &b, Value heads, double epsilon) {
+  const auto size = static_cast<double>(shapeOf(heads).back());
+  return b.layerNorm(heads, b.splat(1 / std::sqrt(size), {}, b.getF32Type()),
+                     nullptr, epsilon / size, /*rms=*/true);
 }
 
 /// The op of our own domain, which docs/formats.md defines. So are the next
@@ -119,8 +143,15 @@ Value lowerLinearAttention(const Node &n) {
 Value lowerOwnLinearAttention(const Node &n) {
   Recurrence r{n.floatInput(0), n.floatInput(1), n.floatInput(2),
                n.floatInput(3), n.floatInput(4)};
-  if (rankOf(r.key) != 4 || rankOf(r.value) != 4)
+  if (rankOf(r.query) != 4 || rankOf(r.key) != 4 || rankOf(r.value) != 4)
     fail("it takes tensors of [batch, position, head, feature]");
+  if (const Value query = findDistinctHeads(n.b, r.query),
+      key = findDistinctHeads(n.b, r.key);
+      shapeOf(query) == shapeOf(key))
+    std::tie(r.query, r.key) = std::pair(query, key);
+  if (n.attribute("epsilon"))
+    for (Value *heads : {&r.query, &r.key})
+      *heads = normalizeHeads(n.b, *heads, n.real("epsilon", 0));
   const ArrayRef<int64_t> values = shapeOf(r.value);
   const Shape shape = {values[0], values[2], shapeOf(r.key)[3], values[3]};
   r.state = n.hasInput(5) ? n.broadcast(n.floatInput(5), shape)

@@ -394,16 +394,18 @@ bool TokenPacker::packScan(Operation *op) {
   }
   // This bound changes nothing. It keeps the spans, by which the runtime knows
   // the rows, in a model that has no attention to read them.
-  const Value longest = b.reduceRows(
-      Reduction::Max,
-      b.reshape(b.slice(spans, 2, 1, 1), {sizes.microBatches, sizes.rows}));
+  const Value longest =
+      b.reduceRows(Reduction::Max, b.reshape(b.slice(spans, 2, 1, 1),
+                                             {sizes.microBatches, sizes.rows}));
   const Value positions =
       b.map(Function::Min, {b.reshape(tokens.position, slots), longest});
   Shape states(shapeOf(last));
   states[0] = sizes.microBatches;
   if (linear) {
     Value &decay = operands[linear.getDecayMutable().getOperandNumber()];
-    decay = b.select(b.eq(b.reshape(positions, {slots[0], slots[1], 1}), 0),
+    Shape column = slots;
+    column.resize(rankOf(decay), 1);
+    decay = b.select(b.eq(b.reshape(positions, column), 0),
                      -std::numeric_limits<double>::infinity(), decay);
   }
   operands.push_back(linear ? b.splat(0, states, elementOf(last))

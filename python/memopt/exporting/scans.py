@@ -61,13 +61,6 @@ def _convolve(
     return output.transpose(1, 2)
 
 
-def _normalize(features: Tensor) -> Tensor:
-    """To length 1, in the form of a norm, which the compiler runs as one kernel each way."""
-    size = features.shape[-1]
-    scale = torch.full((size,), size**-0.5, dtype=features.dtype)
-    return functional.rms_norm(features, (size,), scale, 1e-6 / size)
-
-
 def _apply_delta_rule(
     _usual: Callable[..., Any],
     query: Tensor,
@@ -81,10 +74,10 @@ def _apply_delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **_: Any,
 ) -> tuple[Tensor, Tensor | None]:
+    attributes = {"scale": query.shape[-1] ** -0.5, "delta": 1}
     if use_qk_l2norm_in_kernel:
-        query, key = _normalize(query), _normalize(key)
-    scale = query.shape[-1] ** -0.5
-    output, last = linear_attention(query, key, value, g, beta, initial_state, scale=scale, delta=1)
+        attributes["epsilon"] = 1e-6
+    output, last = linear_attention(query, key, value, g, beta, initial_state, **attributes)
     return output, last if output_final_state else None
 
 
@@ -149,6 +142,7 @@ def _scan_by_channels(
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "causal_conv1d_fn": _convolve,
     "torch_chunk_gated_delta_rule": _apply_delta_rule,
+    "chunk_kimi_delta_attention": _apply_delta_rule,
     "mamba2_chunk_scan": _scan_by_heads,
     "mamba_selective_scan": _scan_by_channels,
 }

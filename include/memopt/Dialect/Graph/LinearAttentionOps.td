@@ -20,8 +20,8 @@ def LinearAttentionOp : Graph_LinearAttentionOp<"linear_attention",
   let description = [{
     Tensors are [batch, position, head, feature], and consecutive heads of values
     may share one head of queries and keys. `decay` and `rate` are [batch,
-    position, head]. Each head's state S is [key feature, value feature], in f32,
-    and each token does this:
+    position, head]; the decay may also have an axis of key features. Each head's
+    state S is [key feature, value feature], in f32, and each token does this:
 
         S = exp(decay) * S
         S = S + rate * key (value - S' key)'   with `delta`
