@@ -159,46 +159,66 @@ private:
     });
   }
 
-  INLINE void step(const Stage &stage, const Chunk &chunk) {
-    const Gates &gates = stage.gates;
-    Strip<kChunk> errors;
-    if constexpr (kIsDelta) {
-      addProduct(errors, state, stage.keys.plain());
-      errors = weigh(errors, gates.fromStart, -1);
-    }
-    addFeatures(errors, stage);
-    if constexpr (kIsDelta)
-      addProduct(errors, weigh(errors, gates.rate, -1),
-                 stage.corrections.plain());
-    const Strip<kChunk> written = weigh(errors, gates.rate);
-    if constexpr (Task == Job::States) {
-      Saved &saved = savedOf(chunk, arguments);
-      storeStrip<kKeyDepth>(saved.state + first * kKeyDepth, state);
-      storeStrip<kChunk>(saved.errors + first * kChunk, errors);
-    } else {
-      Strip<kChunk> output;
-      addProduct(output, state, stage.queries.plain());
-      output = weigh(output, gates.fromStart, kScale);
-      addProduct(output, written, stage.scores.plain());
-      storeFeatures(output, chunk);
-    }
-    decayState(stage);
-    addProduct(state, weigh(written, gates.toEnd),
-               stage.writers().transposed());
+  // Keeps the compiler from mixing a part with its neighbours, for which it
+  // would hold the state twice, and spill. It cannot know that this loop has
+  // one turn.
+  template <typename Part>
+  static INLINE void apart(Part part) {
+    u32 turns = gridDim.y;
+#pragma unroll 1
+    do
+      part();
+    while (--turns > 0);
   }
 
+  INLINE void step(const Stage &stage, const Chunk &chunk) {
+    const Gates &gates = stage.gates;
+    Strip<kChunk> errors, output;
+    apart([&] {
+      if constexpr (Task == Job::States)
+        storeStrip<kKeyDepth>(
+            savedOf(chunk, arguments).state + first * kKeyDepth, state);
+      if constexpr (kIsDelta) {
+        addProduct(errors, state, stage.keys.plain());
+        errors = weigh(errors, gates.fromStart, -1);
+      }
+      addFeatures(errors, stage);
+      if constexpr (kIsDelta)
+        addProduct(errors, weigh(errors, gates.rate, -1),
+                   stage.corrections.plain());
+    });
+    if constexpr (Task == Job::States)
+      storeStrip<kChunk>(savedOf(chunk, arguments).errors + first * kChunk,
+                         errors);
+    const Strip<kChunk> written = weigh(errors, gates.rate);
+    if constexpr (Task != Job::States) {
+      apart([&] { addProduct(output, state, stage.queries.plain()); });
+      apart([&] {
+        output = weigh(output, gates.fromStart, kScale);
+        addProduct(output, written, stage.scores.plain());
+        storeFeatures(output, chunk);
+      });
+    }
+    apart([&] {
+      decayState(stage);
+      addProduct(state, weigh(written, gates.toEnd),
+                 stage.writers().transposed());
+    });
+  }
   INLINE void stepBack(const Stage &stage, const Chunk &chunk) {
     const Gates &gates = stage.gates;
     Saved &saved = savedOf(chunk, arguments);
     storeStrip<kKeyDepth>(saved.stateGradient + first * kKeyDepth, state);
     Strip<kChunk> written, output;
-    addProduct(written, state, stage.writers().plain());
+    apart([&] { addProduct(written, state, stage.writers().plain()); });
     written = weigh(written, gates.toEnd);
     addFeatures(output, stage);
     addProduct(written, output, stage.scores.transposed());
-    decayState(stage);
-    addProduct(state, weigh(output, gates.fromStart, kScale),
-               stage.queries.transposed());
+    apart([&] {
+      decayState(stage);
+      addProduct(state, weigh(output, gates.fromStart, kScale),
+                 stage.queries.transposed());
+    });
     if constexpr (kIsDelta)
       addProduct(written, weigh(written, gates.rate, -1),
                  stage.corrections.transposed());
