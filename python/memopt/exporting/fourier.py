@@ -43,6 +43,8 @@ def _transform(
     axes = range(input.dim()) if dim is None else [dim] if isinstance(dim, int) else dim
     for axis in axes:
         real, imaginary = _transform_axis(real, imaginary, axis, sign)
+    if imaginary is None:
+        return NotImplemented
     power = 0.5 if norm == "ortho" else int((norm == "forward") == (sign < 0))
     count = math.prod(input.shape[axis] for axis in axes)
     return torch.complex(*(each / count**power if power else each for each in (real, imaginary)))

@@ -30,7 +30,7 @@ def find_auto_class(task: Task) -> Any:
 
 def find_classes(config: Any, task: Task) -> list[str] | None:
     """Those of a checkpoint that has a head of the task's kind. Nameless ones are numbers."""
-    names = [str(name) for _, name in sorted(config.id2label.items())]
+    names = [str(name) for _, name in sorted((config.id2label or {}).items())]
     are_nameless = names == [f"LABEL_{index}" for index in range(len(names))]
     kinds = config.architectures or [_name_kind(task)] * (not are_nameless)
     if not any(kind.endswith(_name_kind(task)) for kind in kinds):
