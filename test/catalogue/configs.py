@@ -24,7 +24,7 @@ SETTINGS = {
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
     "nemotron": {"num_key_value_heads": 8},
     "reformer": {"axial_pos_embds": False},
-    "xmod": {"default_language": "en_XX"},
+    "xmod": {"languages": ["de_DE", "en_XX"], "default_language": "en_XX"},
 }
 _INDEXER = {"n_heads": 4, "kv_heads": 1, "head_dim": 256, "budget": 16, "compress_ratio": 4}
 SETTINGS["qwen4_exp_text"] = {f"indexer_{name}": value for name, value in _INDEXER.items()}

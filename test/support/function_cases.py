@@ -39,6 +39,20 @@ def known_bounds(p, q, y):
     return p[:, chosen] * q[:, : int(places[1]) - 1]
 
 
+def known_masks(p, q, y):
+    result = torch.zeros_like(p)
+    for scale, marked in enumerate(torch.arange(4) % 3 < most for most in (3, 1, 0)):
+        result[marked] = p[marked].exp() * (scale + 1)
+    assert (y >= 0).all().item()
+    return result * q
+
+
+def rotated(p, q, y):
+    turns = torch.polar(torch.ones(3), q[0, :3])
+    pairs = torch.view_as_complex(p.view(4, 3, 2))
+    return torch.view_as_real(pairs * turns[None, ...] * turns.unsqueeze(-2))
+
+
 def attended(m, x, y):
     rows = torch.stack([m.a(x), x, -x], 1)
     return m.attention(rows, rows, rows, attn_mask=m.b.weight[:3, :3], need_weights=False)[0].std()
@@ -71,6 +85,8 @@ FUNCTIONS = {
         for mode in ("sum", "mean", "max")
     ),
     "known_bounds": known_bounds,
+    "known_masks": known_masks,
+    "rotated": rotated,
     "fourier": lambda p, q, y: torch.fft.fftn(p).real + torch.fft.fft(q, dim=0, norm="ortho").imag,
     "inverse_fourier": lambda p, q, y: torch.fft.ifft2(torch.fft.fft(p) * q).real,
     "cumprod": lambda p, q, y: p.cumprod(1),

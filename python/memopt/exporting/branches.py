@@ -1,7 +1,7 @@
 """Answers `if tensor:` in the cases where one traced graph can stand for both answers."""
 
 import dis
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FrameType
@@ -20,7 +20,7 @@ from memopt.exporting.state import restoring
 _BELOW = {"lt": True, "le": True, "gt": False, "ge": False}
 
 
-def _find_passing_answer(frame: FrameType) -> bool | None:
+def _find_passing_answer(frame: FrameType, skipped: Collection[str] = ("TO_BOOL",)) -> bool | None:
     """Where one answer leads straight to `raise`, as in a check of the input, the other."""
     code = list(dis.get_instructions(frame.f_code))
 
@@ -29,13 +29,18 @@ def _find_passing_answer(frame: FrameType) -> bool | None:
         ends = (name for name in names if any(x in name for x in ("JUMP", "RETURN", "RAISE")))
         return next(ends, None) == "RAISE_VARARGS"
 
-    jump = next(x for x in code if x.offset >= frame.f_lasti and x.opname != "TO_BOOL")
+    jump = next(x for x in code if x.offset >= frame.f_lasti and x.opname not in skipped)
     if not jump.opname.startswith("POP_JUMP"):
         return None
     jumps_if = jump.opname.endswith("TRUE")
     if raises(jump.offset + 1):
         return jumps_if
     return not jumps_if if raises(jump.argval) else None
+
+
+def _find_asker() -> FrameType:
+    ours = ("handle", "__torch_function__", "run", "_answer", "_find_asker")
+    return next(each for each, _ in reversed(list_callers()) if each.f_code.co_name not in ours)
 
 
 def _is_layerdrop(frame: FrameType) -> bool:
@@ -80,6 +85,10 @@ class Branches(Mode):
         name = call.name
         if name == "__bool__" and getattr(call.args[0], "constant", True) is None:
             return self._answer(call.args[0])
+        if name == "item" and call.args[0].dtype == torch.bool:
+            answer = _find_passing_answer(_find_asker(), ("TO_BOOL", "PRECALL", "CALL"))
+            if answer is not None:
+                return answer
         result = call.run()
         if name == "rand":
             self._draws[result] = True
@@ -92,11 +101,7 @@ class Branches(Mode):
         return result
 
     def _answer(self, test: Tensor) -> bool:
-        frame = next(
-            each
-            for each, _ in reversed(list_callers())
-            if each.f_code.co_name not in ("handle", "__torch_function__", "run", "_answer")
-        )
+        frame = _find_asker()
         if test in self._chances:
             rate, if_small = self._chances[test]
             if not 0 < rate < 1:

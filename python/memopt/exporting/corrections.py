@@ -123,6 +123,20 @@ def _set_item(tensor: Tensor, index: Any, value: Any) -> Any:
     return None
 
 
+def _get_item(tensor: Tensor, index: Any) -> Any:
+    """The exporter cannot add an axis to complex numbers."""
+    if not tensor.is_complex():
+        return NotImplemented
+    indices = index if isinstance(index, tuple) else (index,)
+    return torch.view_as_complex(torch.view_as_real(tensor)[(*indices, slice(None))].contiguous())
+
+
+def _unsqueeze(input: Tensor, dim: int) -> Any:
+    if not input.is_complex():
+        return NotImplemented
+    return torch.view_as_complex(torch.view_as_real(input).unsqueeze(dim - (dim < 0)))
+
+
 def _scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool = True
 ) -> Any:
@@ -291,6 +305,8 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "pdist": _pdist,
     "cumprod": _cumprod,
     "fill_diagonal_": _fill_diagonal,
+    "__getitem__": _get_item,
+    "unsqueeze": _unsqueeze,
     "__setitem__": _set_item,
     "scatter_reduce": _scatter_reduce,
     "scatter_reduce_": _in_place(_scatter_reduce),
