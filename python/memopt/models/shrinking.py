@@ -37,7 +37,8 @@ _CAPS = {
     r"topk_group$": 1,
     r"layer_(period|interval|freq)$|attention_interval$|every_n_layers$|sparse_step$": 2,
     r"window_pattern$|^depths$|^block_sizes$|layers_per_stack$|attends_per_block$": 2,
-    r"block_repeats$": 1,
+    r"block_repeats$|res_blocks$": 1,
+    r"base_channels$|codebook_size$": 32,
     r"layer_(offset|start_index)$|first_k_dense|(dense|window|shared|sparse.*)_layers$": 1,
 }
 # These count positions. The twin's rows pass such a count if the real rows do.
