@@ -46,7 +46,7 @@ def _describe(name: str, options: Options) -> tuple[pretrained.Pretrained, compi
         width = min(length, find_label_limit(config, options)) * (task == tasks.Task.SPEECH)
         return source, features.describe_shapes(blank, width, size)
     names = ["input_ids", "attention_mask", "labels"]
-    if task.is_causal:
+    if task.is_causal and not pretrained.balances_experts(config):
         names.remove("attention_mask")
     inputs: dict[str, tuple[int, ...]] = dict.fromkeys(names, (size, length))
     if task.has_scores:

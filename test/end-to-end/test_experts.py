@@ -229,3 +229,18 @@ def test_a_run_loads_in_peft_and_merges(name, options, tmp_path):
     memopt.finetune(str(base), data, tmp_path / "again", **QUICK | again)
     saved = [load_file(each / "adapter_model.safetensors") for each in (run, tmp_path / "again")]
     torch.testing.assert_close(*saved, rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("cache")
+def test_by_name_the_routers_loss_counts_no_padding(tmp_path):
+    """Neither that of a row, nor the rows that would fill the batch."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT)
+    balancing = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+    model = tiny_experts("mixtral", vocab_size=len(tokenizer), **balancing)
+    for each in (model, tokenizer):
+        each.save_pretrained(tmp_path / "base")
+    data = write_jsonl(tmp_path / "rows.jsonl", text=(texts := make_texts(3)))
+    result = memopt.finetune(tmp_path / "base", data, tmp_path / "run", **QUICK)
+    batch = tokenizer([x + tokenizer.eos_token for x in texts], padding=True, return_tensors="pt")
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    assert result.loss == pytest.approx(model(**batch).loss.item(), rel=1e-6)

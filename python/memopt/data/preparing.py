@@ -88,6 +88,11 @@ def prepare(
     ]
     tables = [cells.derive_columns(table, expected[len(columns.KNOWN) :]) for table in tables]
     if is_multimodal and chatting.has_images(tables, options):
+        if pretrained.balances_experts(config):
+            raise MemoptError(
+                f"with images, the routers' loss of '{name}' would count the padding; set"
+                ' "output_router_logits" to false in its config.json'
+            )
         return chatting.prepare_chats(name, config, tables, sources, options, start)
     job = jobs.choose_job(tables[0], config, options, start.task)
     task = job.task
@@ -98,7 +103,10 @@ def prepare(
     summary.tell_job(tables[0], job, tokenizer)
     limit, most = choose_limit(name, config, tokenizer, options)
     classes = choose_classes(tables[0], job, config, options, start.classes)
-    encoder = Encoder(job, Tokenizer(tokenizer, limit, is_multimodal), classes, start.today)
+    tokens = Tokenizer(
+        tokenizer, limit, is_multimodal, always_masks=pretrained.balances_experts(config)
+    )
+    encoder = Encoder(job, tokens, classes, start.today)
     stores, tallies = [], []
     for table in (jobs.add_absent_inputs(each, tables[0], job) for each in tables):
         tallies.append(summary.Tally(task, tokenizer.unk_token_id))

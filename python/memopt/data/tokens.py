@@ -20,6 +20,8 @@ class Tokenizer:
     max_length: int
     # As a processor does, where the template prints no start token.
     starts_chats: bool = False
+    # For a decoder whose loss would otherwise count the padding.
+    always_masks: bool = False
 
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
@@ -110,7 +112,7 @@ class Tokenizer:
     def encode_spans(
         self, rows: list[tuple[str, Spans]], are_framed: bool
     ) -> tuple[Columns, set[int]]:
-        """For a decoder. Causality hides padding on the right, so there is no mask."""
+        """For a decoder. Causality hides padding on the right, so most need no mask."""
         end = [] if are_framed or self.own.eos_token_id is None else [self.own.eos_token_id]
         columns: Columns = {"input_ids": [], "labels": []}
         cut = set()
@@ -123,6 +125,8 @@ class Tokenizer:
                 kept = slice(-self.max_length, None)
             columns["input_ids"].append((start + ids + end)[kept])
             columns["labels"].append(([IGNORED] * len(start) + labels + end)[kept])
+        if self.always_masks:
+            columns["attention_mask"] = [[1] * len(ids) for ids in columns["input_ids"]]
         return columns, cut
 
     def _mark_spans(self, rows: list[tuple[str, Spans]]) -> list[tuple[list[int], list[int]]]:

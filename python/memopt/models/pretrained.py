@@ -74,6 +74,12 @@ def has_one_dense_attention(config: Any) -> bool:
     return not (is_in_blocks or hasattr(config, "attention_window") or config.is_encoder_decoder)
 
 
+def balances_experts(config: Any) -> bool:
+    """Whether the loss has the routers', which counts every token that no mask hides."""
+    parts = (config, config.get_text_config())
+    return any(getattr(each, "output_router_logits", False) for each in parts)
+
+
 def _set_padding(config: Any, token: int | None) -> None:
     """A decoder's classifier finds a row's last token by it, and a target is shifted with it."""
     follows = token is not None and is_decoder(config)

@@ -24,6 +24,7 @@ from memopt.log import say
 from memopt.models import saving
 from memopt.models.encodings import Encoding
 from memopt.models.prefetching import prefetch
+from memopt.models.pretrained import balances_experts
 from memopt.models.shards import WEIGHTS
 from memopt.models.weights import Weights, expect_encodings
 from memopt.options import DEFAULTS, Options, clean_options
@@ -153,7 +154,7 @@ def _tune_pretrained(
         saving.amend_generation(source.config, new, prepared.end_of_turn, prepared.generation)
 
     run = Run(out, program, weights.find_map(), prepared.sets, options, record, earlier, describe)
-    if programs.has_batch_norm(weights.model):
+    if programs.has_batch_norm(weights.model) or balances_experts(source.config):
         run.shorter = _compile_last_batch(prepared, weights, work, options)
     if source.task.has_scores and prepared.sets[1:]:
         run.measure = partial(scores.measure, source.task, prepared.sets[1], options["batch_size"])
