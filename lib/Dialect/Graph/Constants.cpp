@@ -3,6 +3,8 @@
 #include "memopt/Dialect/Graph/Ops.h"
 #include "memopt/Support/Limits.h"
 
+#include "llvm/ADT/SetVector.h"
+
 #include <cmath>
 
 using namespace mlir;
@@ -123,26 +125,39 @@ std::optional<Numbers> Evaluator::compute(Operation *op) const {
 }
 
 const Numbers *Evaluator::evaluate(Value value) {
+  // Nothing is computed before all that the value needs is found constant.
+  llvm::SetVector<Value> needed;
+  const auto isSeen = [&](Value each) {
+    return known.contains(each) || needed.contains(each);
+  };
+  const auto isUnknown = [&](Value each) {
+    const auto found = known.find(each);
+    return found != known.end() && !found->second;
+  };
   // A loop, since a graph may be deeper than the stack.
   SmallVector<Value> pending = {value};
   while (!pending.empty()) {
     const Value next = pending.back();
     Operation *op = next.getDefiningOp();
-    if (known.contains(next) || countOf(next) > maxElements ||
-        !isa_and_nonnull<ViewLike, Evaluable>(op)) {
-      known.try_emplace(pending.pop_back_val());
-      continue;
+    if (isSeen(next)) {
+      pending.pop_back();
+    } else if (countOf(next) > maxElements ||
+               !isa_and_nonnull<ViewLike, Evaluable>(op) ||
+               llvm::any_of(op->getOperands(), isUnknown)) {
+      known.try_emplace(next);
+    } else if (llvm::all_of(op->getOperands(), isSeen)) {
+      needed.insert(next);
+    } else {
+      llvm::append_range(pending, op->getOperands());
     }
-    const size_t waiting = pending.size();
-    for (const Value operand : op->getOperands())
-      if (!known.contains(operand))
-        pending.push_back(operand);
-    if (pending.size() > waiting)
-      continue;
+  }
+  if (known.contains(value))
+    return known[value].get();
+  for (const Value next : needed) {
     std::optional<Numbers> numbers =
         countOf(next) <= 2 * limits::kRank ||
                 keptElements < limits::kAllFoldedElements
-            ? compute(op)
+            ? compute(next.getDefiningOp())
             : std::nullopt;
     keptElements += numbers ? countOf(next) : 0;
     known[next] =
