@@ -223,6 +223,9 @@ BAD_ROWS = {
     "cannot read the image of .*line 1": ask_about({"type": "image", "path": "rows.jsonl"}),
     "place for 1 of the row's images, and it has 0": ask_about({"type": "image"}),
     "place for 1 .* it has 2": {"images": [*SIZES][:2], "prompt": "<image>", "answer": "No."},
+    "place for 1 .* it has 0": {
+        "conversations": [{"from": "human", "value": "<image>?"}, *CHATS[0][1:]]
+    },
     "an answer holds an image": ask_about({"type": "image"}, answer=[{"type": "image"}]),
     "type 'video'": ask_about({"type": "video", "path": "a.mp4"}),
     "it has 'video'": {"video": "a.mp4", "prompt": "<video>", "answer": "No."},

@@ -112,6 +112,14 @@ def describe_qwen2_5_vl():
     return _describe_qwen(transformers.Qwen2_5_VLConfig, "Qwen2_5_VL", tower)
 
 
+def describe_qwen3_5():
+    tower = {"hidden_size": 16, "out_hidden_size": 32, "num_position_embeddings": 16}
+    text = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 64}
+    text |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    text |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    return _describe_qwen(transformers.Qwen3_5Config, "Qwen3VL", tower, **text)
+
+
 def describe_mistral3():
     config = transformers.Mistral3Config(
         text_config=TEXT | {"model_type": "mistral"},
@@ -134,6 +142,7 @@ FAMILIES = {
     ),
     "qwen2_5_vl": describe_qwen2_5_vl,
     "qwen3_vl": describe_qwen3_vl,
+    "qwen3_5": describe_qwen3_5,
     "mistral3": describe_mistral3,
 }
 

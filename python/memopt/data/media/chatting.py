@@ -35,7 +35,7 @@ _USUAL_SIZE = (512, 512)
 def has_images(tables: Sequence[Table], options: Options) -> bool:
     for table in tables:
         messages.refuse_other_media(table)
-    return any(messages.find_column(x, options) or messages.has_image_parts(x) for x in tables)
+    return any(messages.has_images(table, options) for table in tables)
 
 
 def _choose_job(table: Table, config: Any, options: Options) -> jobs.Job:

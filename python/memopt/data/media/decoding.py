@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
+from unicodedata import normalize
 from urllib.parse import unquote
 
 import numpy as np
@@ -38,6 +39,8 @@ class Column:
         spellings = [written, PureWindowsPath(written.strip()).as_posix()]
         if written.startswith("file://"):
             spellings = [path := written.removeprefix("file://"), unquote(path)]
+        # macOS spells an accent apart from its letter.
+        spellings += [normalize(form, each) for each in spellings for form in ("NFC", "NFD")]
         paths = (start / each for start in (self.folder, Path()) for each in spellings)
         # Path.is_file would raise for a long text.
         if not (found := next(filter(os.path.isfile, paths), None)):

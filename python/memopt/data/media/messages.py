@@ -57,15 +57,24 @@ def find_column(table: Table, options: Options) -> str | None:
     return found[0] if found else None
 
 
-def has_image_parts(table: Table) -> bool:
-    return any(
-        chats.is_image(part)
+def _shows_image(message: Any, reads_placeholders: bool) -> bool:
+    if not isinstance(message, dict):
+        return False
+    content = message.get("content", message.get("value"))
+    if isinstance(content, str):
+        # Elsewhere in a text, it may be a tag of SVG.
+        return reads_placeholders and content.startswith(_PLACEHOLDER)
+    return isinstance(content, list) and any(map(chats.is_image, content))
+
+
+def has_images(table: Table, options: Options) -> bool:
+    """A placeholder counts, so that a column that is missing does not go unnoticed."""
+    return bool(find_column(table, options)) or any(
+        _shows_image(message, "image_column" not in options)
         for name in table.columns
         if columns.holds_messages(table, name)
         for chat in map(cells.parse_nested, table.columns[name])
         for message in (chat if isinstance(chat, list) else [chat])
-        if isinstance(message, dict) and isinstance(message.get("content"), list)
-        for part in message["content"]
     )
 
 
