@@ -26,6 +26,12 @@ constexpr int64_t kFirstStream = int64_t{1} << 32;
 /// PEFT's name for every linear layer but the head.
 constexpr std::string_view kAllLinear = "all-linear";
 
+/// `a.b.*` names all that lies inside a module, such as one tower of a model.
+bool isInside(const std::string &path, StringRef target) {
+  return target.ends_with(".*") &&
+         StringRef("." + path).contains(("." + target.drop_back()).str());
+}
+
 /// Also by the names that these had when each expert was a module.
 bool isTarget(const Experts &layer, const std::string &target) {
   static const std::map<std::string, std::string> kJoined = {
@@ -38,13 +44,15 @@ bool isTarget(const Experts &layer, const std::string &target) {
   const size_t start = target.rfind('.') + 1;
   const auto joined = kJoined.find(target.substr(start));
   return target == kAllLinear || endsWithPath(name, target) ||
+         isInside(name, target) ||
          (joined != kJoined.end() &&
           endsWithPath(name, target.substr(0, start) + joined->second));
 }
 
 bool isTarget(Linear layer, const std::string &target) {
-  return target == kAllLinear ? layer.weight.getLayer() == Layer::Linear
-                              : endsWithPath(layer.path, target);
+  return target == kAllLinear || isInside(layer.path, target)
+             ? layer.weight.getLayer() == Layer::Linear
+             : endsWithPath(layer.path, target);
 }
 
 /// The layers that get an adapter.
