@@ -12,13 +12,14 @@ import peft
 import pytest
 import torch
 import transformers
+from memopt.checking.with_images import ImageCheck
 from memopt.cli import main
 from memopt.data import preparing
 from memopt.exporting import slotting
 from PIL import ExifTags, Image
 
 from bases import QUICK
-from vision_models import TEMPLATE, save_vision_model
+from vision_models import IMAGE, TEMPLATE, save_vision_model
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -146,10 +147,14 @@ def test_an_adapter_resumes_merges_and_loads_in_peft(bases, folder, tmp_path, ca
     assert result.eval_loss == measure(Model.from_pretrained(merged), encode(merged, folder, chats))
 
 
-def test_a_quantized_tower_gives_the_loss_of_its_merge(bases, folder, tmp_path):
+def test_adapters_may_leave_out_a_tower_that_is_quantized(bases, folder, tmp_path):
     data, run = write_chats(folder, CHATS[2:]), tmp_path / "run"
     options = QUICK | {"lora_rank": 2, "lr": 0.02, "quantize": "int8"}
+    options["lora_targets"] = ["text_model.*"]
     result = memopt.finetune(bases("idefics3"), data, run, data, **options)
+    adapted = peft.AutoPeftModel.from_pretrained(run).named_parameters()
+    names = [name for name, _ in adapted if "lora_A" in name]
+    assert len(names) == 2 * 7 and all(".text_model." in name for name in names)
     memopt.merge(run, merged := tmp_path / "merged")
     rows = encode(merged, folder, CHATS[2:])
     assert result.eval_loss == measure(Model.from_pretrained(merged), rows)
@@ -268,3 +273,18 @@ def test_a_plan_needs_no_weights(bases, tmp_path):
     assert main(["plan", str(base), *flags]) == 0
     images = json.loads(report.read_text())
     assert images["launches"] > memopt.plan(base, target="t4", max_length=80)["launches"]
+
+
+def test_a_model_of_real_size_has_a_small_twin(bases, folder, tmp_path):
+    """Without one, it would be refused."""
+    base = shutil.copytree(bases("qwen2_5_vl"), tmp_path / "base")
+    rope = {"rope_type": "default", "mrope_section": [16, 24, 24]}
+    text = {"hidden_size": 3584, "num_attention_heads": 28, "num_key_value_heads": 4}
+    tower = {"hidden_size": 1280, "out_hidden_size": 3584, "patch_size": 4}
+    transformers.Qwen2_5_VLConfig(
+        text_config=text | {"rope_parameters": rope}, vision_config=tower, image_token_id=IMAGE
+    ).save_pretrained(base)
+    made = preparing.prepare(str(base), [write_chats(folder, CHATS)], QUICK | {"seed": 0})
+    rows = {name: made.sample[name] for name in made.shapes.inputs}
+    twin, _ = ImageCheck(made.source, made.source.build_empty(), rows, made.shapes)._make_twin()
+    assert twin.num_parameters() < 10**6

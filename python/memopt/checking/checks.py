@@ -13,6 +13,7 @@ from memopt.checking.on_modules import ModuleCheck
 from memopt.checking.steps import UncheckedError
 from memopt.checking.with_images import ImageCheck
 from memopt.compiling import Shapes
+from memopt.exporting import ExportError
 from memopt.log import say
 from memopt.models.pretrained import Pretrained
 from memopt.options import Options
@@ -34,7 +35,12 @@ def check_pretrained(
     kind = ImageCheck if source.slots else TwinCheck
     check = kind(source, source.build_empty(()), columns, shapes)
     with meanwhile(check.prepare):
-        yield
+        try:
+            yield
+        except ExportError:
+            if isinstance(check, ImageCheck):
+                check.explain_failure()
+            raise
     _report(check.model, check.run)
 
 

@@ -108,6 +108,10 @@ class ImageCheck(TwinCheck):
             batch | kinds | {"input_ids": ids.where(ids != twin.config.image_token_id, ids[0, 0])}
         )
 
+    def explain_failure(self) -> None:
+        """That slots do not suit the model says more than the line that would not export."""
+        self._make_twin()
+
     def _is_small(self) -> bool:
         """Its rows are never the run's own."""
         return False
@@ -130,4 +134,7 @@ def _shrink_images(config: Any) -> Any:
     if all(isinstance(getattr(vision, name, None), int) for name in ("image_size", "patch_size")):
         while vision.image_size % (2 * _FEWEST_PATCHES * vision.patch_size) == 0:
             vision.image_size //= 2
+    # Where this is the tower's own width, `hidden_size` is the text's, and both must shrink alike.
+    if vision and "embed_dim" in vars(vision):
+        vision.embed_dim = vars(vision).get("hidden_size", vision.embed_dim)
     return small

@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import accumulate, pairwise
 from typing import Any
 
 import transformers
@@ -167,6 +168,12 @@ class _Scale:
             ratio = 2.0 ** round(math.log2(ratio))
         return max(round(size * ratio / 2) * 2, 4)
 
+    def _shrink_sections(self, sections: list[int]) -> list[int]:
+        """They divide the pairs of a head's rotated features among the axes of a position."""
+        ratio = self._shrink_head_size(2 * sum(sections)) / (2 * sum(sections))
+        ends = [round(end * ratio) for end in accumulate(sections, initial=0)]
+        return [end - start for start, end in pairwise(ends)]
+
     def _shrink_width(self, width: int) -> int:
         # Smaller numbers are factors and kernels.
         if self.kept == Kept.WIDTHS or width <= _HEAD_SIZE:
@@ -195,6 +202,8 @@ class _Scale:
         for name, value in fields.items():
             if isinstance(value, dict) and name != "label2id":
                 self.apply(value)
+            elif name == "mrope_section" and _list_integers(value):
+                fields[name] = self._shrink_sections(value)
             elif isinstance(name, str) and (numbers := _list_integers(value)):
                 shrunk = [self.shrink(name, number) for number in numbers]
                 fields[name] = shrunk[0] if type(value) is int else type(value)(shrunk)
