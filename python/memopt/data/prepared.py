@@ -92,7 +92,7 @@ def choose_limit(name: str, config: Any, tokenizer: Any, options: Options) -> tu
 
 
 def refuse_idle_options(task: Task, options: Options, has_images: bool = False) -> None:
-    if not has_images and options.get("image_column", "none") != "none":
+    if not has_images and options.get("image_column", "none").lower() != "none":
         raise MemoptError("--image-column applies only to the chats of a vision-language model")
     if task != Task.CHAT and "max_image_tokens" in options:
         raise MemoptError(f"--max-image-tokens does not apply to the task {task}")

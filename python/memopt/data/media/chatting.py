@@ -99,14 +99,11 @@ class _Reader:
         expanded = rendered.expand(placeholder, [each.text for each in footprints])
         made, cut = tokenizer.encode_spans([expanded], are_framed=True)
         ids, labels = made["input_ids"][0], made["labels"][0]
-        if (
-            cut
-            and footprints
-            and (
-                tokenizer.own.truncation_side == "left"
-                or ids.count(self.measurer.config.image_token_id) < tokens
-            )
-        ):
+        placed = ids.count(self.measurer.config.image_token_id)
+        if placed > tokens:
+            cells.refuse(self.table, row, "its text spells the token that stands for an image")
+        loses_start = tokenizer.own.truncation_side == "left"
+        if cut and footprints and (loses_start or placed < tokens):
             return self._leave_out(row, f"an image past --max-length={tokenizer.max_length}")
         if set(labels[1:]) <= {IGNORED}:
             return self._leave_out(row, f"no label within --max-length={tokenizer.max_length}")
@@ -207,10 +204,8 @@ def prepare_chats(
     for table, whole, column, path in zip(bare, tables, found, sources, strict=True):
         folder = Path(path).parent if isinstance(path, str | os.PathLike) else Path()
         images = Column(Table(table.path, {_IMAGE: []}, []), _IMAGE, folder)
-        table, tally = (
-            jobs.add_absent_inputs(table, bare[0], job),
-            summary.Tally(job.task, own.unk_token_id),
-        )
+        table = jobs.add_absent_inputs(table, bare[0], job)
+        tally = summary.Tally(job.task, own.unk_token_id)
         most_tokens = options.get("max_image_tokens", np.inf)
         readers.append(_Reader(table, encoder, measurer, most_tokens, images, tally))
         readers[-1].read(whole.columns[column] if column else [None] * len(table.places))
@@ -235,10 +230,8 @@ def prepare_chats(
 
 def plan_chats(source: pretrained.Pretrained, length: int, options: Options) -> Shapes:
     """For rows that have room for --max-image-tokens, in any number of images."""
-    measurer, most = (
-        Measurer(Processor.load(source.name), source.config),
-        options["max_image_tokens"],
-    )
+    measurer = Measurer(Processor.load(source.name), source.config)
+    most = options["max_image_tokens"]
     with attempt(f"apply the processor of '{source.name}'"):
         usual = measurer.measure(_USUAL_SIZE)
     if most >= length:
