@@ -59,7 +59,8 @@ public:
     const int64_t count = countElements(scales.shape);
     const bool isGrid = scales.shape.size() == shape.size();
     if (count == 0 || count % experts != 0 ||
-        (shape.size() == 3 && scales.shape[0] != experts) ||
+        (shape.size() == 3 &&
+         (scales.shape.empty() || scales.shape[0] != experts)) ||
         scales.shape.size() > shape.size() ||
         !(isFloat(scales.dtype) || holdsExponents(scales)))
       fail("'", scales.name, "' is ", scales.typeName(), " ",

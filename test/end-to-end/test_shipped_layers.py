@@ -1,14 +1,15 @@
 """One layer in each encoding that checkpoints ship in, against the library that owns it."""
 
 import json
+from functools import partial
 
 import onnx
 import pytest
 import torch
 from memopt import MemoptError
-from memopt.models import packed, shards
+from memopt.models import encodings, packed, shards
 from safetensors.torch import save_file
-from shipping import name_parts, read_frozen, ship_fp8
+from shipping import METHODS, name_parts, read_frozen, ship_fp8
 
 from models import export_plainly
 from tools import Run, call, compile_model, write_rows
@@ -114,9 +115,52 @@ def test_only_eight_bits_are_rounded_again(case, is_kept, probe, tmp_path):
     assert (found - CASES[case][2]).norm() < 0.2 * found.norm()
 
 
-def refuse(probe, folder):
-    options = ("--data", probe / "rows", "--predict", "--out", folder / "run", "--weights", folder)
-    return call("run", folder / "model.mopt", *options, status=1)
+def refuse(probe, folder, weights=""):
+    options = ("--data", probe / "rows", "--predict", "--weights", folder / weights)
+    return call("run", folder / "model.mopt", *options, "--out", folder / "run", status=1)
+
+
+def write_map(folder, tensors, join, config=None):
+    save_file(tensors, folder / "model.safetensors")
+    files = {"model.safetensors": {name: name for name in tensors}}
+    fields = {"name": "pieces", "files": files, "joins": {"inner.weight": join}}
+    (folder / "a.map").write_text(json.dumps(fields | {"quantization_config": config or {}}))
+
+
+@pytest.mark.parametrize("method", ["awq", "bitsandbytes", "fp8", "gptq"])
+def test_pieces_keep_their_codes(method, probe, device, tmp_path):
+    torch.manual_seed(0)
+    encode, config = METHODS[method][0], {"quant_method": method}
+    encode = partial(encode, block=(8, 32)) if method == "fp8" else encode
+    pieces = {f"{i}.weight": encode(torch.randn(ROWS // 2, COLUMNS) * i) for i in (1, 2)}
+    tensors = {k: x for name, each in pieces.items() for k, x in name_parts(name, each[0]).items()}
+    write_map(tmp_path, tensors, {"pieces": list(pieces)}, config)
+    found = packed.gather(shards.open_folder(tmp_path), config).values()
+    joined = encodings.join([(each.find_encoding(), ROWS // 2) for each in found], COLUMNS)
+    compile_probe(probe, joined, tmp_path)
+    values, log = decode(probe, tmp_path, device, "--weights", tmp_path / "a.map")
+    assert torch.equal(values, torch.cat([each[1] for each in pieces.values()]).float())
+    assert "second time" not in log
+
+
+def test_a_transposed_piece_keeps_its_codes(probe, tmp_path):
+    parts, decoded = ship_fp8(torch.empty(COLUMNS, ROWS), (32, 4))
+    write_map(tmp_path, name_parts("a.b", parts), {"pieces": ["a.b"], "transposed": True})
+    compile_probe(probe, "fp8,4,32,0,0", tmp_path)
+    assert torch.equal(decode(probe, tmp_path, "--weights", tmp_path / "a.map")[0], decoded.T)
+
+
+def test_pieces_must_make_their_weight(probe, tmp_path):
+    compile_probe(probe, "", tmp_path, "--target=cpu")
+    tensors = {"a": torch.ones(8, COLUMNS), "b": torch.ones(8, 3), "c": torch.ones(7, COLUMNS)}
+    for pieces, cause in {
+        "": "of no pieces",
+        "ad": "of 'd', which it lacks",
+        "ab": "needs rows of 64",
+        "ac": "have 960 values",
+    }.items():
+        write_map(tmp_path, tensors, {"pieces": list(pieces)})
+        assert cause in refuse(probe, tmp_path, "a.map")
 
 
 def test_a_program_for_other_groups_is_refused(probe, tmp_path):
@@ -152,6 +196,10 @@ DAMAGES = {
     "packs -1 values": ("compressed-int4", {"weight_shape": torch.tensor([16, -1])}),
     "do not divide its 16 by 64": ("fp8-blocks", {"@_scale_inv": torch.ones(3, 2)}),
     "needs 'inner.weight_scale'": ("fp8-blocks", {"@_scale_inv": None}),
+    "cannot scale [1, 16, 64]": (
+        "fp8-tensor",
+        {"@": fill((1, 16, 64), 1, torch.float8_e4m3fn), "@_scale_inv": torch.ones(())},
+    ),
     "type F8_E5M2": ("fp8-blocks", {"@": fill((16, 64), 1, torch.float8_e5m2)}),
     "not a number": ("fp8-blocks", {"@": fill((16, 64), 255, torch.float8_e4m3fn)}),
     "reads MXFP4": ("compressed-mxfp4", {"weight_scale": fill((16, 4), 1, torch.float8_e4m3fn)}),

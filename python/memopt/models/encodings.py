@@ -105,6 +105,8 @@ def _list_obstacles(method: Method) -> Iterator[str]:
         is_mx = kind == ("float", 4) and weights.get("group_size") == 32
         if not is_mx and kind not in (("int", 4), ("int", 8), ("float", 8)):
             yield f"to {kind[0]}s of {kind[1]} bits"
+        if kind[0] == "float" and weights.get("symmetric") is False:
+            yield "to floats with zero points"
 
 
 def refuse_unknown(model: str, method: Method) -> None:

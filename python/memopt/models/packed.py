@@ -168,7 +168,7 @@ class _Mxfp4(Packed):
 
 
 class _Fp8(Packed):
-    PARTS = ("@", "@_scale_inv", "scale", "@_scale")
+    PARTS = ("@", "@_scale_inv", "scale", "@_scale", "@_zero_point")
 
     def _measure(self) -> Sequence[int]:
         return self.codes.shape
@@ -178,7 +178,7 @@ class _Fp8(Packed):
 
     def _describe_scales(self) -> tuple[Stored, list[int], torch.dtype]:
         """With their grid for each matrix, and the type in which they multiply."""
-        scales, shape = self._get(*self.PARTS[1:]), self.codes.shape
+        scales, shape = self._get(*self.PARTS[1:4]), self.codes.shape
         if self.codes.dtype != torch.float8_e4m3fn:
             raise ValueError(f"it has the type {self.codes.dtype}, and of FP8 memopt reads e4m3")
         across = scales.shape[-1] if len(scales.shape) == len(shape) else 1
