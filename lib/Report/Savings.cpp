@@ -47,7 +47,9 @@ struct Census {
           bytesOf(variable.getWholeType()) - bytesOf(variable.getType());
     }
     planned.walk([&](exec::LaunchOp launch) {
-      if (launch.getKernel() == "dequantize" && !launch.getOutputs().empty())
+      // A product of experts decodes its weight itself.
+      const auto encoding = launch.getOptions().getAs<IntegerAttr>("encoding");
+      if (encoding && encoding.getInt() != 0 && !launch.getOutputs().empty())
         floatBytes =
             typeOf(launch.getOutputs()[0]).getElementTypeBitWidth() / 8;
       if (launch.getKernel() == "squared_norm")

@@ -53,6 +53,10 @@ public:
       : weight(weight), scales(scales), shape(weight.codes.shape) {
     if (shape.size() < 2 || shape.size() > 3)
       fail("'", weight.codes.name, "' is in FP8, and is no matrix");
+    // Its scales for a down projection lie along the wrong axis.
+    if (shape.size() == 3 && weight.method.name == "fbgemm_fp8")
+      fail("'", weight.codes.name,
+           "' holds fused experts of fbgemm_fp8, which memopt does not read");
     experts = shape.size() == 3 ? shape[0] : 1;
     rows = shape.end()[-2];
     columns = shape.back();

@@ -200,6 +200,7 @@ DAMAGES = {
         "fp8-tensor",
         {"@": fill((1, 16, 64), 1, torch.float8_e4m3fn), "@_scale_inv": torch.ones(())},
     ),
+    "experts of fbgemm_fp8": ("fbgemm", {"@": fill((1, 16, 64), 1, torch.float8_e4m3fn)}),
     "type F8_E5M2": ("fp8-blocks", {"@": fill((16, 64), 1, torch.float8_e5m2)}),
     "not a number": ("fp8-blocks", {"@": fill((16, 64), 255, torch.float8_e4m3fn)}),
     "reads MXFP4": ("compressed-mxfp4", {"weight_scale": fill((16, 4), 1, torch.float8_e4m3fn)}),

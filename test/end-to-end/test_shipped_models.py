@@ -11,10 +11,12 @@ import torch
 import transformers
 from memopt.models import encodings
 from memopt.models.checkpoints import Checkpoint
+from memopt.training import folders
 from safetensors.torch import load_file, save_file
 from shipping import METHODS, ship
 
 from bases import CHAT, QUICK, WORDS, change_config, save_base, write_jsonl
+from tools import call
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -92,6 +94,10 @@ def test_adapters_train_on_the_base_as_it_is(kind, method, texts, device, cache,
     merged = DECODER.from_pretrained(tmp_path / "merged").state_dict()
     expected = adapted.merge_and_unload().state_dict()
     torch.testing.assert_close(merged, expected, rtol=1e-6, atol=1e-7)
+    # The runtime also reads the folder without a map.
+    flags = ("--weights", base, "--adapter", run, "--merge", "--out", tmp_path / "direct")
+    call("run", run / folders.PROGRAM, *flags)
+    torch.testing.assert_close(load_file(tmp_path / "direct/model.safetensors"), merged)
 
 
 def test_full_tuning_starts_from_the_decoded_weights(texts, tmp_path):

@@ -21,7 +21,7 @@ _WHOLLY_HASHED, _ROWS_HASHED = 2**21, 16
 
 
 def _spread(count: int) -> list[int]:
-    return torch.linspace(0, count - 1, _ROWS_HASHED).long().clamp(max=count - 1).tolist()
+    return list(torch.linspace(0, count - 1, _ROWS_HASHED).long().clamp(max=count - 1).tolist())
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Fusion:
         stack, join = (core_model_loading.MergeModulelist, 0), core_model_loading.Concatenate
         if steps in ([stack], [stack, (join, 1)]) or (steps == [(join, 0)] and len(lists[0]) == 1):
             pieces = [each for expert in zip(*lists, strict=True) for each in expert]
-            return pieces * (pieces[0].describe().ndim == 2)
+            return pieces if pieces[0].describe().ndim == 2 else []
         return []
 
 
@@ -140,7 +140,10 @@ class Checkpoint:
             if not self.is_packed(name) or is_copied or self.described[name].shape != weight.shape:
                 continue
             sources = self._list_sources(name)
-            if len(sources) > 1 and self._is_transposed(name):
+            # Codes are kept as [outputs, inputs], and only the module says which axis is which.
+            module = self._model.get_submodule(name.rpartition(".")[0])
+            is_known = weight.ndim == 2 or hasattr(module, "is_transposed")
+            if not is_known or (len(sources) > 1 and self._is_transposed(name)):
                 continue
             pieces = [
                 (each.find_encoding() if isinstance(each, Packed) else None, len(each.describe()))

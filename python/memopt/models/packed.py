@@ -181,6 +181,9 @@ class _Fp8(Packed):
         scales, shape = self._get(*self.PARTS[1:4]), self.codes.shape
         if self.codes.dtype != torch.float8_e4m3fn:
             raise ValueError(f"it has the type {self.codes.dtype}, and of FP8 memopt reads e4m3")
+        # Its scales for a down projection lie along the wrong axis.
+        if len(shape) == 3 and encodings.name_method(self.method) == "fbgemm_fp8":
+            raise ValueError("memopt does not read the fused experts of fbgemm_fp8")
         across = scales.shape[-1] if len(scales.shape) == len(shape) else 1
         grid = [math.prod(scales.shape) // math.prod(shape[:-2]) // across, across]
         # transformers multiplies in fp32, and compressed-tensors in its scales' type.
