@@ -3,10 +3,11 @@
 import json
 from functools import partial
 
+import memopt
 import onnx
 import pytest
 import torch
-from memopt import MemoptError
+from memopt.exporting.experts import multiply
 from memopt.models import encodings, packed, shards
 from safetensors.torch import save_file
 from shipping import METHODS, name_parts, read_frozen, ship_fp8
@@ -70,12 +71,12 @@ def find_weight(folder, case):
     return weight
 
 
-def compile_probe(probe, encoding, folder, *options):
+def compile_probe(probe, encoding, folder, *options, precision="fp32"):
     model = onnx.load(probe / "model.onnx")
     (weight,) = (each for each in model.graph.initializer if each.name == "inner.weight")
     weight.metadata_props.add(key="memopt.encoding", value=str(encoding))
     onnx.save(model, folder / "model.onnx")
-    plan = ("--freeze=inner.*", "--precision=fp32", "--predict", *options)
+    plan = ("--freeze=inner.*", f"--precision={precision}", "--predict", *options)
     return compile_model(folder / "model.onnx", folder / "model.mopt", *plan)
 
 
@@ -127,20 +128,63 @@ def write_map(folder, tensors, join, config=None):
     (folder / "a.map").write_text(json.dumps(fields | {"quantization_config": config or {}}))
 
 
+def save_pieces(folder, pieces, config):
+    """Each has its tensors and its values. Returns the encoding of their join."""
+    tensors = {k: x for name, each in pieces.items() for k, x in name_parts(name, each[0]).items()}
+    write_map(folder, tensors, {"pieces": list(pieces)}, config)
+    found = packed.gather(shards.open_folder(folder), config).values()
+    return encodings.join([(each.find_encoding(), len(each.describe())) for each in found], COLUMNS)
+
+
 @pytest.mark.parametrize("method", ["awq", "bitsandbytes", "fp8", "gptq"])
 def test_pieces_keep_their_codes(method, probe, device, tmp_path):
     torch.manual_seed(0)
     encode, config = METHODS[method][0], {"quant_method": method}
     encode = partial(encode, block=(8, 32)) if method == "fp8" else encode
     pieces = {f"{i}.weight": encode(torch.randn(ROWS // 2, COLUMNS) * i) for i in (1, 2)}
-    tensors = {k: x for name, each in pieces.items() for k, x in name_parts(name, each[0]).items()}
-    write_map(tmp_path, tensors, {"pieces": list(pieces)}, config)
-    found = packed.gather(shards.open_folder(tmp_path), config).values()
-    joined = encodings.join([(each.find_encoding(), ROWS // 2) for each in found], COLUMNS)
-    compile_probe(probe, joined, tmp_path)
+    compile_probe(probe, save_pieces(tmp_path, pieces, config), tmp_path)
     values, log = decode(probe, tmp_path, device, "--weights", tmp_path / "a.map")
     assert torch.equal(values, torch.cat([each[1] for each in pieces.values()]).float())
     assert "second time" not in log
+
+
+class Experts(torch.nn.Module):
+    """On the rows of an identity matrix, gives each expert's weight as [inputs, outputs]."""
+
+    def __init__(self, is_transposed):
+        super().__init__()
+        shape = (COLUMNS, 32) if is_transposed else (32, COLUMNS)
+        self.inner, self.is_transposed = torch.nn.Module(), is_transposed
+        self.inner.weight = torch.nn.Parameter(torch.ones(3, *shape))
+
+    def forward(self, x, choices):
+        weights = self.inner.weight if self.is_transposed else self.inner.weight.mT
+        result = multiply(x, weights, choices)
+        return {"loss": result.sum(), "logits": result}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_product_of_experts_decodes_them(method, device, tmp_path):
+    torch.manual_seed(0)
+    encode, config, is_whole = METHODS[method][0], {"quant_method": method}, method == "mxfp4"
+    rows = {
+        "x": torch.eye(COLUMNS)[:, None].repeat(1, 3, 1),
+        "choices": torch.arange(3).repeat(COLUMNS, 1),
+    }
+    memopt.export(Experts(is_whole), rows, tmp_path / "model.onnx")
+    write_rows(rows, tmp_path / "rows")
+    if is_whole:
+        pieces = {"all.up_proj": encode(torch.empty(3, COLUMNS, 32))}
+        expected, encoding = pieces["all.up_proj"][1], "mxfp4"
+        save_pieces(tmp_path, pieces, config)
+    else:
+        pieces = {f"{i}.weight": encode(torch.randn(32, COLUMNS)) for i in range(3)}
+        expected = torch.stack([each[1].T for each in pieces.values()])
+        encoding = save_pieces(tmp_path, pieces, config)
+    compile_probe(tmp_path, encoding, tmp_path, precision="bf16")
+    flags = ("--predict", device, "--weights", tmp_path / "a.map")
+    run = Run(tmp_path / "model.mopt", tmp_path / "rows", tmp_path / "run", *flags)
+    assert torch.equal(run.predictions["logits"].transpose(0, 1).bfloat16(), expected.bfloat16())
 
 
 def test_a_transposed_piece_keeps_its_codes(probe, tmp_path):
@@ -174,7 +218,7 @@ def test_gptq_needs_its_config(probe, tmp_path):
     (tmp_path / "config.json").unlink()
     compile_probe(probe, "", tmp_path)
     assert "no config.json beside it" in refuse(probe, tmp_path)
-    with pytest.raises(MemoptError, match="its config does not say how"):
+    with pytest.raises(memopt.MemoptError, match="its config does not say how"):
         packed.gather(shards.open_folder(tmp_path), {})
 
 
