@@ -22,19 +22,19 @@ bool startsMlp(MatmulOp product) {
          shapeOf(product)[1] <= 16 * product.getDepth();
 }
 
-std::optional<WideRegion> findRegion(Operation *op, int64_t parts) {
-  if (auto experts = dyn_cast<ExpertMatmulOp>(op))
-    return WideRegion::aroundExperts(experts, parts);
-  auto product = cast<MatmulOp>(op);
+std::optional<WideRegion> findRegion(ExpertMatmulOp product, int64_t parts) {
+  return WideRegion::aroundExperts(product, parts);
+}
+
+std::optional<WideRegion> findRegion(MatmulOp product, int64_t parts) {
   return startsMlp(product) ? WideRegion::aroundProduct(product, parts)
                             : std::nullopt;
 }
 
+template <typename Product>
 void chunkRows(Block &block, int64_t most) {
   DenseSet<Operation *> done;
-  for (Operation *product :
-       llvm::filter_to_vector(llvm::make_pointer_range(block),
-                              llvm::IsaPred<MatmulOp, ExpertMatmulOp>)) {
+  for (const Product product : llvm::to_vector(block.getOps<Product>())) {
     for (int64_t parts = most; parts > 1 && !done.contains(product); --parts) {
       if (const auto region = findRegion(product, parts)) {
         done.insert_range(region->getChunking().members.keys());
@@ -70,7 +70,9 @@ struct ChunkLayers : impl::ChunkLayersBase<ChunkLayers> {
       Operation *owner = block->getParentOp();
       if (isa<LoopOp>(owner) && !isBatchLoop(owner))
         continue;
-      chunkRows(*block, rowParts);
+      // Their values are the widest, so no other loop may claim their ends.
+      chunkRows<ExpertMatmulOp>(*block, rowParts);
+      chunkRows<MatmulOp>(*block, rowParts);
       chunkHeads(*block, headParts);
     }
   }
