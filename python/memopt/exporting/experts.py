@@ -48,6 +48,7 @@ def _run_experts(
 ) -> Tensor:
     """The last three have the names of transformers' interface."""
     hidden, choices = hidden_states, top_k_index
+    shares = top_k_weights.to(hidden.dtype)[..., None]
 
     def project(rows: Tensor, name: str, bias: Tensor | None = None) -> Tensor:
         weights = getattr(layer, name)
@@ -61,7 +62,6 @@ def _run_experts(
     wide = project(rows, first, getattr(layer, f"{first}_bias") if layer.has_bias else None)
     inner = layer._apply_gate(wide) if layer.has_gate else layer.act_fn(wide)
     # Weighed before the last product, whose result the router's gradient then does not need.
-    shares = top_k_weights.to(inner.dtype)[..., None]
     result = project(inner * shares, "down_proj").sum(1)
     if layer.has_bias:
         experts = torch.arange(len(layer.down_proj_bias), device=choices.device)
