@@ -115,4 +115,6 @@ def write(found):
         if rows := _list_exceptions(found, verdict):
             table = _format_table(("types", "cause"), rows)
             parts += [f"## {title}", text, rows[0][0] if verdict == Verdict.ROUNDS else table]
+    if left := [x for x in ENTRIES if any((str(x), p) not in found for p in ("fp32", "bf16"))]:
+        parts += ["## Not run yet", textwrap.fill(", ".join(map(str, left)), 160)]
     return "\n\n".join(filter(None, parts)) + "\n"

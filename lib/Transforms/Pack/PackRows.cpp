@@ -99,6 +99,11 @@ public:
             "rows cannot lie end to end, since the model has no attention that "
             "runs as one kernel");
     eraseDeadOps(*entry.getBody());
+    // Only a bias can have kept one.
+    const DenseSet<Operation *> isPadded(padded.begin(), padded.end());
+    for (Operation &op : *entry.getBody())
+      if ((isa<AttentionOp>(op) || isScan(&op)) && isPadded.contains(&op))
+        refuse(&op, "goes into the mask of a later attention");
   }
 
 private:
