@@ -82,9 +82,10 @@ std::optional<CudaSource> generate(const Launch &launch) {
               " && sizeof(Saved) == ", tiles.measureSaved(), ");");
 
   const auto dispatch = [&](const std::string &function, int64_t blocks,
-                            std::string_view memory, int64_t bytes) {
+                            std::string_view memory, int64_t bytes,
+                            std::string_view header = "KERNEL(1)") {
     source.line("static_assert(sizeof(", memory, ") <= ", bytes, ");");
-    source.dispatch(function, blocks * tiles.threads());
+    source.dispatch(function, blocks * tiles.threads(), header);
     source.functions.back().sharedBytes = bytes;
   };
   dispatch("prepare", tiles.countChunkBlocks(), "AllPrepareMemory",
@@ -95,7 +96,7 @@ std::optional<CudaSource> generate(const Launch &launch) {
   if (form.isGradient) {
 
     dispatch("gradients", tiles.countChunkBlocks(), "AllGradientMemory",
-             tiles.measureGradients());
+             tiles.measureGradients(), "KERNEL(kResidentBlocks)");
     source.shortenGrid(form.heads);
   }
   return source;

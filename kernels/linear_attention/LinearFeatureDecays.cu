@@ -172,8 +172,8 @@ struct FeatureGradients : ChunkGradients {
         all.after.at[token][feature] = key * ofWrites.at[n][e];
         ofWrites.at[n][e] += ofReads.at[n][e] + ofPairs.at[n][e];
       }
-    store<QueryGradient>(ofQueries, first);
-    store<KeyGradient>(ofWrites, first);
+    store<QueryGradient>(ofQueries, shared.second, first);
+    store<KeyGradient>(ofWrites, shared.first, first);
     __syncthreads();
     if (threadIdx.x < kChunk && first + own < kKeySize)
       differentiateDecays(all, first, toAll);

@@ -17,7 +17,18 @@ struct GradientMemory {
   Square first, second;
   Square scoreGradient, overlapGradient;
   Decays decays;
+  // M's diagonal meets no decay. Within M, it would leave its rounding error in
+  // their gradients, which may be far smaller.
+  float diagonal[kChunk];
 };
+
+// A block waits for each tile that it loads, which a third block on an H100's
+// multiprocessor helps to hide. Its registers barely suffice for that.
+#ifdef SPILLS_FAIL
+constexpr int kResidentBlocks = PLANNED_ARCH == 900 && kChunk == 64 ? 3 : 1;
+#else
+constexpr int kResidentBlocks = 1;
+#endif
 
 struct ChunkGradients {
   INLINE void loadValues(int first) const {
@@ -44,6 +55,9 @@ struct ChunkGradients {
     const float *rate = decays.gates.rate;
     forEach(scores, [&](float &score, int row, int column) {
       score *= kScale * decays.between(column, row) * rate[column];
+      if (row == column)
+        shared.diagonal[row] = score;
+      score = row == column ? 0 : score;
     });
     storeStrip<Square::kStride>(shared.scoreGradient.at[0], scores);
     float diagonal[2] = {};
@@ -65,14 +79,18 @@ struct ChunkGradients {
     }
   }
 
+  // With the term of M's diagonal, whose other factor is in `tile`.
   template <typename Tensor>
-  INLINE void store(Strip<kChunk> &strip, int first) const {
+  INLINE void store(Strip<kChunk> &strip, const Square &tile, int first) const {
     const int tokens = chunk.countTokens(arguments);
     UNROLL for (int n = 0; n < kChunk / 8; ++n)
       UNROLL for (int e = 0; e < 4; e += 2) {
         const int feature = first + columnOf(n, e);
         Element *to = chunk.at<Tensor>(arguments, rowOf(e)) + feature;
-        const float pair[2] = {strip.at[n][e], strip.at[n][e + 1]};
+        float pair[2];
+        loadPack(pair, &tile.at[rowOf(e)][columnOf(n, e)]);
+        UNROLL for (int j = 0; j < 2; ++j)
+          pair[j] = strip.at[n][e + j] + shared.diagonal[rowOf(e)] * pair[j];
         if (rowOf(e) >= tokens || feature >= kKeySize)
           continue;
         if constexpr (kKeySize % 2 == 0) {

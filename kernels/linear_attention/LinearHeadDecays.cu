@@ -75,7 +75,7 @@ struct HeadGradients : ChunkGradients {
     // same from those up to the earlier. Both come from one rounded factor.
     addProduct(ofQueries, shared.scoreGradient.plain(), keys.transposed());
     addDots(upTo, 1, ofQueries, queries);
-    store<QueryGradient>(ofQueries, first);
+    store<QueryGradient>(ofQueries, keys, first);
     addDots(after, 1, ofWrites, keys);
     Strip<kChunk> ofPairs;
     addProduct(ofPairs, shared.scoreGradient.transposed(), queries.transposed());
@@ -89,7 +89,7 @@ struct HeadGradients : ChunkGradients {
     UNROLL for (int n = 0; n < kChunk / 8; ++n)
       UNROLL for (int e = 0; e < 4; ++e)
         ofWrites.at[n][e] += ofPairs.at[n][e] + ofReads.at[n][e];
-    store<KeyGradient>(ofWrites, first);
+    store<KeyGradient>(ofWrites, queries, first);
   }
 
   INLINE void differentiateDecays(DecaySums &sums) const {

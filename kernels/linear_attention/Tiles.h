@@ -46,7 +46,7 @@ struct LinearTiles {
                              : measureTile(keyDepth) / chunk + 16);
   }
   int64_t measureGradients() const {
-    return 7 * measureTile(chunk) + measureVectors(6) +
+    return 7 * measureTile(chunk) + measureVectors(7) +
            (form.isByFeature ? 3 * measureFloats() : measureVectors(2) + 16);
   }
 

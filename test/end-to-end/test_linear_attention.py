@@ -30,6 +30,9 @@ MODELS = {
     | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
     | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
     | {"linear_key_head_dim": 16, "linear_value_head_dim": 8},
+    "kimi_linear": HEADS
+    | {"layer_types": ["linear_attention"] * 2, "mlp_layer_types": ["dense"] * 2}
+    | {"linear_num_heads": 2, "linear_head_dim": 16, "pad_token_id": 0, "use_cache": False},
     "mamba2": {"num_heads": 8, "head_dim": 8, "n_groups": 2, "state_size": 16, "chunk_size": 16},
     "mamba": {"state_size": 6},
 }
@@ -156,6 +159,34 @@ def test_memory_is_linear_in_length_and_the_graph_constant(name, tmp_path):
     (short, few), (long, many) = plan(2**14), plan(2**17)
     assert long <= 8.1 * short
     assert 0 < few == many
+
+
+class ReadsLastState(torch.nn.Module):
+    def __init__(self, model, field):
+        super().__init__()
+        self.model, self.field = model, field
+
+    def forward(self, input_ids):
+        result = self.model(input_ids, use_cache=True)
+        return getattr(result, self.field).layers[0].recurrent_states[0].tanh().mean()
+
+
+@pytest.mark.parametrize(
+    ("name", "field"),
+    [("qwen3_5_text", "past_key_values"), ("mamba2", "cache_params"), ("mamba", "cache_params")],
+)
+def test_a_loss_may_read_the_last_state(name, field, tmp_path):
+    model, batch = ReadsLastState(make_model(name), field), {"input_ids": make_rows()["input_ids"]}
+    memopt.export(model, batch, tmp_path / "model.onnx")
+    check_gradients(model, batch, tmp_path / "model.onnx", tmp_path, "--device=cpu")
+
+
+def test_a_function_that_the_user_replaced_is_traced_as_it_is(monkeypatch, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_config(make_config("mamba", num_hidden_layers=1))
+    monkeypatch.setattr(f"{type(model).__module__}.causal_conv1d_fn", lambda x, *_, **__: x.tanh())
+    memopt.export(model, make_rows(), tmp_path / "model.onnx")
+    graph = (tmp_path / "model.onnx").read_bytes()
+    assert b"SelectiveScan" in graph and b"CausalConv" not in graph
 
 
 def test_keys_too_wide_for_a_gpu_are_refused(tmp_path):

@@ -20,28 +20,23 @@ RankedTensorType widen(Builder &b, Value like) {
   return Builder::tensor(shapeOf(like), b.getF32Type());
 }
 
-/// Adds up runs of consecutive heads, a few terms at a time. A sum of slices
-/// reads memory in order and fuses with its reader, which a reduction of that
-/// axis does not.
+/// Adds up runs of consecutive heads, a few terms at a time: only such a sum
+/// over an inner axis reads memory in order, and fuses with its reader.
 Value sumGroups(Builder &b, Value heads, int64_t groups) {
-  constexpr int64_t kMostTerms = 8;
+  constexpr int64_t kMostTerms = 16;
   const ArrayRef<int64_t> s = shapeOf(heads);
   const int64_t size = s[2] / groups;
   if (size == 1)
     return heads;
   int64_t terms = kMostTerms;
-  while (terms > 1 && size % terms != 0)
+  while (size % terms != 0)
     --terms;
   terms = terms > 1 ? terms : size;
-  const Value apart = b.reshape(heads, {s[0], s[1], s[2] / terms, terms, s[3]});
-  const auto termAt = [&](int64_t index) {
-    return b.reshape(b.slice(apart, 3, index, 1),
-                     {s[0], s[1], s[2] / terms, s[3]});
-  };
-  Value sum = termAt(0);
-  for (int64_t index = 1; index < terms; ++index)
-    sum = b.add(sum, termAt(index));
-  return sumGroups(b, sum, groups);
+  const Value sums =
+      b.reduce(Reduction::Sum,
+               b.reshape(heads, {s[0], s[1], s[2] / terms, terms, s[3]}), 3);
+  return sumGroups(b, b.reshape(sums, {s[0], s[1], s[2] / terms, s[3]}),
+                   groups);
 }
 
 /// The axis that the lists name, as far as the op has operands.

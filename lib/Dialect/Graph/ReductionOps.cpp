@@ -73,6 +73,15 @@ Value ReduceOp::decompose(Builder &b) {
     return sum;
   }
 
+  // The gradient of a number for each head sums features, and then tokens. One
+  // sum over both could not leave out the unused slots of packed rows.
+  if (!kept.empty() && reduced.front() < kept.front() &&
+      reduced.back() > kept.back() &&
+      reduced[reduced.size() - 2] < kept.front() &&
+      getKind() == Reduction::Sum && isFloat(getInput()))
+    return b.reduce(getKind(), b.reduce(getKind(), getInput(), reduced.back()),
+                    ArrayRef(reduced).drop_back());
+
   Value result;
   if (!kept.empty() && reduced.back() < kept.front() &&
       getKind() == Reduction::Sum && isFloat(getInput())) {

@@ -22,6 +22,7 @@ _ROW_COUNTS = (4, 2, 1)
 _LIKE_BLOCKS = 2
 _VIEWS = frozenset({"Constant", "Expand", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 _THIN_ROWS = 16
+_SCAN_TENSORS, _DELTA_CHUNK, _MAMBA_CHUNK = 4, 64, 256
 _SCOPES = "pkg.torch.onnx.name_scopes"
 
 
@@ -51,7 +52,20 @@ def _count_operations(node: ir.Node) -> float:
     return 0
 
 
+def _count_scan_elements(node: ir.Node) -> int:
+    """transformers' own code stores a number for each state feature, or each pair in a chunk."""
+    result, key = _read_shape(node.outputs[0]), _read_shape(node.inputs[1])
+    if node.op_type == "SelectiveScan":
+        return _SCAN_TENSORS * math.prod(result) * _read_shape(node.inputs[2])[-1]
+    is_delta, decay = "delta" in node.attributes, _read_shape(node.inputs[3])
+    chunk = _DELTA_CHUNK if is_delta else _MAMBA_CHUNK
+    features = 1 if is_delta and len(decay) < len(key) else key[-1]
+    return _SCAN_TENSORS * math.prod(result[:-1]) * (chunk * features + key[-1] + result[-1])
+
+
 def _count_elements(node: ir.Node) -> int:
+    if node.op_type in ("LinearAttention", "SelectiveScan") and node.domain == "memopt":
+        return _count_scan_elements(node)
     return 0 if node.op_type in _VIEWS else math.prod(_read_shape(node.outputs[0]))
 
 

@@ -124,7 +124,7 @@ def _scan_by_channels(
     **others: Any,
 ) -> Any:
     """Mamba, whose tensors have their positions last."""
-    if return_last_state or A.shape[-1] > _MOST_SELECTIVE_FEATURES:
+    if A.shape[-1] > _MOST_SELECTIVE_FEATURES:
         options = (D, z, delta_bias, delta_softplus, return_last_state)
         return usual(hidden_states, dt, A, B, C, *options, **others)
     inputs, dt, keys, queries = (x.transpose(1, 2) for x in (hidden_states, dt, B, C))
@@ -136,7 +136,12 @@ def _scan_by_channels(
         output = output + inputs * D
     if z is not None:
         output = output * functional.silu(z.transpose(1, 2))
-    return output.transpose(1, 2)
+    if not return_last_state:
+        return output.transpose(1, 2)
+    # Mostly only a cache reads this, and the graph then drops it.
+    later = steps.sum(1, keepdim=True) - steps.cumsum(1)
+    terms = (later[..., None] * A).exp() * (steps * inputs)[..., None] * keys[:, :, None]
+    return output.transpose(1, 2), terms.sum(1)
 
 
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {
@@ -156,7 +161,8 @@ def one_op_scans(model: torch.nn.Module) -> Iterator[None]:
         for file in (each for each in files if each.startswith("transformers.models.")):
             for name, replacement in _REPLACEMENTS.items():
                 usual = getattr(sys.modules[file], name, None)
-                if usual and getattr(usual, "__module__", None) == file:
+                # Where the package `kernels` is installed, it wraps them.
+                if getattr(usual, "__module__", "").startswith((file, "kernels.")):
                     traced = partial(replacement, usual)
                     undo.enter_context(patch.object(sys.modules[file], name, traced))
         yield
