@@ -3,11 +3,8 @@
 Most loop over the experts that were chosen, and Llama 4 runs every expert on every token.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable
 from typing import Any, NoReturn
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -87,7 +84,7 @@ def _refuse_nllb(*_: Any) -> NoReturn:
     )
 
 
-_FORWARDS: dict[str, Callable[..., Any]] = {
+FORWARDS: dict[str, Callable[..., Any]] = {
     "AriaExperts": _run_aria,
     "DbrxExperts": _run_dbrx,
     "JetMoeParallelExperts": _run_jetmoe,
@@ -96,15 +93,3 @@ _FORWARDS: dict[str, Callable[..., Any]] = {
     "NllbMoeExperts": _refuse_nllb,
     "SwitchTransformersExperts": _run_switch,
 }
-
-
-@contextmanager
-def unlooped(model: torch.nn.Module) -> Iterator[None]:
-    """Meanwhile, these layers can only be traced."""
-    with ExitStack() as undo:
-        for module in model.modules():
-            kind = type(module)
-            if kind.__module__.startswith("transformers.") and kind.__name__ in _FORWARDS:
-                forward = partial(_FORWARDS[kind.__name__], module)
-                undo.enter_context(patch.object(module, "forward", forward))
-        yield

@@ -13,7 +13,7 @@ import torch
 
 from memopt import binaries
 from memopt.errors import MemoptError, attempt
-from memopt.exporting import expert_loops, experts, scans, sparse, tracing, weightless
+from memopt.exporting import experts, scans, sparse, substitutes, tracing, weightless
 from memopt.exporting.refusals import FIXED_SHAPES, REWRITE, WRAPPED, Refuser
 
 _SHAPED_BY_DATA = ("NonZero", "Unique", "Compress")
@@ -155,7 +155,7 @@ def export(
         sparse.one_op_attention(model, batch, global_tokens),
         scans.one_op_scans(model),
         experts.by_choice(model),
-        expert_loops.unlooped(model),
+        substitutes.unlooped(model),
     ):
         program = tracing.trace(model, batch, varying)
     if weightless.has_weights(model):
