@@ -38,11 +38,10 @@ def linear(name, delta, tokens, heads, sizes, forgetting=0.1, cuts=None, by_feat
     case(name, layer, *shapes, *data, kernel="linear_attention", dynamo=True)
 
 
-linear("delta_rule", 1, (1, 150), (1, 2), (128, 128), forgetting=0.02)
+linear("delta_rule", 1, (1, 150), (1, 2), (128, 128), forgetting=0.02, cuts=150)
 linear("delta_rule_odd_sizes", 1, (2, 70), (2, 4), (7, 9), forgetting=3.0)
-linear("delta_rule_with_cuts", 1, (2, 131), (1, 1), (96, 72), cuts=40)
 linear("delta_rule_by_feature", 1, (2, 75), (1, 2), (44, 40), cuts=60, by_feature=True)
-linear("mamba2", 0, (2, 129), (1, 3), (32, 64), cuts=90)
+linear("mamba2", 0, (2, 129), (1, 3), (96, 72), cuts=90)
 linear("mamba2_wide_state", 0, (1, 40), (1, 1), (256, 16))
 
 
