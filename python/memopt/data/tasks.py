@@ -99,6 +99,9 @@ def choose_media_task(name: str, config: Any, given: str | None) -> Task | None:
     """Nothing for a model of text."""
     plain = choose_plain_task(config)
     task = parse_task(given) if given else plain
+    # Perceiver has heads for both.
+    if task == Task.IMAGES and type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        return task
     if task != plain and (task.reads_media or plain.reads_media):
         learns = plain if plain.reads_media else "from text"
         raise MemoptError(f"'{name}' cannot learn the task {task}; it learns {learns}")
