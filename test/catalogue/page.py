@@ -18,8 +18,7 @@ narrow layers with random weights, saved to a folder, and opened as `memopt fine
 then takes a step beside PyTorch, on three padded rows of 48 tokens or on a few images.
 [Developing](developing.md#the-catalogue) has the command. A type agrees:
 
-- **in fp32**, on the CPU, if ‖error‖ ≤ 1e-4 · ‖PyTorch's‖ + 1e-7 for the loss and each gradient,
-  and it passes [the check](checking.md);
+- **in fp32**, on the CPU, if ‖error‖ ≤ 1e-4 · ‖PyTorch's‖ + 1e-7 for the loss and each gradient;
 - **in bf16** ({where}), if its median error against PyTorch's fp32, over the
   gradients of three batches, is at most 1.5 times that of PyTorch's bf16 on the CPU.
 
@@ -31,7 +30,11 @@ _SECTIONS = {
         "These miss the criterion for fp32, but PyTorch's own result moves by at least a quarter"
         " as much when errors of the size of rounding are added to its ops.",
     ),
-    Verdict.DIFFERS: ("Beyond the criterion", ""),
+    Verdict.DIFFERS: (
+        "Beyond the criterion",
+        "In bf16, rounding may give a token other experts or keys than in fp32, here or in PyTorch."
+        " With so few tokens, that moves every gradient.",
+    ),
     Verdict.FAILS: ("Failing", ""),
     Verdict.REFUSED: ("Refused", "`finetune` stops before the first step, and says why."),
     Verdict.UNTESTED: ("Not tested", "PyTorch takes no step on these, as they are shrunk."),
@@ -59,22 +62,24 @@ def _count(found):
         trained = sum(n for (p, v), n in verdicts.items() if p == "fp32" and v != Verdict.UNTESTED)
         agreeing = [verdicts[precision, Verdict.AGREES] for precision in ("fp32", "bf16")]
         shares = [f"{count} ({count / max(trained, 1):.1%})" for count in agreeing]
-        return name, len(entries), trained, *shares, verdicts["fp32", Verdict.REFUSED]
+        others = [verdicts["fp32", verdict] for verdict in (Verdict.ROUNDS, Verdict.REFUSED)]
+        return name, len(entries), trained, *shares, *others
 
     rows = [count_row(f"`{task}`", [x for x in ENTRIES if x.task == task]) for task in MAPPINGS]
-    head = ("task", "types", "PyTorch trains", "agree in fp32", "agree in bf16", "refused")
+    head = ("task", "types", "PyTorch trains", "agree in fp32", "agree in bf16")
+    head += ("within rounding in fp32", "refused")
     return _format_table(head, [*rows, count_row("all", ENTRIES)])
 
 
 def _shorten(result):
-    """Without the names of modules, so that types with one cause share a row."""
-    reason = result.reason.partition("\n")[0]
+    """Its first sentence, without the names that keep types with one cause from sharing a row."""
     if result.verdict == Verdict.ROUNDS:
-        return "fp32"
-    reason = re.sub(
-        r"^cannot export .*?: |^(\w+(LM|Model|Head\w*)|'.*?') (?=sees|cannot)", "", reason
-    )
-    reason = textwrap.shorten(reason.partition("; ")[0], 150, placeholder=" …").replace("|", "/")
+        return ""
+    reason = re.split(r"\n|; |\. | but it was", result.reason)[0]
+    reason = re.sub(r"^cannot export the module '.*?' \((\w+)\)", r"`\1`", reason)
+    reason = re.sub(r"^\S+ (?=sees |cannot learn )", "it ", reason)
+    reason = re.sub(r"\b\w+Error: ", "", reason).replace("|", "/")
+    reason = textwrap.shorten(reason, 170, placeholder=" …")
     return reason if result.precision == "fp32" else f"in bf16, {reason}"
 
 
