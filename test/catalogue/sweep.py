@@ -106,6 +106,8 @@ def _work(options, job):
 
 
 def _run(options, jobs, end):
+    # The exporter would start PyTorch's CUDA, after which no forked worker could use the GPU.
+    torch.cuda.is_available = lambda: False
     _warm_up()
     binaries.offer_cuda_libraries()
     earlier = results.read(options.results)
