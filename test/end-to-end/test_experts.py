@@ -199,7 +199,10 @@ def test_a_model_that_peft_has_wrapped(device, tmp_path):
     [
         ("qwen2_moe", {"lora_dropout": 0.1}),
         ("gpt_oss", {"lora_targets": ["router", "down_proj"], "train": ["*down_proj_bias"]}),
-        ("mixtral", {"lora_targets": ["w1", "w3", "o_proj"]}),
+        ("mixtral", {"lora_targets": ["w1:6:3", "o_proj", "!layers.0.self_attn.o_proj"]}),
+        # PEFT takes neither its `out_proj` nor, as a module, PhiMoE's router.
+        ("nemotron_h", {}),
+        ("phimoe", {"lora_targets": ["router", "q_proj"]}),
     ],
 )
 @pytest.mark.usefixtures("cache")
@@ -244,3 +247,20 @@ def test_by_name_the_routers_loss_counts_no_padding(tmp_path):
     batch = tokenizer([x + tokenizer.eos_token for x in texts], padding=True, return_tensors="pt")
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     assert result.loss == pytest.approx(model(**batch).loss.item(), rel=1e-6)
+
+
+@pytest.mark.usefixtures("cache")
+def test_pefts_own_adapter_starts_a_run(tmp_path):
+    """It has another rank for the joined weight, and adapts the routers."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT)
+    model = tiny_experts("qwen3_moe", vocab_size=len(tokenizer))
+    for each in (model, tokenizer):
+        each.save_pretrained(tmp_path / "base")
+    wrapped = wrap(model, tmp_path / "start", r=4, lora_alpha=40, target_modules="all-linear")
+    data = write_jsonl(tmp_path / "rows.jsonl", text=["lost my card today"])
+    recipe = QUICK | {"adapter": str(tmp_path / "start"), "lr": 0.0}
+    memopt.finetune(str(tmp_path / "base"), data, tmp_path / "run", **recipe)
+    ids = tokenizer("lost my card today" + tokenizer.eos_token, return_tensors="pt")["input_ids"]
+    printed = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[0])["loss"]
+    for each in (wrapped, peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run")):
+        assert each(input_ids=ids, labels=ids).loss.item() == pytest.approx(printed, rel=1e-5)

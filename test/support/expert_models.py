@@ -31,11 +31,18 @@ CHANGES = {
     | {"kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 8}
     | {"qk_nope_head_dim": 16, "v_head_dim": 16},
 }
+OTHERS = {
+    "phimoe": {"num_local_experts": 4, "router_jitter_noise": 0.0, "input_jitter_noise": 0.0},
+    # Experts without a gate, beside Mamba-2.
+    "nemotron_h": {"layers_block_type": ["mamba", "moe"], "n_routed_experts": 4, "head_dim": 32}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 1, "ssm_state_size": 8}
+    | {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 32},
+}
 
 
 def tiny_experts(name, **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, **SIZES | CHANGES[name] | changes)
+    config = transformers.AutoConfig.for_model(name, **SIZES | (CHANGES | OTHERS)[name] | changes)
     # transformers' own loop over the experts is the reference.
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     with torch.no_grad():

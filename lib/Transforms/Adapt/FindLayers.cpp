@@ -2,6 +2,7 @@
 
 #include "Linears.h"
 #include "Transforms/Rewriting.h"
+#include "Transforms/Routers.h"
 #include "base/Names.h"
 #include "memopt/Dialect/Graph/Constants.h"
 #include "memopt/Support/Module.h"
@@ -57,22 +58,6 @@ void recoverAliases(VariableOp weight, ArrayRef<Operation *> readers) {
 
 bool isFactor(const Linear &linear) {
   return linear.path.ends_with(".lora_A") || linear.path.ends_with(".lora_B");
-}
-
-/// The last products before the choices of experts.
-DenseSet<Operation *> findRouters(EntryOp entry) {
-  llvm::SetVector<Value> reached;
-  for (ExpertMatmulOp product : entry.getOps<ExpertMatmulOp>())
-    reached.insert(product.getChoices());
-  DenseSet<Operation *> routers;
-  for (size_t index = 0; index < reached.size(); ++index) {
-    Operation *op = reached[index].getDefiningOp();
-    if (isa<MatmulOp, ExpertMatmulOp>(op))
-      routers.insert(op);
-    else
-      reached.insert_range(op->getOperands());
-  }
-  return routers;
 }
 
 class LayerMarker {

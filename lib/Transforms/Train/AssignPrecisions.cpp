@@ -1,6 +1,7 @@
 #include "memopt/Transforms/Passes.h"
 
 #include "Transforms/Rewriting.h"
+#include "Transforms/Routers.h"
 #include "memopt/Analysis/Activity.h"
 
 #include <cmath>
@@ -115,6 +116,13 @@ void assignPrecision(graph::Builder &b, Operation *op, Type narrow,
       result.setType(typeOf(result).clone(element));
 }
 
+/// Scores in 16 bits would often tie, or change their order.
+void widenScores(graph::Builder &b, MatmulOp router) {
+  router.getResult().setType(router.getType().clone(b.getF32Type()));
+  if (router.getBias())
+    router.getBiasMutable().assign(b.cast(router.getBias(), b.getF32Type()));
+}
+
 void narrowFrozenWeights(ModuleOp module, Type narrow) {
   DenseSet<StringRef> narrowed;
   for (VariableOp variable : module.getOps<VariableOp>()) {
@@ -155,8 +163,11 @@ struct AssignPrecisions : impl::AssignPrecisionsBase<AssignPrecisions> {
     const Type narrow = toElementType(
         chosen == "bf16" ? DType::BF16 : DType::F16, &getContext());
     DenseSet<Value> learned;
-    for (const EntryOp entry : getOperation().getOps<EntryOp>())
+    DenseSet<Operation *> routers;
+    for (const EntryOp entry : getOperation().getOps<EntryOp>()) {
       learned.insert_range(findLearnedValues(entry));
+      routers.insert_range(findRouters(entry));
+    }
     narrowFrozenWeights(getOperation(), narrow);
     const SymbolTable symbols(getOperation());
     rewriteEach(getOperation(), [&](graph::Builder &b, Operation *op) {
@@ -166,6 +177,8 @@ struct AssignPrecisions : impl::AssignPrecisionsBase<AssignPrecisions> {
       if (!isa<MatmulOp>(op) || learned.contains(op->getResult(0)) ||
           !llvm::all_of(op->getOperands(), isF32))
         assignPrecision(b, op, narrow, symbols);
+      if (auto router = dyn_cast<MatmulOp>(op); router && routers.contains(op))
+        widenScores(b, router);
       return Value();
     });
     mergeEqualOps(getOperation());

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import transformers
 
 from memopt.data.tasks import Task
 from memopt.errors import MemoptError, attempt
+from memopt.log import say
 from memopt.models import heads, shards
 from memopt.options import Options
 from memopt.training import folders, records
@@ -18,6 +20,8 @@ from memopt.training import folders, records
 _PREFIX, _FACTOR = "base_model.model.", ".lora_A.weight"
 # What the runtime knows better than PEFT's config, since `--train` may add modules.
 _OF_THE_RUN = ("modules_to_save", "inference_mode")
+# PEFT loads no adapter on their `out_proj`, which transformers' fused kernels would pass by.
+_TYPES_WITH_FUSED_OUTPUT = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -25,14 +29,35 @@ def _read_config(folder: Path) -> dict[str, Any]:
         return dict(json.loads((folder / folders.ADAPTER_CONFIG).read_bytes()))
 
 
-def _list_targets(names: list[str], parameters: list[str]) -> list[str]:
-    """The names of its tensors do not say which weights of a module of experts are adapted."""
-    paths = (name.removesuffix(_FACTOR) for name in names if name.endswith(_FACTOR))
+def _find_size(config: dict[str, Any], target: str) -> tuple[int, float]:
+    """Its rank, and the alpha that gives its scale without rsLoRA."""
+
+    def find(key: str, usual: str) -> float:
+        patterns = (config.get(key) or {}).items()
+        own = (x for each, x in patterns if target and re.fullmatch(rf"(.*\.)?({each})", target))
+        return float(next(own, config[usual]))
+
+    rank, alpha = find("rank_pattern", "r"), find("alpha_pattern", "lora_alpha")
+    return int(rank), alpha * (math.sqrt(rank) if config.get("use_rslora") else 1.0)
+
+
+def _list_targets(config: dict[str, Any], tensors: dict[str, shards.Stored]) -> list[str]:
+    """The tensors' names do not say which weights of a module of experts are adapted."""
     targets = []
-    for module in dict.fromkeys(path.replace(".base_layer", "") for path in paths):
-        leaves = [(each, f"{module}.{each.rpartition('.')[2]}") for each in parameters]
-        own = [x.removesuffix(".weight") for each, x in leaves if f".{x}".endswith(f".{each}")]
-        targets += own or [module]
+    for name, factor in tensors.items():
+        if not name.endswith(_FACTOR):
+            continue
+        module = name.removeprefix(_PREFIX).removesuffix(_FACTOR).replace(".base_layer", "")
+        has_experts = len(factor.describe()) > _find_size(config, module)[0]
+        named = [
+            (x, f"{module}.{x.rpartition('.')[2]}") for x in config.get("target_parameters") or []
+        ]
+        weights = [
+            weight
+            for each, weight in named
+            if f".{weight}".endswith(f".{each}") and (has_experts or weight.endswith(".weight"))
+        ]
+        targets += weights or [module]
     return targets
 
 
@@ -41,22 +66,25 @@ def infer_options(given: str) -> Options:
     if not (folder / folders.ADAPTER).exists() and (folder / folders.ADAPTER_FOLDER).is_dir():
         folder /= folders.ADAPTER_FOLDER
     config = _read_config(folder)
-    for key in ("use_dora", "rank_pattern", "alpha_pattern"):
-        if config.get(key):
-            raise MemoptError(
-                f"the adapter in {folder} has {key}; load it with PEFT, and give that model to"
-                " memopt.finetune"
-            )
+    if config.get("use_dora"):
+        raise MemoptError(
+            f"the adapter in {folder} has use_dora; load it with PEFT, and give that model to"
+            " memopt.finetune with tensors"
+        )
     with attempt(f"read the adapter in {folder}"):
-        names = [name.removeprefix(_PREFIX) for name in shards.open_file(folder / folders.ADAPTER)]
-        rank = int(config["r"])
+        tensors = shards.open_file(folder / folders.ADAPTER)
+        names = [name.removeprefix(_PREFIX) for name in tensors]
+        usual = _find_size(config, "")
+        sizes = {target: _find_size(config, target) for target in _list_targets(config, tensors)}
         options: Options = {
             "adapter": str(folder),
-            "lora_rank": rank,
-            "lora_alpha": config["lora_alpha"]
-            * (math.sqrt(rank) if config.get("use_rslora") else 1.0),
+            "lora_rank": usual[0],
+            "lora_alpha": usual[1],
             "lora_dropout": float(config.get("lora_dropout") or 0),
-            "lora_targets": _list_targets(names, config.get("target_parameters") or []),
+            "lora_targets": [
+                target.removesuffix(".weight") + f":{rank}:{alpha}" * ((rank, alpha) != usual)
+                for target, (rank, alpha) in sizes.items()
+            ],
         }
         whole = [
             name
@@ -71,11 +99,17 @@ def infer_options(given: str) -> Options:
     return options | ({"train": whole} if whole else {})
 
 
-def choose_rate(config: Any) -> Options:
+def _choose_rate(config: Any) -> Options:
     """A step moves a layer's result in proportion to its width. See docs/lora.md."""
     text = config.get_text_config() if hasattr(config, "get_text_config") else config
     width = getattr(text, "hidden_size", None)
     return {"lr": min(1 / width, 3e-3) if isinstance(width, int) and width > 0 else 1e-3}
+
+
+def choose_defaults(config: Any) -> Options:
+    if getattr(config, "model_type", None) in _TYPES_WITH_FUSED_OUTPUT:
+        return _choose_rate(config) | {"lora_targets": ["all-linear", "!out_proj"]}
+    return _choose_rate(config)
 
 
 def find_run(adapter: str) -> records.Record | None:
@@ -119,10 +153,11 @@ def _list_modules(out: Path, record: records.Record, model: Any) -> dict[str, An
 def _name_routers(config: dict[str, Any], model: Any) -> dict[str, Any]:
     """PEFT adapts a module that is no linear layer to it, such as a router, by its weight."""
     modules = dict(model.named_modules())
+    plain = (torch.nn.Linear.forward, transformers.Conv1D.forward)
     others = [
         name
         for name in config["target_modules"]
-        if name in modules and not isinstance(modules[name], torch.nn.Linear | transformers.Conv1D)
+        if name in modules and type(modules[name]).forward not in plain
     ]
     if not others:
         return {}
@@ -145,10 +180,20 @@ def describe_base(out: Path, record: records.Record, model: Any, start: str | No
     fields = {"base_model_name_or_path": record.model, "revision": record.revision}
     fields |= {"task_type": task} | _list_modules(out, record, model)
     config, scaling = _read_config(out), {}
-    if start and _read_config(Path(start)).get("use_rslora") and not config.get("use_rslora"):
+    is_uniform = not config.get("rank_pattern") and not config.get("alpha_pattern")
+    if (
+        start
+        and _read_config(Path(start)).get("use_rslora")
+        and is_uniform
+        and not config.get("use_rslora")
+    ):
         alpha = round(config["lora_alpha"] / math.sqrt(config["r"]), 5)
         scaling = {"use_rslora": True, "lora_alpha": alpha}
     fields |= _name_routers(config, model)
+    if model.config.model_type in _TYPES_WITH_FUSED_OUTPUT and any(
+        name.endswith("out_proj") for name in config["target_modules"]
+    ):
+        say("warning: PEFT loads no adapter on the out_proj of such a model; use memopt merge")
     _amend(out, {**fields, "auto_mapping": None if task else kind, **scaling})
 
 

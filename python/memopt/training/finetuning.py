@@ -123,8 +123,10 @@ def _tune_pretrained(
     resumed = earlier if options.get("resume") else None
     start = _find_start(name, options, resumed)
     prepared = preparing.prepare(name, command.list_sets(), options, start)
-    rate = adapters.choose_rate(prepared.source.config) if "lora_rank" in options else Options()
-    options = rate | options
+    usual = (
+        adapters.choose_defaults(prepared.source.config) if "lora_rank" in options else Options()
+    )
+    options = usual | options
     work_for = partial(_compile_and_find_weights, prepared, program, options)
     source, weights = prepared.source, compiling.try_packed(work_for, prepared.shapes)
     if resumed:
@@ -134,7 +136,7 @@ def _tune_pretrained(
         data=prepared.digest,
         cells=prepared.fingerprint,
         seed=options["seed"],
-        options=resuming.keep_options(rate | command.options),
+        options=resuming.keep_options(usual | command.options),
         started=start.today.isoformat(timespec="seconds"),
         tables=[sources.name_for_later(each) or "" for each in command.list_sets()],
         model=os.fspath(Path(name).resolve()) if Path(name).is_dir() else name,
@@ -198,7 +200,7 @@ def _fill_defaults(command: Command) -> Command:
         implied = adapters.infer_options(options["adapter"])
         options = implied | options | {"adapter": implied["adapter"]}
     if isinstance(command.model, torch.nn.Module) and (is_wrapped or "lora_rank" in options):
-        options = adapters.choose_rate(getattr(command.model, "config", None)) | options
+        options = adapters.choose_defaults(getattr(command.model, "config", None)) | options
     return replace(command, options=DEFAULTS | options)
 
 
