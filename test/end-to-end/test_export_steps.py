@@ -69,7 +69,7 @@ def test_steps_are_finite_in_16_bits(agreement, precision, device):
     [
         (
             state_cases,
-            ["spectral_norm", "counter", "frozen_teacher", "swapped", "lagging_copy"],
+            ["spectral_norm", "counter", "frozen_teacher", "swapped", "lagging_copy", "clamped"],
             True,
         ),
         (state_cases, ["rebound", "codebook", "queue"], False),
@@ -84,6 +84,18 @@ def test_parts_of_a_batch_make_the_same_step(cases, names, rows_are_apart, tmp_p
     assert "batch" in find_levers(text) or not rows_are_apart
     agreement.check_program(program, "--device=cpu", "--check")
     agreement.check_program(agreement.compile("--device=cpu", "--gpus=2"), "--device=cpu")
+
+
+@pytest.mark.parametrize("sharding", ["optimizer", "parameters"])
+def test_shares_of_a_clamped_weight_update_alike(sharding, tmp_path):
+    def loss(m, x, labels):
+        m.wide.weight.data.clamp_(-0.1, 0.1)
+        return (m.wide(m.a(x)) - 1).square().mean() + m.b(x).mean()
+
+    torch.manual_seed(0)
+    agreement = Agreement(Case(loss, wide=torch.nn.Linear(6, 50)), tmp_path)
+    program = agreement.compile("--device=cpu", "--gpus=2", f"--sharding={sharding}")
+    agreement.check_program(program, "--device=cpu")
 
 
 def test_recomputation_updates_buffers_once(tmp_path):

@@ -75,6 +75,7 @@ FUNCTIONS = {
     "cdist": lambda p, q, y: torch.cdist(p, p) + torch.cdist(p, q, 1),
     "pdist": lambda p, q, y: torch.pdist(p),
     "logaddexp": lambda p, q, y: torch.logaddexp(p * 300, q[0] * 300) / 300 + p.logcumsumexp(0),
+    "erfinv": lambda p, q, y: (0.9 * p.tanh()).erfinv(),
     "entropy": lambda p, q, y: torch.special.entr(p.softmax(1)) + torch.xlogy(marks(y), q.exp()),
     "quantize": lambda p, q, y: torch.fake_quantize_per_tensor_affine(p, 0.1, 2, -8, 7) * q,
     "quantize_channels": lambda p, q, y: torch.fake_quantize_per_channel_affine(

@@ -15,6 +15,15 @@ def chain(m, x, y):
     return ce(m.b(m.a(x).tanh()), y)
 
 
+def clamped(m, x, y):
+    """Most weights are at a bound, from which each update starts."""
+    if m.training:
+        m.a.weight.data.clamp_(-0.1, 0.1)
+        with torch.no_grad():
+            m.b.bias.clamp_(min=0)
+    return chain(m, x, y)
+
+
 def normed(m, x, y):
     return ce(m.b(m.norm(m.a(x))), y)
 
@@ -138,6 +147,7 @@ def make_cases():
         "spectral_norm": Case(chain, a=nn.utils.spectral_norm(nn.Linear(6, 6))),
         "parametrized": Case(chain, a=nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6))),
         "weight_norm": Case(chain, a=nn.utils.weight_norm(nn.Linear(6, 6))),
+        "clamped": Case(clamped),
         "batch_norm": Case(normed, norm=nn.BatchNorm1d(6)),
         "norm_twice": Case(two_views, norm=nn.BatchNorm1d(6)),
         "cumulative_norm": Case(normed, norm=nn.BatchNorm1d(6, momentum=None)),

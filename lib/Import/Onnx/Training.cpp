@@ -43,6 +43,19 @@ Value lowerAssign(const Node &n) {
   return nullptr;
 }
 
+Value lowerProject(const Node &n) {
+  auto read = n.input(0).getDefiningOp<graph::ReadOp>();
+  if (!read || n.scope.assigned.contains(n.proto.input(0)) ||
+      !SymbolTable::lookupNearestSymbolFrom<graph::VariableOp>(
+           read, read.getVariableAttr())
+           .isParameter())
+    fail("its first input must be a parameter");
+  n.b.make<graph::AssignOp>(
+      read.getVariable(),
+      n.b.cast(n.broadcast(n.floatInput(1), shapeOf(read)), elementOf(read)));
+  return nullptr;
+}
+
 } // namespace
 
 void addTrainingLowerings(Lowerings &to) {
@@ -53,6 +66,7 @@ void addTrainingLowerings(Lowerings &to) {
   };
   to["memopt.CustomGradient"] = lowerCustomGradient;
   to["memopt.Assign"] = lowerAssign;
+  to["memopt.Project"] = lowerProject;
   to["memopt.ByMode"] = [](const Node &n) -> Value {
     return n.b.make<graph::ByModeOp>(n.input(0).getType(), n.input(0),
                                      n.input(1));

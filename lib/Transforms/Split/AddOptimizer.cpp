@@ -34,6 +34,14 @@ public:
       if (const Value value = gradient.getValue();
           sourceOf(value).getDefiningOp<ReadOp>())
         gradient.getValueMutable().assign(b.copy(value, elementOf(value)));
+    for (AssignOp start :
+         llvm::make_early_inc_range(entry.getOps<AssignOp>())) {
+      auto variable = symbols.lookup<VariableOp>(start.getVariable());
+      if (variable.getRole() == VariableRole::Trained) {
+        projected[variable] = start.getValue();
+        start.erase();
+      }
+    }
     lossScale = symbols.lookup<VariableOp>(control::kLossScale);
     updatesEarly = !clip && !lossScale;
     buildScalars(clip);
@@ -211,8 +219,9 @@ private:
     // Of a parameter that every rank stores whole, each updates a share.
     const bool rejoins = isShare && !parameter.getWhole();
     const ArrayRef<int64_t> shape = parameter.getWholeType().getShape();
-    Value before = b.read(parameter);
-    if (rejoins)
+    const Value changed = projected.lookup(parameter);
+    Value before = changed ? changed : b.read(parameter);
+    if (changed ? isShare : rejoins)
       before = b.share(padToShares(b, before, share), 0);
     // Biases and the scales of norms do not decay, as in the Hugging Face
     // Trainer.
@@ -228,6 +237,8 @@ private:
   bool hasEightBits;
   graph::Builder b;
   SmallVector<GradientOp> gradients;
+  /// By parameter, the value that the forward pass has given it.
+  DenseMap<Operation *, Value> projected;
   VariableOp lossScale;
   bool updatesEarly = false;
   /// Undoes the loss scale, and clips.

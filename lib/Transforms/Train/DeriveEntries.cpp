@@ -96,11 +96,15 @@ void recordLabelCount(EntryOp entry) {
 EntryOp deriveEntry(EntryOp model, StringRef name, bool hasLoss) {
   auto entry = cast<EntryOp>(OpBuilder(model).clone(*model.getOperation()));
   entry.setSymName(name);
-  if (name != StringRef(entries::kTrain)) {
+  const bool trains = name == StringRef(entries::kTrain);
+  const SymbolTable symbols(entry->getParentOp());
+  for (AssignOp update : llvm::make_early_inc_range(entry.getOps<AssignOp>()))
+    if (!trains || symbols.lookup<VariableOp>(update.getVariable()).getRole() ==
+                       VariableRole::Frozen)
+      update.erase();
+  if (!trains) {
     for (Stochastic op : entry.getOps<Stochastic>())
       op.disableRandomness();
-    for (AssignOp update : llvm::make_early_inc_range(entry.getOps<AssignOp>()))
-      update.erase();
     eraseCustomGradients(entry);
   }
   for (ByModeOp choice : entry.getOps<ByModeOp>())

@@ -264,6 +264,21 @@ def _embedding_bag(input: Tensor, weight: Tensor, *args: Any, **options: Any) ->
     return total if options["mode"] == "sum" else total / counts.sum(1).clamp(min=1)
 
 
+def _erfinv(input: Tensor) -> Tensor:
+    """Winitzki's approximation (2008), and then Newton's method."""
+    is_inside = input.abs() != 1
+    y = torch.where(is_inside, input, 0)
+
+    def improve(x: Tensor) -> Tensor:
+        x = x.detach()
+        return x - (x.erf() - y) * (math.sqrt(math.pi) / 2) * (x * x).exp()
+
+    log, shape = torch.log((1 - y) * (1 + y)).clamp(max=0), 0.147
+    middle = 2 / (math.pi * shape) + log / 2
+    guess = y.sign() * ((middle * middle - log / shape).sqrt() - middle).abs().sqrt()
+    return torch.where(is_inside, improve(improve(improve(guess))), input.detach() * math.inf)
+
+
 def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(tensor: Tensor, *args: Any, **named: Any) -> Any:
         result = function(tensor, *args, **named)
@@ -293,6 +308,7 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "hardsigmoid": _activation(_hardsigmoid),
     "hardswish": _activation(lambda x: x * _hardsigmoid(x)),
     "std": _std,
+    "erfinv": _erfinv,
     "logaddexp": _logaddexp,
     "logcumsumexp": _logcumsumexp,
     "special_entr": _entr,

@@ -61,19 +61,27 @@ _BY_NAME = (
 )
 
 
-class Detours(Mode):
+class Swaps(Mode):
     def __init__(self, parameters: Mapping[int, Tensor]):
         """The exporter swaps the `parameters` of modules, by id, but not those in a list."""
         super().__init__()
         self._parameters = parameters
+
+    def handle(self, call: Call) -> Any:
+        if any(id(tensor) in self._parameters for tensor in call.list_tensors()):
+            call = call.with_tensors(lambda tensor: self._parameters.get(id(tensor), tensor))
+        return call.run()
+
+
+class Detours(Mode):
+    def __init__(self) -> None:
+        super().__init__()
         # By what stands in for each result of masked_select, its arguments.
         self._selections = WeakIdKeyDictionary()
         self._picks, self._counts = Picks(), Counts()
 
     def handle(self, call: Call) -> Any:
         name = call.name
-        if any(id(tensor) in self._parameters for tensor in call.list_tensors()):
-            call = call.with_tensors(lambda tensor: self._parameters.get(id(tensor), tensor))
         if call.kwargs.get("generator") is not None:
             raise RefusalError(
                 "it draws from a torch.Generator of its own",

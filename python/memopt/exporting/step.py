@@ -20,9 +20,10 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from memopt.exporting import masks, ops, state
 from memopt.exporting.backward import Backward
 from memopt.exporting.branches import Branches
+from memopt.exporting.clamping import Clamps
 from memopt.exporting.constants import Constants
 from memopt.exporting.dataflow import Dataflow
-from memopt.exporting.detours import Detours, list_elements
+from memopt.exporting.detours import Detours, Swaps, list_elements
 from memopt.exporting.gradients import Gradients
 from memopt.exporting.norms import Norms
 from memopt.exporting.recurrences import Recurrences
@@ -49,6 +50,8 @@ class _Run:
     outputs: dict[str, Tensor]
     # The new value of each buffer or parameter that the run changed.
     updates: dict[Tensor, Tensor]
+    # The values from which the optimizer updates these weights.
+    clamped: dict[Tensor, Tensor]
     rules: list[Tensor]
     # Equal for runs that compute the same outputs.
     dataflow: Hashable
@@ -177,6 +180,7 @@ class Tracer:
             outputs = {name: ops.emit("ByMode", x, others[name]) for name, x in outputs.items()}
         self.outputs = list(outputs)
         updates = [ops.emit("Assign", *pair) for pair in trained.updates.items()]
+        updates += [ops.emit("Project", *pair) for pair in trained.clamped.items()]
         return *outputs.values(), *trained.rules, *updates
 
     def _rehearse(self) -> _Run:
@@ -262,15 +266,26 @@ class Tracer:
         gradients = Gradients(given[each] for each in self._parameters.values())
         backward = Backward(gradients, list(given.values()))
         branches, recurrences = Branches(), Recurrences()
-        detours = Detours({id(self._real[name]): given[x] for name, x in self._parameters.items()})
+        swaps = Swaps({id(self._real[name]): given[x] for name, x in self._parameters.items()})
         norms = Norms({copy: tensor for tensor, copy in given.items()}, self._shared_statistics)
+        clamps = Clamps(gradients.trained)
         with ExitStack() as modes:
             modes.callback(self._caches.drop_stand_ins)
             for parameter in gradients.trained:
                 modes.callback(parameter.requires_grad_)
             modes.enter_context(torch.enable_grad())
             self._watch_parameters(gradients)
-            for mode in (gradients, self._flow, detours, norms, recurrences, Constants(), branches):
+            for mode in (
+                gradients,
+                self._flow,
+                Detours(),
+                clamps,
+                swaps,
+                norms,
+                recurrences,
+                Constants(),
+                branches,
+            ):
                 modes.enter_context(mode)
             modes.enter_context(backward.intercept())
             modes.enter_context(branches.intercept(self.model))
@@ -280,7 +295,8 @@ class Tracer:
             outputs = {name: gradients.seal(each) for name, each in outputs.items()}
             backward.finish()
         self.loose_padding = self.loose_padding or recurrences.loose_padding
-        return _Run(outputs, self._find_updates(given, gradients), gradients.rules, dataflow)
+        updates = self._find_updates(given, gradients)
+        return _Run(outputs, updates, clamps.clamped, gradients.rules, dataflow)
 
     def _watch_parameters(self, gradients: Gradients) -> None:
         for name, real in self._real.items():

@@ -137,7 +137,7 @@ def _drop_unread_updates(graph: ir.Graph, model: torch.nn.Module) -> None:
 
 
 def _drop_dead_nodes(graph: ir.Graph) -> None:
-    effects = {*_find_nodes(graph, "Assign"), *_find_nodes(graph, "CustomGradient")}
+    effects = {x for op in ("Assign", "Project", "CustomGradient") for x in _find_nodes(graph, op)}
     for node in reversed(graph):
         is_read = any(value.uses() or value.is_graph_output() for value in node.outputs)
         if not is_read and node not in effects:
