@@ -45,8 +45,9 @@ def make_default(entry):
         fields = vars(part)
         fields |= {n: 0.0 for n, x in fields.items() if type(x) is float and _NOISE.search(n)}
     # An encoder is causal only if its checkpoint says so.
-    if entry.task == Task.CAUSAL_LM and hasattr(config, "is_decoder"):
-        config.is_decoder = True
+    for switch in ("is_decoder", "causal"):
+        if entry.task == Task.CAUSAL_LM and hasattr(config, switch):
+            setattr(config, switch, True)
     # In a large image, rounding moves some value over a kink. Windows need their own size.
     if entry.task == Task.IMAGES and not _WINDOWS.search(config.to_json_string(use_diff=False)):
         vision = getattr(config, "vision_config", config)

@@ -106,9 +106,11 @@ def _work(options, job):
 
 
 def _run(options, jobs, end):
-    # The exporter would start PyTorch's CUDA, after which no forked worker could use the GPU.
+    # PyTorch's side runs on the CPU. An export starts the driver even so, and then no process
+    # that is forked from this one could use the GPU.
     torch.cuda.is_available = lambda: False
-    _warm_up()
+    if options.device == "cpu":
+        _warm_up()
     binaries.offer_cuda_libraries()
     earlier = results.read(options.results)
     timely = (job for job in jobs if time.monotonic() < end)
