@@ -83,6 +83,18 @@ INLINE void narrow(f16 &to, Wide x) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(static_cast<float>(x)));
 }
 
+template <typename Half>
+INLINE u32 packPair(float low, float high) {
+  Half halves[2];
+  narrow(halves[0], low);
+  narrow(halves[1], high);
+  return u32{halves[1].bits} << 16 | halves[0].bits;
+}
+template <>
+INLINE u32 packPair<bf16>(float low, float high) {
+  return packBf16(low, high);
+}
+
 template <typename Stored, typename Wide>
 INLINE Wide roundTo(Wide x) {
   Stored stored;

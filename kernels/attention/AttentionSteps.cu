@@ -80,7 +80,7 @@ INLINE void storeStrip(const Strip<Width> &strip,
   if (e % 2 == 0)
     *reinterpret_cast<u32 *>(
         tile.packAt(firstRow + lane / 4 + e * 4, firstColumn + n * 8) +
-        lane % 4 * 2) = packPair(strip.at[n][e], strip.at[n][e + 1]);
+        lane % 4 * 2) = packPair<Element>(strip.at[n][e], strip.at[n][e + 1]);
   __syncwarp();
   UNROLL for (u32 start = 0; start < 16 * kPacks; start += 32) {
     const u32 pack = start + lane;

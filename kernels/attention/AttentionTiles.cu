@@ -156,19 +156,10 @@ INLINE int firstRowOfWarp() { return placeInCrew() / 32 * 16; }
 INLINE int rowOf(int e) { return firstRowOfWarp() + lane() / 4 + e / 2 * 8; }
 INLINE int columnOf(int n, int e) { return n * 8 + lane() % 4 * 2 + e % 2; }
 
-INLINE u32 packPair(float low, float high) {
-  if constexpr (kIsBf16)
-    return packBf16(low, high);
-  Element halves[2];
-  narrow(halves[0], low);
-  narrow(halves[1], high);
-  return u32{halves[1].bits} << 16 | halves[0].bits;
-}
-
 // 16 columns of a strip, from its pack `first` on, as the left side of a product.
 INLINE void packOperand(u32 (&to)[4], const Strip<kStep> &strip, int first) {
   UNROLL for (int i = 0; i < 4; ++i) {
     const float *pair = &strip.at[first + i / 2][i % 2 * 2];
-    to[i] = packPair(pair[0], pair[1]);
+    to[i] = packPair<Element>(pair[0], pair[1]);
   }
 }

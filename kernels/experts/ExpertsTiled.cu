@@ -193,7 +193,7 @@ INLINE void storeSums(const Sums &sums, const Arguments &arguments,
     static_assert(kRows * kLine <= kSharedBytes);
     forEachPair([&](int row, int column, const float (&pair)[2]) {
       *reinterpret_cast<u32 *>(sharedMemory() + row * kLine + 2 * column) =
-          packPair(pair[0], pair[1]);
+          packPair<Element>(pair[0], pair[1]);
     });
     __syncthreads();
     UNROLL for (int pass = 0; pass < kRows * kPacks / kThreads; ++pass) {

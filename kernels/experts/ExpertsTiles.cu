@@ -117,15 +117,6 @@ struct PlainWeights : Tile<kColumns, Tensor::kSecondStride == 1> {
   const Task &task;
 };
 
-INLINE u32 packPair(float low, float high) {
-  if constexpr (kIsBf16)
-    return packBf16(low, high);
-  Element halves[2];
-  narrow(halves[0], low);
-  narrow(halves[1], high);
-  return u32{halves[1].bits} << 16 | halves[0].bits;
-}
-
 #if DECODES
 // A thread decodes a run of 32 weights, whose codes it asked for a step before.
 struct EncodedWeights : Tile<kColumns, !kIsReversed> {
@@ -148,8 +139,8 @@ struct EncodedWeights : Tile<kColumns, !kIsReversed> {
                           step * kStep + (kIsDeep ? along() : line()) >= kDepth;
     UNROLL for (int i = 0; i < 32; i += 8) {
       const float *w = weights + i;
-      const uint4 pack = {packPair(w[0], w[1]), packPair(w[2], w[3]),
-                          packPair(w[4], w[5]), packPair(w[6], w[7])};
+      const uint4 pack = {packPair<Element>(w[0], w[1]), packPair<Element>(w[2], w[3]),
+                          packPair<Element>(w[4], w[5]), packPair<Element>(w[6], w[7])};
       *reinterpret_cast<uint4 *>(tile + offsetOf(line(), along() + i)) =
           isDeeper ? uint4{} : pack;
     }

@@ -185,15 +185,6 @@ INLINE void addProduct(Strip<Columns> &sums, const Left &left,
   }
 }
 
-INLINE u32 packPair(float low, float high) {
-  if constexpr (kIsBf16)
-    return packBf16(low, high);
-  f16 first, second;
-  narrow(first, low);
-  narrow(second, high);
-  return u32{second.bits} << 16 | first.bits;
-}
-
 // sums += left * right'
 template <int Columns, int Depth, typename Right>
 INLINE void addProduct(Strip<Columns> &sums, const Strip<Depth> &left,
@@ -204,7 +195,7 @@ INLINE void addProduct(Strip<Columns> &sums, const Strip<Depth> &left,
       u32 block[4];
       UNROLL for (int i = 0; i < 4; ++i) {
         const float *pair = &left.at[n + i / 2][i % 2 * 2];
-        block[i] = packPair(pair[0], pair[1]);
+        block[i] = packPair<Element>(pair[0], pair[1]);
       }
       addBlockProduct(sums, block, right, n * 8);
     }
