@@ -90,9 +90,9 @@ void ScatterAddOp::differentiate(Builder &b, Value cotangent, Cotangents &out) {
   });
 }
 
-/// Its sum cannot grow in place.
+/// Its sum cannot grow in place. A batched one sums nothing over the batch.
 bool ScatterAddOp::prefersWhole() {
-  return countOf(getRows()) < 2 * countOf(getResult());
+  return !getBatched() && countOf(getRows()) < 2 * countOf(getResult());
 }
 
 PrecisionRule ScatterAddOp::getPrecisionRule() { return PrecisionRule::Wide; }

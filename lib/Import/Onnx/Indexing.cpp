@@ -91,10 +91,7 @@ Value lowerGatherNd(const Node &n) {
   if (batchAxes == 1 && indexed == 2 && shape.size() == 2 &&
       rankOf(table) == 3 && shape[0] == shapeOf(table)[0] &&
       !n.scope.evaluator.evaluate(indices))
-    return n.b.make<graph::GatherOp>(
-        typeOf(table).clone({shape[0], shape[1], shapeOf(table)[2]}), table,
-        n.b.reshape(indices, shape), 1, -1, /*from_host=*/false,
-        /*batched=*/true);
+    return gatherInLines(n.b, table, n.b.reshape(indices, shape));
   Value flat = n.b.splat(0, shape, n.b.getI64Type());
   for (int64_t axis = 0; axis < indexed; ++axis) {
     const int64_t size = shapeOf(table)[axis];

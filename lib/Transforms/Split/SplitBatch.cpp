@@ -77,10 +77,6 @@ private:
   }
 
   bool belongsAfter(Operation *op) const {
-    // It adds within each row, and so sums nothing over the batch.
-    if (auto scatter = dyn_cast<ScatterAddOp>(op);
-        scatter && scatter.getBatched())
-      return false;
     // Micro-batches of packed rows that do not run would leave gaps in a whole.
     auto sliceable = dyn_cast<Sliceable>(op);
     return outputProducts.contains(op) ||
