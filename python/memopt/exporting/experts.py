@@ -30,13 +30,8 @@ _Adapters = dict[tuple[torch.nn.Module, str], Sequence[_Factors]]
 
 def multiply(rows: Tensor, weights: Tensor, choices: Tensor, bias: Tensor | None = None) -> Tensor:
     """Rows [token, choice, input] by the weights [expert, input, output] that they have chosen."""
-    return torch.onnx.ops.symbolic(
-        f"{ops.DOMAIN}::ExpertMatMul",
-        (rows, weights, choices, *([] if bias is None else [bias])),
-        dtype=rows.dtype,
-        shape=(*choices.shape, weights.shape[2]),
-        version=1,
-    )
+    inputs = (rows, weights, choices, *([] if bias is None else [bias]))
+    return ops.emit("ExpertMatMul", *inputs, shape=(*choices.shape, weights.shape[2]))
 
 
 def _run_experts(

@@ -13,19 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from memopt.exporting import ops
+
 GLOBAL_INPUT = "global_attention_mask"
 _NO_BLOCK, _EVERY_BLOCK = -1, -2
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, **pattern: Any) -> Tensor:
-    return torch.onnx.ops.symbolic(
-        "memopt::SparseAttention",
-        (query, key, value, bias),
-        pattern,
-        dtype=query.dtype,
-        shape=query.shape,
-        version=1,
-    ).flatten(2)
+    return ops.emit("SparseAttention", query, key, value, bias, **pattern).flatten(2)
 
 
 def _hide_unless(visible: Tensor, like: Tensor) -> Tensor:
