@@ -17,7 +17,7 @@ from memopt.models import heads, shards
 from memopt.options import Options
 from memopt.training import folders, records
 
-_PREFIX, _FACTOR = "base_model.model.", ".lora_A.weight"
+_PREFIX, FACTOR = "base_model.model.", ".lora_A.weight"
 # What the runtime knows better than PEFT's config, since `--train` may add modules.
 _OF_THE_RUN = ("modules_to_save", "inference_mode")
 # PEFT loads no adapter on their `out_proj`, which transformers' fused kernels would pass by.
@@ -44,9 +44,9 @@ def _list_targets(config: dict[str, Any], tensors: dict[str, shards.Stored]) -> 
     """The tensors' names do not say which weights of a module of experts are adapted."""
     targets = []
     for name, factor in tensors.items():
-        if not name.endswith(_FACTOR):
+        if not name.endswith(FACTOR):
             continue
-        module = name.removeprefix(_PREFIX).removesuffix(_FACTOR).replace(".base_layer", "")
+        module = name.removeprefix(_PREFIX).removesuffix(FACTOR).replace(".base_layer", "")
         has_experts = len(factor.describe()) > _find_size(config, module)[0]
         named = [
             (x, f"{module}.{x.rpartition('.')[2]}") for x in config.get("target_parameters") or []
@@ -167,7 +167,7 @@ def _list_modules(out: Path, record: records.Record, model: Any) -> dict[str, An
         name
         for name, _ in model.named_modules()
         if any(f".{name}".endswith(f".{target}") for target in config["target_modules"])
-        if f"{_PREFIX}{name}{_FACTOR}" not in saved
+        if f"{_PREFIX}{name}{FACTOR}" not in saved
     ]
     return {"modules_to_save": whole or None, "exclude_modules": unused or None}
 

@@ -296,6 +296,8 @@ def finetune(
     command, earlier = Command(model, data, eval_data, given), records.read(folder)
     if earlier and given.get("resume"):
         command = resuming.recall(folder, earlier, command)
+    if given.get("resume"):
+        command = resuming.recall_version_1(folder, command)
     if not (earlier and given.get("resume") and resuming.is_finished(folder, earlier, given)):
         _tune(command, folder, earlier)
     if isinstance(model, torch.nn.Module) and (folder / WEIGHTS).exists():

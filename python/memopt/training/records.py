@@ -64,11 +64,22 @@ def _clean_tags(classes: list[str]) -> list[str]:
     return cleaned
 
 
+def is_of_version_1(folder: Path) -> bool:
+    """A module's run had no record then, so only the keys of its log tell."""
+    steps = metrics.read_all(folder)
+    return bool(steps) and not any("host_peak_bytes" in step for step in steps)
+
+
+def read_peak_rate(folder: Path) -> float:
+    """From the log of version 1. A run that was still warming up gets that version's default."""
+    rates = [step["lr"] for step in metrics.read_all(folder)]
+    is_warm = len(rates) == 1 or (len(rates) > 1 and rates[-1] <= rates[-2])
+    return (is_warm and max(rates)) or 5e-5
+
+
 def _migrate(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Version 1 has no options and no dates, but the files beside it tell some."""
     steps = metrics.read_all(folder)
-    rates = [step["lr"] for step in steps]
-    is_warm = len(rates) == 1 or (len(rates) > 1 and rates[-1] <= rates[-2])
     is_done = bool(steps) and folders.has_result(folder)
     is_done &= not (folder / folders.CHECKPOINT).exists() or folders.is_result_newest(folder)
     if fields["task"] == Task.TAGGING:
@@ -76,7 +87,7 @@ def _migrate(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
     started = datetime.datetime.fromtimestamp((folder / folders.RECORD).stat().st_mtime)
     return fields | {
         "cells": None,
-        "options": {"seed": fields["seed"], "lr": (is_warm and max(rates)) or 5e-5},
+        "options": {"seed": fields["seed"], "lr": read_peak_rate(folder)},
         "started": started.isoformat(timespec="seconds"),
         "finished": steps[-1]["step"] if is_done else None,
         "files": _FILES_OF_VERSION_1,

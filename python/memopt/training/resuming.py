@@ -12,8 +12,10 @@ from memopt.data.sources import name_for_later
 from memopt.data.tasks import parse_task
 from memopt.errors import MemoptError
 from memopt.log import say
+from memopt.models import shards
 from memopt.options import Hyperparameters, Options, spell_flag
 from memopt.training import folders, metrics, records
+from memopt.training.adapters import FACTOR
 from memopt.training.records import Record
 
 # A path, a name on the Hub, a Dataset, a DataFrame, a list of dicts, or a tensor for each input.
@@ -95,6 +97,28 @@ def recall(out: Path, record: Record, command: Command) -> Command:
         eval_data=eval_data or None if command.eval_data is None else command.eval_data,
         options=cast(Options, kept | given),
     )
+
+
+def _recall_targets(checkpoint: Path, model: object) -> list[str]:
+    """Names exactly the layers that have an adapter in the checkpoint."""
+    factors = [name for name in shards.open_file(checkpoint) if not name.startswith("optimizer/")]
+    adapted = {name.removesuffix(FACTOR) for name in factors if name.endswith(FACTOR)}
+    # A target such as `fc` would name `head.fc` too. The last target that names a layer decides.
+    endings = tuple(f".{name}" for name in adapted)
+    modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
+    alike = {n for n, each in modules if n.endswith(endings) and isinstance(each, torch.nn.Linear)}
+    ordered = sorted(adapted | alike, key=lambda name: (name.count("."), name))
+    return ["!" * (name not in adapted) + name for name in ordered]
+
+
+def recall_version_1(out: Path, command: Command) -> Command:
+    """It recorded no options, and had other defaults for the rate and for the adapted layers."""
+    if not (checkpoint := out / folders.CHECKPOINT).exists() or not records.is_of_version_1(out):
+        return command
+    had: Options = {"lr": records.read_peak_rate(out)}
+    if "lora_rank" in command.options and (targets := _recall_targets(checkpoint, command.model)):
+        had["lora_targets"] = targets
+    return replace(command, options=had | command.options)
 
 
 def is_finished(out: Path, record: Record, given: Options) -> bool:
