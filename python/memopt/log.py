@@ -1,7 +1,9 @@
 """What the package tells the user, on standard error."""
 
+import logging
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 
 def say(text: str, end: str = "\n") -> None:
@@ -19,3 +21,16 @@ def quote(text: str, longest: int = 300) -> str:
 
 def count(number: int, thing: str) -> str:
     return f"{number} {thing}{'s' * (number != 1)}"
+
+
+@contextmanager
+def hiding(logger: str, words: str) -> Iterator[None]:
+    """Drops a library's messages that have these words, where they would mislead."""
+
+    def keeps(record: logging.LogRecord) -> bool:
+        return words not in str(record.msg)
+
+    with ExitStack() as undo:
+        logging.getLogger(logger).addFilter(keeps)
+        undo.callback(logging.getLogger(logger).removeFilter, keeps)
+        yield

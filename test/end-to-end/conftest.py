@@ -1,3 +1,4 @@
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,6 +75,15 @@ def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.getbasetemp() / "memopt-cache"
     monkeypatch.setenv("MEMOPT_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture
+def warned(caplog, monkeypatch):
+    """What transformers logs, whatever earlier tests have silenced or heard once."""
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    caplog.set_level(logging.WARNING, "transformers")
+    logging.Logger.warning_once.cache_clear()
+    return caplog
 
 
 @pytest.fixture(scope="session")

@@ -156,6 +156,13 @@ def test_it_follows_the_models_generation_config(settings, decoder, program):
         assert torch.equal(*generate_both(ranks, model, make_prompts(LENGTHS)))
 
 
+def test_a_prompt_may_be_padded_on_the_right(decoder, program, warned):
+    prompts = make_prompts(LENGTHS, is_source=True)
+    with opened(program) as ranks:
+        generating.generate(ranks, decoder.model, **prompts, max_new_tokens=2)
+    assert "padding" not in warned.text
+
+
 def test_more_rows_and_beams_than_the_cache_holds_take_turns(decoder, program):
     settings = {"max_new_tokens": 6, "eos_token_id": list(range(4, 44)), "pad_token_id": 1}
     prompts = make_prompts([5, 9, 2, 7, 8, 3])

@@ -166,6 +166,12 @@ def test_images_are_the_same_however_they_are_given(vit, tmp_path):
             np.testing.assert_array_equal(ours, expected[name])
 
 
+def test_a_list_takes_its_files_from_the_working_folder(vit, tmp_path):
+    rows = [{"image": "gone.png", "label": name} for name in COLOURS]
+    with pytest.raises(memopt.MemoptError, match=r"no file 'gone\.png' in the working folder"):
+        memopt.finetune(vit, rows, tmp_path / "run", **QUICK)
+
+
 def test_splits_are_not_classes(vit, tmp_path):
     for name in ("train", "unlabelled"):
         write_images(tmp_path / name)
@@ -244,7 +250,7 @@ def test_an_adapter_for_speech_loads_and_merges(whisper, tmp_path):
     assert start == [[1, batch["labels"][0, 0]]]
 
 
-def test_sound_is_mixed_down_and_resampled_and_never_cut(whisper, capfd):
+def test_sound_is_mixed_down_and_resampled_and_never_cut(whisper, capfd, warned):
     def encode(samples, rate):
         soundfile.write(file := io.BytesIO(), samples, rate, "PCM_24", format="FLAC")
         return {"bytes": file.getvalue()}
@@ -262,6 +268,7 @@ def test_sound_is_mixed_down_and_resampled_and_never_cut(whisper, capfd):
     np.testing.assert_allclose(
         found["input_features"][..., 5:70], [expected[:, 5:70]] * 2, atol=1e-2
     )
+    assert "clean_up_tokenization_spaces" not in warned.text
 
 
 def test_a_plan_needs_no_files(vit, whisper):

@@ -13,6 +13,7 @@ from memopt.checking.steps import Tensors, UncheckedError
 from memopt.checking.trial import Trial
 from memopt.data.tasks import Task
 from memopt.exporting import ExportError
+from memopt.log import hiding
 from memopt.models import twins
 from memopt.models.pretrained import Pretrained
 
@@ -66,6 +67,8 @@ class TwinCheck:
         if not self._is_small():
             self.run()
 
+    # A decoder's rows are padded on the right, where it needs no mask.
+    @hiding("transformers.modeling_utils", "recommend passing in an `attention_mask`")
     def _compare(self) -> None:
         twin, batch = self._make_twin()
         if self.source.task.is_causal:

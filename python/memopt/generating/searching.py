@@ -13,6 +13,7 @@ from transformers.modeling_outputs import BaseModelOutput, CausalLMOutput
 
 from memopt.errors import MemoptError
 from memopt.generating.scoring import CachedScorer, Entries, Row, WholeRowScorer
+from memopt.log import hiding
 from memopt.runtime.ranks import Ranks
 
 _MODES = (
@@ -183,7 +184,9 @@ def _search(
         return scorer.score(wanted)
 
     stand_in.score = score
-    return stand_in.generate(**rows, **arguments)
+    # The stand-in drops masked tokens, on either side.
+    with hiding("transformers.generation.utils", "right-padding was detected"):
+        return stand_in.generate(**rows, **arguments)
 
 
 def _search_in_turns(

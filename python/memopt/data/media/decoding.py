@@ -44,7 +44,8 @@ class Column:
         paths = (start / each for start in (self.folder, Path()) for each in spellings)
         # Path.is_file would raise for a long text.
         if not (found := next(filter(os.path.isfile, paths), None)):
-            cells.refuse(self.table, row, f"there is no file '{quote(written)}' in {self.folder}")
+            where = "the working folder" if self.folder == Path() else self.folder
+            cells.refuse(self.table, row, f"there is no file '{quote(written)}' in {where}")
         return found
 
     def find(self, row: int) -> Any:

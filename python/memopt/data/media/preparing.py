@@ -124,7 +124,8 @@ def prepare_media(
         width, target = 0, classes.names[label]
     else:
         longest = max(len(tokens) for each in found for tokens in each.targets.values())
-        width, target = min(batching.round_up(longest), limit), processor.tokenizer.decode(label)
+        width = min(batching.round_up(longest), limit)
+        target = processor.tokenizer.decode(label, clean_up_tokenization_spaces=False)
     summary.tell_first_row(f"{quote(trained.places[row])} → {summary.mark(quote(target))}")
 
     shapes = describe_shapes(extractor.extract(column, largest), width, options["batch_size"])
