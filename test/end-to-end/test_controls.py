@@ -73,13 +73,16 @@ def tune_points(out, **options):
     return model, memopt.finetune(model, point_rows(32), out, **usual | options)
 
 
-def test_a_share_is_held_out_and_evaluated_from_the_start(tmp_path):
+def test_a_share_is_held_out_and_evaluated_from_the_start(tmp_path, capfd):
     options = {"eval_every": 4, "eval_on_start": True, "epochs": 1.6, "warmup": 0.25}
     model, result = tune_points(tmp_path, schedule="linear", **options)
     lines = read_lines(tmp_path)
     assert [line["step"] for line in lines] == list(range(math.ceil(1.6 * 6) + 1))
     assert [line["step"] for line in list_evaluated(tmp_path)] == [0, 4, 8, 10]
     assert all({"step", "loss", "seconds"} <= line.keys() for line in lines)
+    log, first = capfd.readouterr().err, min(hold_out(32, 0.25))
+    assert f"holding out 8 of 32 rows for evaluation: row {first}, " in log
+    assert "perplexity" not in log
 
     warmup = transformers.TrainingArguments(warmup_steps=0.25).get_warmup_steps(10)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
@@ -95,6 +98,23 @@ def test_a_share_is_held_out_and_evaluated_from_the_start(tmp_path):
         colours = {colour for _, colour in picture.convert("RGB").getcolors(2**20)}
     # Those of the training loss and of evaluation's.
     assert {(31, 119, 180), (255, 127, 14)} <= colours
+
+
+def test_the_log_names_what_is_held_out_and_gives_a_perplexity_for_tokens(tmp_path, capfd, warned):
+    """GPT-2 asks for a mask when it sees padding, though its rows need none."""
+    tokenizer, base = save_small_tokenizer(tmp_path / "base"), tmp_path / "base"
+    ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), tokenizer.eos_token_id)
+    config = transformers.GPT2Config(vocab_size=len(tokenizer), **ids, **SMALL)
+    DECODER.from_config(config).save_pretrained(base)
+    data = write_jsonl(tmp_path / "rows.jsonl", text=TEXTS[:4], label=[0, 1, 0, 1])
+    for task in ("causal-lm", "classification"):
+        options = {"task": task, "eval_split": 0.25, "text_column": "text"}
+        memopt.finetune(base, data, tmp_path / task, **ON_CPU | options)
+        log, line = capfd.readouterr().err, hold_out(4, 0.25)[0] + 1
+        assert f"holding out 1 of 4 rows for evaluation: line {line}\n" in log
+        assert "rows.jsonl: 1 row\n" in log
+        assert ("perplexity" in log) == (task == "causal-lm")
+    assert "attention_mask" not in warned.text
 
 
 def test_patience_stops_a_run_and_its_best_weights_are_the_result(tmp_path):

@@ -9,25 +9,33 @@ import numpy as np
 from memopt.data.rows import Rows
 from memopt.data.tables import Table
 from memopt.errors import MemoptError
-from memopt.log import count
+from memopt.log import count, quote, say
 from memopt.options import Options
 from memopt.runtime.library import Arrays
 
+_MOST_NAMED = 3
 
-def _choose(rows: int, options: Options) -> list[np.ndarray]:
+
+def _choose(rows: int, name_row: Callable[[int], str], options: Options) -> list[np.ndarray]:
     """Those of `Dataset.train_test_split` with the same seed, but in the order of the data."""
     share = options["eval_split"]
     if (held := math.ceil(share * rows)) >= rows:
         raise MemoptError(f"--eval-split={share} leaves none of {count(rows, 'row')} to train on")
     order = np.random.default_rng(options["seed"]).permutation(rows)
-    return [np.sort(order[held:]), np.sort(order[:held])]
+    parts = [np.sort(order[held:]), np.sort(order[:held])]
+    named = ", ".join(map(name_row, parts[1][:_MOST_NAMED]))
+    rest = f" and {held - _MOST_NAMED} more" * (held > _MOST_NAMED)
+    say(f"holding out {held} of {count(rows, 'row')} for evaluation: {quote(named)}{rest}")
+    return parts
 
 
 def split_tables(tables: list[Table], options: Options) -> list[Table]:
     """Before they are encoded, so that all rows of one chat fall on the same side."""
     if "eval_split" not in options:
         return tables
-    return [tables[0].select(part.tolist()) for part in _choose(len(tables[0].places), options)]
+    places = tables[0].places
+    parts = _choose(len(places), places.__getitem__, options)
+    return [tables[0].select(part.tolist()) for part in parts]
 
 
 @dataclass(frozen=True)
@@ -51,5 +59,5 @@ class _Part(Rows):
 def split_rows(sets: list[Rows], options: Options) -> list[Rows]:
     if "eval_split" not in options:
         return sets
-    parts = _choose(len(sets[0]), options)
+    parts = _choose(len(sets[0]), lambda row: f"row {row}", options)
     return [_Part(sets[0], chosen, not place) for place, chosen in enumerate(parts)]

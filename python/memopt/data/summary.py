@@ -67,7 +67,11 @@ class Tally:
 
 def tell_counts(table: Table, tally: Tally, limit: int = 0) -> None:
     cut = f", of which {tally.truncated} are truncated to {limit} tokens"
-    size = f"{tally.rows // 2} pairs" if tally.task == Task.PREFERENCE else f"{tally.rows} rows"
+    size = (
+        count(tally.rows // 2, "pair")
+        if tally.task == Task.PREFERENCE
+        else count(tally.rows, "row")
+    )
     say(f"{table.path}: {size}{cut * bool(tally.truncated)}")
     if tally.ties:
         say(f"warning: the answers of {count(tally.ties, 'pair')} are the same, and teach nothing")

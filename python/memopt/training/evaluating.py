@@ -89,6 +89,8 @@ class Evaluation:
     size: int
     # The figure that picks the best weights. Without one, the last are kept.
     metric: str | None
+    # Whether its labels are tokens, and not classes, so that the loss gives a perplexity.
+    predicts_tokens: bool
     # Those that take a pass of their own: in every evaluation, and in the last alone.
     scorers: list[Scorer] = field(default_factory=list)
     last_scorers: list[Scorer] = field(default_factory=list)
@@ -123,7 +125,8 @@ def plan_for_module(rows: Rows, options: Options) -> Evaluation:
             " memopt.compile or memopt.Seq2SeqTrainer"
         )
     metric = _choose_metric(options, ("loss", "accuracy"), "a module")
-    return Evaluation(rows, options["batch_size"], metric)
+    labels = rows.take(np.arange(1)).get("labels")
+    return Evaluation(rows, options["batch_size"], metric, np.ndim(labels) == 2)
 
 
 def plan_for_task(prepared: Prepared, options: Options) -> Evaluation:
@@ -132,7 +135,7 @@ def plan_for_task(prepared: Prepared, options: Options) -> Evaluation:
     own = text_scores.NAMES if task in answering.TASKS else scores.NAMES.get(task, ())
     names = ("loss", *["accuracy"] * (not task.has_scores and task != Task.PREFERENCE), *own)
     metric = _choose_metric(options, names, f"the task {task}")
-    evaluation = Evaluation(rows, options["batch_size"], metric)
+    evaluation = Evaluation(rows, options["batch_size"], metric, not task.has_classes)
     scorer = partial(_score_head, task, classes, rows, evaluation.size)
     if "generate" in options or (task in answering.TASKS and metric in own):
         evaluation.answers = answering.Answers(prepared, options)

@@ -186,7 +186,9 @@ class Loop:
     def run(self) -> None:
         """Trains to the last step or until patience runs out, and saves the result."""
         rank, options = self._step.ranks.first or 0, self._options
-        progress = Progress(self.first, self.total, self._info["budget_bytes"], is_quiet=rank > 0)
+        has_perplexity = bool(self._evaluation and self._evaluation.predicts_tokens)
+        budget, is_quiet = self._info["budget_bytes"], rank > 0
+        progress = Progress(self.first, self.total, budget, is_quiet, has_perplexity)
         tensorboard = options.get("tensorboard", False) and rank == 0
         with (
             _catch_stop_signals() as asked,

@@ -25,18 +25,21 @@ def describe_bytes(size: float) -> str:
     return f"{size / 1024**power:.2f} {'KMGT'[power - 1]}iB"
 
 
-def _describe_evaluation(line: Mapping[str, Any]) -> list[str]:
+def _describe_evaluation(line: Mapping[str, Any], has_perplexity: bool) -> list[str]:
     figures = {n[5:]: x for n, x in line.items() if n.startswith("eval_") and x is not None}
     loss, parts = figures.pop("loss", math.nan), []
     if (accuracy := figures.pop("accuracy", None)) is not None:
         parts = [f"accuracy {accuracy:.2%}"]
-        parts += [f"perplexity {math.exp(min(loss, 700)):.4g}"] * (not figures)
+        parts += [f"perplexity {math.exp(min(loss, 700)):.4g}"] * (has_perplexity and not figures)
     parts += [f"{name} {value:.4f}" for name, value in figures.items()]
     return [f"eval loss {loss:.4f}", *parts, *["(best)"] * (line.get("best_step") == line["step"])]
 
 
 class Progress:
-    def __init__(self, first: int, total: int, budget: int, is_quiet: bool) -> None:
+    def __init__(
+        self, first: int, total: int, budget: int, is_quiet: bool, has_perplexity: bool
+    ) -> None:
+        self._has_perplexity = has_perplexity
         self._first, self._total, self._budget, self._is_quiet = first, total, budget, is_quiet
         self._is_terminal = not is_quiet and sys.stderr.isatty()
         self._started = self._printed = time.monotonic()
@@ -69,7 +72,7 @@ class Progress:
             parts.append(f"loss {sum(losses) / len(losses):.4f}")
         parts += [f"{self._skips} skipped"] * bool(self._skips)
         if "eval_loss" in line:
-            parts += _describe_evaluation(line)
+            parts += _describe_evaluation(line, self._has_perplexity)
         else:
             seconds = sum(each["seconds"] for each in self._recent)
             tokens = sum(each.get("tokens", 0) for each in self._recent)
@@ -87,7 +90,8 @@ class Progress:
 
     def tell_evaluation(self, line: Mapping[str, Any]) -> None:
         """For one that follows no step of this start."""
-        self.tell("  ".join([f"step {line['step']}/{self._total}", *_describe_evaluation(line)]))
+        parts = _describe_evaluation(line, self._has_perplexity)
+        self.tell("  ".join([f"step {line['step']}/{self._total}", *parts]))
 
     def observe(self, line: Mapping[str, Any], has_labels: bool) -> None:
         """Takes a line of the metrics."""
