@@ -216,6 +216,19 @@ private:
     });
   }
 
+  /// The engines that PyTorch avoids, for wrong sums or illegal accesses.
+  bool isFaulty(const Descriptor &engine) const {
+    const int64_t index =
+        engine
+            .get(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64, Integers(1))
+            .at(0);
+    const bool isForward = form.output == ConvolutionForm::kResult;
+    if (rank == 3 && form.image == ConvolutionForm::kResult && index == 23)
+      return true;
+    return MEMOPT_FUNCTION(Cudnn, cudnnGetVersion)() >= 92300 &&
+           (isForward ? index == 5 || index == 58 : index == 63);
+  }
+
   static bool needsCompiling(const Descriptor &engine) {
     return std::ranges::count(
                engine.get(CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE,
@@ -238,7 +251,7 @@ private:
              CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR))
       for (const Descriptor &engine : config.getAll(
                CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR))
-        if (isExact(engine))
+        if (isExact(engine) && !isFaulty(engine))
           (needsCompiling(engine) ? compiled : ready).push_back(config);
     ready.insert(ready.end(), compiled.begin(), compiled.end());
     return ready;

@@ -86,6 +86,8 @@ private:
   cublasLtMatrixLayout_t describeMatrix(DType type, int64_t height,
                                         int64_t width, int64_t leading,
                                         int64_t batchStride) {
+    if (width > 1)
+      longestLineBytes = std::max(longestLineBytes, leading * sizeOf(type));
     cublasLtMatrixLayout_t layout = nullptr;
     MEMOPT_CUBLAS(cublasLtMatrixLayoutCreate, &layout, toCudaType(type), height,
                   width, width == 1 ? height : leading);
@@ -146,7 +148,7 @@ private:
       int found = 0;
       MEMOPT_CUBLAS(cublasLtMatmulAlgoGetHeuristic, handle, operation, first,
                     second, result, result, preference, 1, &best, &found);
-      if (found > 0 && !mayLoseTerms(best.algo)) {
+      if (found > 0 && !mayBeWrong(best.algo)) {
         algorithm = best.algo;
         workspaceBytes = best.workspaceSize;
         return;
@@ -155,12 +157,11 @@ private:
     fail("cuBLASLt has no kernel for ", signatureOf(launch));
   }
 
-  /// In cuBLAS 12.8 to 13.2, algorithm 66 splits the depth in whole tiles, and
-  /// can leave out the terms after the last one, if they are fewer than its
-  /// parts.
-  bool mayLoseTerms(const cublasLtMatmulAlgo_t &offer) const {
+  /// Up to CUDA 13.4, algorithm 66 leaves out the last terms if parts of whole
+  /// tiles do not cover the depth. It also overflows on rows of 2 GiB.
+  bool mayBeWrong(const cublasLtMatmulAlgo_t &offer) const {
     constexpr int32_t kFaulty = 66;
-    constexpr int64_t kTileBytes = 128;
+    constexpr int64_t kLeastTile = 32;
     const auto read = [&](cublasLtMatmulAlgoConfigAttributes_t attribute) {
       int32_t value = 0;
       size_t written = 0;
@@ -168,15 +169,19 @@ private:
                     &value, sizeof(value), &written);
       return value;
     };
-    const int64_t rest = form.depth % (kTileBytes / sizeOf(form.dtype));
-    return rest > 0 && read(CUBLASLT_ALGO_CONFIG_ID) == kFaulty &&
-           read(CUBLASLT_ALGO_CONFIG_SPLITK_NUM) > rest;
+    if (read(CUBLASLT_ALGO_CONFIG_ID) != kFaulty)
+      return false;
+    const int64_t parts = std::max(read(CUBLASLT_ALGO_CONFIG_SPLITK_NUM), 1);
+    return (form.depth % parts != 0 && form.depth / parts % kLeastTile == 0) ||
+           (form.depth % kLeastTile != 0 && parts > form.depth % kLeastTile) ||
+           longestLineBytes > INT32_MAX;
   }
 
   cublasLtHandle_t handle;
   MatmulForm form;
   size_t inputs;
   uint64_t workspaceBytes;
+  int64_t longestLineBytes = 0;
   Cleanups cleanups;
   cublasLtMatmulDesc_t operation = nullptr;
   cublasLtMatrixLayout_t first = nullptr;

@@ -101,8 +101,7 @@ def test_gradients(name, card, precision, is_packed, tmp_path):
     on_cpu = find_gradients(tmp_path, model, "cpu")
     if not form.dropout:
         assert_close(on_cpu, differentiate(model, batch), TOLERANCES[precision])
-    # Our kernels draw the CPU's masks, and cuDNN its own.
-    if HAS_GPU and not (form.dropout and "cudnn" in launch):
+    if HAS_GPU:
         assert_close(find_gradients(tmp_path, model, "cuda"), on_cpu, TOLERANCES[precision])
 
 

@@ -47,7 +47,8 @@ def test_kernels_compile(architecture, longformer, tmp_path):
     [
         (16, False, 0.0, "cudnn"),
         (16, True, 0.0, "cudnn"),
-        (64, True, 0.1, "tiled"),
+        (16, False, 0.1, "tiled"),
+        (64, True, 0.0, "tiled"),
         (128, False, 0.0, "cudnn"),
     ],
 )
