@@ -1,8 +1,8 @@
 """Runs workloads in memopt and in PyTorch on one card, and compares step time and memory.
 
 It first prepares them in parallel, and checks memopt's loss against PyTorch's. A workload that
-fails there is not timed. Then memopt runs alone. The peers warm up side by side, and each is timed
-while the others are paused. Exports, programs and logs stay under $MEMOPT_CACHE/bench. Arguments
+fails there is not timed. Meanwhile the peers warm up, and each is timed while all else is
+paused. Then memopt runs alone. Exports, programs and logs stay under $MEMOPT_CACHE/bench. Arguments
 after `--` go to memopt-run.
 """
 

@@ -1,4 +1,4 @@
-"""The order of work: prepare and check in parallel, time one by one, and report."""
+"""The order of work: prepare, check and warm up in parallel, time one by one, and report."""
 
 import os
 import time
@@ -112,21 +112,39 @@ class Benchmark:
         if task and (lines := task.log.read_text(errors="replace").splitlines()):
             print(f"  {task.log} ends:", *(line[:200] for line in lines[-8:]), sep="\n    ")
 
-    def prepare(self):
-        tasks = self.list_preparations()
-        for task, result in self.processes.run_together(tasks, self.arguments.jobs):
-            workload = task.arguments[0]
-            if task.function is check:
-                self.keep(self.start_record(workload, "check"), result, task)
-            else:
-                outcome = result.get("error", "ready")
-                print(f"{task.name}: {outcome} [{result['wall_seconds']:.0f} s]", flush=True)
-                if "error" in result:
-                    self.fail(task)
+    def list_peer_tasks(self):
+        device = self.machine.device
+        return [
+            Task(f"{w.name} {peer}", warm_up_peer, (w, peer, device), PEERS[peer].estimate_gib(w))
+            for w in self.workloads
+            for peer in self.list_peers(w)
+        ]
+
+    def take_programs(self, task, result):
+        workload = task.arguments[0]
+        if task.function is check:
+            self.keep(self.start_record(workload, "check"), result, task)
+        else:
+            outcome = result.get("error", "ready")
+            print(f"{task.name}: {outcome} [{result['wall_seconds']:.0f} s]", flush=True)
             if "error" in result:
-                self.programs.pop(workload.name, None)
-            elif "programs" in result and workload.name in self.programs:
-                self.programs[workload.name] = result["programs"]
+                self.fail(task)
+        if "error" in result:
+            self.programs.pop(workload.name, None)
+        elif "programs" in result and workload.name in self.programs:
+            self.programs[workload.name] = result["programs"]
+
+    def prepare_and_time_peers(self):
+        """Peers that compile, which takes minutes, start first."""
+        peers = [] if self.arguments.prepare else self.list_peer_tasks()
+        slow = [task for task in peers if PEERS[task.arguments[1]].compiles]
+        tasks = slow + self.list_preparations() + [task for task in peers if task not in slow]
+        for task, result in self.processes.run_together(tasks, self.arguments.jobs):
+            if task.function is warm_up_peer:
+                workload, peer, _ = task.arguments
+                self.keep(self.start_record(workload, "pytorch", peer), result, task)
+            else:
+                self.take_programs(task, result)
 
     def time_memopt(self, workload):
         device, options = self.machine.device, self.arguments.run_options
@@ -141,23 +159,9 @@ class Benchmark:
             if options:
                 print(task.log.read_text(errors="replace"), flush=True)
 
-    def time_peers(self):
-        """They warm up side by side, and those that compile, which takes minutes, start first."""
-        device = self.machine.device
-        tasks = [
-            Task(f"{w.name} {peer}", warm_up_peer, (w, peer, device), PEERS[peer].estimate_gib(w))
-            for w in self.workloads
-            if w.name in self.programs
-            for peer in self.list_peers(w)
-        ]
-        tasks.sort(key=lambda task: not PEERS[task.arguments[1]].compiles)
-        for task, result in self.processes.run_together(tasks, self.arguments.jobs):
-            workload, peer, _ = task.arguments
-            self.keep(self.start_record(workload, "pytorch", peer), result, task)
-
     def run(self):
         """Returns the status to exit with."""
-        self.prepare()
+        self.prepare_and_time_peers()
         for workload in self.workloads:
             if workload.name not in self.programs:
                 print(f"{workload.name} is left out, for the error above", flush=True)
@@ -168,8 +172,6 @@ class Benchmark:
                     if "error" in compiled:
                         print(f"{workload.name} {budget}: {compiled['error']}")
                         self.has_failed = True
-        if not self.arguments.prepare:
-            self.time_peers()
         return int(self.has_failed)
 
 

@@ -29,7 +29,7 @@ def bench(tmp_path, monkeypatch):
 
 
 def list_sides(records):
-    return [(record["side"], record["variant"], "error" in record) for record in records]
+    return sorted((record["side"], record["variant"], "error" in record) for record in records)
 
 
 def test_runs_add_up_and_a_wrong_loss_stops_one(bench, tmp_path, monkeypatch, capsys):
@@ -45,7 +45,7 @@ def test_runs_add_up_and_a_wrong_loss_stops_one(bench, tmp_path, monkeypatch, ca
     second = bench(*SMALL, *more, status=1)
     assert second[:3] == first
     assert list_sides(second[3:]) == [("memopt", "1KiB", True), ("pytorch", "checkpointing", False)]
-    assert "does not fit" in second[3]["error"]
+    assert "does not fit" in second[-1]["error"]
 
     # A runtime that ignores the peer's weights.
     faulty = tmp_path / "build/bin"
@@ -56,7 +56,7 @@ def test_runs_add_up_and_a_wrong_loss_stops_one(bench, tmp_path, monkeypatch, ca
     (faulty / "memopt-run").chmod(0o755)
     monkeypatch.setattr(tools, "BUILD", faulty.parent)
     monkeypatch.setenv("MEMOPT_BUILD", str(faulty.parent))
-    third = bench(*SMALL, "--budgets", "roomy", "--peers", "eager", status=1)
+    third = bench(*SMALL, "--budgets", "roomy", "--peers", status=1)
     assert list_sides(third[5:]) == [("check", "", True)]
     assert "wrong first loss" in third[5]["error"]
 
