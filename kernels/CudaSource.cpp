@@ -47,8 +47,9 @@ void CudaSource::dispatch(const std::string &suffix, int64_t totalThreads,
   const int64_t blocks = ceilDiv(totalThreads, threads);
   if (blocks > INT32_MAX)
     fail("a kernel needs ", blocks, " blocks, which is more than CUDA allows");
-  line(header, " NAME_", suffix, "(const IN_PLACE Arguments arguments) { ",
-       suffix, "(arguments); }");
+  line(header, " NAME_", suffix,
+       "(const IN_PLACE Arguments arguments) { takeTurn(); ", suffix,
+       "(arguments); }");
   functions.push_back({suffix, blocks, threads});
 }
 

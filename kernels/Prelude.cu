@@ -34,6 +34,15 @@ struct f16 {
 
 constexpr u32 kWholeWarp = 0xFFFFFFFF;
 
+// A kernel may be launched before the last has ended, and touches no memory
+// until then. It lets no kernel start earlier still, since some of cuBLAS's
+// read too soon.
+INLINE void takeTurn() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 INLINE float infinity() { return __int_as_float(0x7F800000); }
 
 template <int Count>

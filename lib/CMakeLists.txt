@@ -22,6 +22,7 @@ add_custom_command(
   DEPENDS ${ONNX_SCHEMA_DIR}/onnx.proto)
 add_library(memopt_onnx STATIC onnx.pb.cc)
 target_include_directories(memopt_onnx SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+target_compile_options(memopt_onnx PRIVATE -Os)
 target_link_libraries(memopt_onnx PUBLIC -l:libprotobuf-lite.a)
 memopt_library(memopt_import Import memopt_graph memopt_onnx MLIRFuncDialect
                MLIRTransforms)
@@ -43,6 +44,10 @@ memopt_library(memopt_driver Driver memopt_import memopt_transforms memopt_repor
 include(../cmake/Kernels.cmake)
 add_library(memopt_cuda_writers STATIC ${MEMOPT_CUDA_WRITERS})
 target_link_libraries(memopt_cuda_writers PUBLIC memopt_format)
+# They only join text, and the tools must stay small.
+if(NOT MEMOPT_SANITIZE)
+  target_compile_options(memopt_cuda_writers PRIVATE -Oz)
+endif()
 memopt_library(memopt_codegen Codegen memopt_report memopt_cuda_writers)
 
 # Gives a library a function that returns the text of each file that matches.

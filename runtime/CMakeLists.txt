@@ -20,10 +20,12 @@ add_custom_command(
 
 file(GLOB sources CONFIGURE_DEPENDS ${root}/base/*.cpp format/*.cpp)
 add_library(memopt_format STATIC ${sources} ${MEMOPT_CONTRACTS} ${schema_headers})
-# Most of these two is the JSON library.
+# Most of these is the JSON library, or the making of messages.
 if(NOT MEMOPT_SANITIZE)
-  set_source_files_properties(${root}/base/Json.cpp weights/Adapter.cpp PROPERTIES
-                              COMPILE_OPTIONS -Os)
+  set_source_files_properties(${root}/base/Json.cpp weights/Adapter.cpp
+                              executor/Executor.cpp executor/Profile.cpp
+                              cuda/Cards.cpp cuda/Probe.cpp ${MEMOPT_CONTRACTS}
+                              PROPERTIES COMPILE_OPTIONS -Os)
 endif()
 # FlatBuffers accepts a list of longs at any multiple of 4, as x86-64 does.
 if(MEMOPT_SANITIZE)

@@ -26,7 +26,21 @@ static QuantizedLayout layoutOf(const Launch &launch) {
 }
 
 DequantizeForm::DequantizeForm(const Launch &launch)
-    : QuantizedLayout(layoutOf(launch)) {}
+    : QuantizedLayout(layoutOf(launch)) {
+  if (launch.inputs.size() == 1)
+    return;
+  const DType dtype = launch.outputs[0]->dtype;
+  const Dimensions &first = launch.inputs[1]->shape;
+  rank = first.empty() ? 0 : first.back();
+  scale = static_cast<float>(realAttribute(launch, "scale"));
+  require(
+      launch.inputs.size() == 3 && sizeOf(dtype) == 2 && rank > 0 &&
+          hasType(*launch.inputs[1], {rows, rank}, dtype) &&
+          hasType(*launch.inputs[2], {rank, columns}, dtype) &&
+          suitsFactors(rank, columns),
+      "takes factors [rows, rank] and [rank, columns] in its result's 16 bits, "
+      "where the rank is a multiple of 4 up to 64, and the columns of 8");
+}
 
 } // namespace memopt
 
@@ -34,19 +48,20 @@ namespace memopt::kernels::dequantize {
 namespace {
 
 void checkLaunch(const Launch &launch) {
-  const View &stored = *launch.inputs[0];
-  require(isDense(stored) && stored.offset == 0 && stored.step == 0,
-          "needs bytes that start their buffer");
+  for (const auto &input : launch.inputs)
+    require(isDense(*input) && input->offset == 0 && input->step == 0,
+            "needs dense operands that start their buffers");
 }
 
 } // namespace
 
 std::vector<Contract> listContracts() {
   return {{.name = "dequantize",
-           .inputs = {{"stored"}},
+           .inputs = {{"stored"}, {"factors", Arity::Many}},
            .outputs = {{"result"}},
            .attributes = {{"encoding", AttributeKind::Integer},
-                          {"grouping", AttributeKind::Integers}},
+                          {"grouping", AttributeKind::Integers},
+                          {"scale", AttributeKind::Real}},
            .checkShapes = decode<DequantizeForm>,
            .checkLaunch = checkLaunch}};
 }

@@ -51,10 +51,37 @@ void defineDecoder(CudaSource &source, const QuantizedLayout &layout) {
 
 namespace dequantize {
 
+static CudaSource generateAdapted(const Launch &launch,
+                                  const DequantizeForm &form) {
+  constexpr int64_t kWarps = 4;
+  constexpr int64_t kColumnsOfWarp = 64;
+  // A thread holds the factors of all these rows.
+  const int64_t height = form.rank <= 16 ? 64 : 32;
+  const int64_t across = ceilDiv(form.columns, kWarps * kColumnsOfWarp);
+  CudaSource source(launch, kWarps * kWarp);
+  source.define("kRows", form.rows);
+  source.define("kBlocksAcross", across);
+  source.defineInts({{"kRank", form.rank},
+                     {"kChunks", height / 8},
+                     {"kIsBf16", launch.outputs[0]->dtype == DType::BF16}});
+  source.line("constexpr float kScale = ", std::hexfloat, form.scale, ";");
+  source.defineView("Stored", 0);
+  source.defineView("Up", 1);
+  source.defineView("Down", 2);
+  source.defineView("Result", 3);
+  defineDecoder(source, form);
+  source.line(getKernelText("DequantizeAdapted"));
+  source.dispatch("dequantize",
+                  across * ceilDiv(form.rows, height) * source.threads);
+  return source;
+}
+
 std::optional<CudaSource> generate(const Launch &launch) {
   constexpr int64_t kThreads = 256;
   constexpr int64_t kPacksPerThread = 4;
   const DequantizeForm layout(launch);
+  if (layout.rank > 0)
+    return generateAdapted(launch, layout);
   const int64_t width =
       packWidthOf(layout.isNf4() ? layout.count : layout.columns);
   CudaSource source(launch, kThreads);

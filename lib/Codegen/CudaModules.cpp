@@ -86,6 +86,7 @@ void addCudaModules(Program &program, int architecture) {
         dispatch->threads = static_cast<uint32_t>(function.threads);
         dispatch->shared_bytes = static_cast<uint32_t>(function.sharedBytes);
         dispatch->extra_blocks = launch->slots > 0 ? function.extraBlocks : -1;
+        dispatch->starts_early = true;
       }
     }
   }

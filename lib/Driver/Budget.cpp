@@ -50,8 +50,9 @@ OwningOpRef<ModuleOp> planSmallest(ModuleOp imported,
 /// round makes more of. Without a limit, the plan is the smallest.
 OwningOpRef<ModuleOp> planWithBuckets(ModuleOp imported,
                                       ArrayRef<ModuleOp> shorter,
-                                      const PlanOptions &options,
+                                      PlanOptions options,
                                       std::optional<int64_t> limit) {
+  options.spendsRoom = shorter.empty() && !options.generator;
   const int64_t guess = std::min(limit.value_or(0) / 256, 8 * kMiB) *
                         (std::ssize(shorter) + (options.generator ? 4 : 0));
   for (int64_t reserve = guess;;) {

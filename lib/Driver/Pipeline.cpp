@@ -15,7 +15,8 @@ void addAdaptPhase(OpPassManager &passes, const PlanOptions &options) {
     frozen.emplace_back("*");
   passes.addPass(createSetTarget({options.target}));
   // Before the adapters exist, so that no glob freezes them.
-  passes.addPass(createSelectParameters({listOf(options.train), frozen}));
+  passes.addPass(createSelectParameters(
+      {listOf(options.train), frozen, listOf(options.noQuantize)}));
   if (!options.loss.empty())
     passes.addPass(createAttachLoss({options.loss}));
   // Layers are told by the names and ops that the exporter gave them.
@@ -75,8 +76,12 @@ static void finishTrainPhase(OpPassManager &passes, const PlanOptions &options,
   }
   if (options.precision == "fp8" && !options.predictOnly)
     passes.addPass(createMarkFp8Products());
+  // Before the loops, so that every budget rounds the same weights.
+  passes.addPass(createMergeAdapters());
   // Loops are then built around the joined kernels.
   passes.addPass(createJoinExpertProducts());
+  if (choices.keepsRounded)
+    passes.addPass(createKeepRoundedWeights());
   passes.addPass(createVerifyPhase({"train"}));
 }
 
@@ -102,6 +107,9 @@ static void addSplitPhase(OpPassManager &passes, const PlanOptions &options,
 }
 
 void addFusePhase(OpPassManager &passes) {
+  // Before a product takes a running sum as its addend.
+  passes.addPass(createJoinThinProducts());
+  passes.addPass(createPairThinProducts());
   // Not earlier: a whole composite keeps less for its gradient, and has axes.
   passes.addPass(createDecomposeComposites());
   // Its readers are now elementwise ops, into which a product's scale can move.
@@ -151,8 +159,8 @@ void addSchedulingPasses(OpPassManager &passes,
   passes.addPass(createSkipUnusedSlots());
 }
 
-void addPlacingPasses(OpPassManager &passes) {
-  passes.addPass(createShareBuffers());
+void addPlacingPasses(OpPassManager &passes, int64_t spareBytes) {
+  passes.addPass(createShareBuffers({/*share=*/true, spareBytes}));
   passes.addPass(createVerifyPlan());
 }
 

@@ -29,6 +29,7 @@ std::string describeOptions(const PlanOptions &options) {
   add("lora-targets", options.loraTargets);
   if (options.quantize != "none")
     add("quantize", options.quantize);
+  add("no-quantize", options.noQuantize);
   if (options.gpus > 1)
     text += concat(" --gpus=", options.gpus);
   text += options.doubleQuant ? "" : " --no-double-quant";

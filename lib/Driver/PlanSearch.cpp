@@ -387,12 +387,39 @@ const PlanSearch::Candidate &PlanSearch::findSmallest() {
   return smallest.emplace(best);
 }
 
+/// What a plan that needs no scheduling leaves, less room for Overlap.h.
+int64_t PlanSearch::findSpareBytes(const Candidate &candidate,
+                                   int64_t limit) const {
+  if (!options.spendsRoom || !target.isGpu() || options.predictOnly ||
+      totalOf(candidate.offload) > 0)
+    return 0;
+  return std::max<int64_t>(
+      limit - ways[candidate.way].unscheduled.bytes - 192 * kMiB, 0);
+}
+
+PlanSearch::Candidate PlanSearch::keepRounded(const Candidate &chosen,
+                                              int64_t limit) {
+  if (options.gpus > 1 || findSpareBytes(chosen, limit) == 0)
+    return chosen;
+  Way way{ways[chosen.way].choices, ways[chosen.way].plain};
+  way.choices.keepsRounded = true;
+  build(way);
+  ways.push_back(std::move(way));
+  const Candidate rounded{ways.size() - 1, {}, ways.back().unscheduled};
+  const double gain = chosen.footprint.seconds - rounded.footprint.seconds;
+  if (findSpareBytes(rounded, limit) > 0 &&
+      gain > std::max(chosen.footprint.seconds / 500, 10e-6))
+    return rounded;
+  ways.pop_back();
+  return chosen;
+}
+
 OwningOpRef<ModuleOp> PlanSearch::finish(const Candidate &candidate,
                                          int64_t limit) {
   OwningOpRef<ModuleOp> module = schedule(candidate, limit, /*quick=*/false);
-  runPasses(*module, [](PassManager &passes) {
+  runPasses(*module, [&](PassManager &passes) {
     passes.enableVerifier();
-    addPlacingPasses(passes);
+    addPlacingPasses(passes, findSpareBytes(candidate, limit));
   });
   const auto record = [&](StringRef bytes, StringRef time,
                           const Footprint &footprint) {
@@ -415,7 +442,9 @@ OwningOpRef<ModuleOp> PlanSearch::plan(int64_t limit) {
   };
   if (const Candidate fastest = findFastest(limit);
       fastest.footprint.bytes <= limit)
-    if (OwningOpRef<ModuleOp> module = finish(fastest, limit); fits(module)) {
+    if (OwningOpRef<ModuleOp> module =
+            finish(keepRounded(fastest, limit), limit);
+        fits(module)) {
       if (target.isGpu() && !options.offload) {
         noteFasterHost(*module, fastest, limit);
         noteLargerBatch(*module, fastest);

@@ -86,6 +86,10 @@ private:
   void tryWay(size_t way, int64_t limit, Candidate &best) const;
   Candidate findFastest(int64_t limit);
   const Candidate &findSmallest();
+  int64_t findSpareBytes(const Candidate &candidate, int64_t limit) const;
+  /// The same plan with its trained weights kept in 16 bits too, if there is
+  /// room and that is faster.
+  Candidate keepRounded(const Candidate &chosen, int64_t limit);
   mlir::OwningOpRef<mlir::ModuleOp> finish(const Candidate &candidate,
                                            int64_t limit);
   void noteFasterHost(mlir::ModuleOp planned, const Candidate &chosen,

@@ -57,6 +57,7 @@ _HELP = {
     "lora_targets": "the ends of the names of modules to adapt (default all-linear)",
     "quantize": "store frozen weights as int8 or nf4, or auto for as many as the budget needs"
     " (default none)",
+    "no_quantize": "globs of the weights that --quantize leaves out (default: none)",
     "no_double_quant": "keep NF4's scales in fp32, not in 8 bits",
     "train": "globs of the weights to train (default: all, or the adapters)",
     "freeze": "globs of the weights not to train (default: none)",

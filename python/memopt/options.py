@@ -38,6 +38,7 @@ class PlanOptions(TypedDict, total=False):
     lora_targets: Sequence[str]
     quantize: str
     no_double_quant: bool
+    no_quantize: Sequence[str]
     train: Sequence[str]
     freeze: Sequence[str]
     gpus: int

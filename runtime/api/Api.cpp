@@ -291,6 +291,13 @@ memopt_status memopt_list_libraries(const char **json) {
   return giveText(json, [] { return memopt::cuda::listLibraries(); });
 }
 
+memopt_status memopt_describe_program(const char *program, const char **json) {
+  return giveText(json, [&] {
+    memopt::require(program != nullptr, "a program's path cannot be null");
+    return memopt::describeInterface(memopt::loadProgram(program));
+  });
+}
+
 memopt_status memopt_describe(memopt_session *session, const char **json) {
   return guard({session, static_cast<void *>(json)}, [&] {
     session->text = session->session.describe();

@@ -29,7 +29,8 @@ Kernel findKernel(const Launch &launch) {
 class CpuBackend final : public Backend {
 public:
   CpuBackend(const Program &program, Peers &peers)
-      : Backend(peers), arenaBytes(std::max<int64_t>(program.arena_bytes, 1)),
+      : Backend(program, peers),
+        arenaBytes(std::max<int64_t>(program.arena_bytes, 1)),
         host(program, peers, {.bytes = arenaBytes, .maySwap = true}),
         arena(arenaBytes) {
     if (arena.bytes.empty())

@@ -33,7 +33,7 @@ HostArena::Company estimateCompany(const Program &program) {
 class CudaBackend final : public Backend {
 public:
   CudaBackend(const Program &program, Peers &peers, bool separateBuffers)
-      : Backend(peers), program(program), separateBuffers(separateBuffers),
+      : Backend(program, peers), separateBuffers(separateBuffers),
         host(program, peers, estimateCompany(program)), device(peers),
         link(device.share<HostLink>()),
         generated(createGeneratedKernels(device, program)) {
@@ -266,10 +266,14 @@ private:
   }
 
   void record(const Entry &entry, int64_t slots) {
+    // On sm_100 and sm_110, a product of cuBLAS 13.1 can be wrong beside
+    // another.
+    const int major = device.gpu().architecture / 10;
+    const bool hasBranches = program.branches && major != 10 && major != 11 &&
+                             entry.name != entries::kDecode;
     const auto enqueueAll = [&] {
-      program.branches &&entry.name != entries::kDecode
-          ? enqueueSideBySide(entry, useSlots(slots))
-          : enqueue(entry, useSlots(slots));
+      hasBranches ? enqueueSideBySide(entry, useSlots(slots))
+                  : enqueue(entry, useSlots(slots));
     };
     const int64_t before = link.countRecordedPieces();
     const auto recording =
@@ -420,7 +424,6 @@ private:
     branches.join();
   }
 
-  const Program &program;
   bool separateBuffers;
   HostArena host;
   Device device;

@@ -9,6 +9,9 @@
 namespace memopt::cuda {
 namespace {
 
+/// It brought clusters of blocks, and kernels that start early.
+constexpr int kHopper = 90;
+
 /// A cubin runs on later minor versions of its own major version.
 bool runsOn(const format::ModuleT &module, int architecture) {
   return !module.cubin.empty() &&
@@ -76,10 +79,8 @@ public:
           void *argument = static_cast<void *>(arguments.data());
           for (size_t index = 0; index < functions.size(); ++index) {
             const format::DispatchT &dispatch = *launch.dispatches[index];
-            MEMOPT_DRIVER(cuLaunchKernel, functions[index],
-                          countBlocks(dispatch, launch, used), 1, 1,
-                          dispatch.threads, 1, 1, dispatch.shared_bytes,
-                          device.stream(), &argument, nullptr);
+            start(functions[index], dispatch,
+                  countBlocks(dispatch, launch, used), argument);
           }
         };
   }
@@ -87,6 +88,26 @@ public:
   const void *sharedState() const override { return nullptr; }
 
 private:
+  void start(CUfunction function, const format::DispatchT &dispatch,
+             int64_t blocks, void *argument) {
+    CUlaunchAttribute early{
+        .id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+        .value = {.programmaticStreamSerializationAllowed = 1}};
+    const bool isEarly =
+        dispatch.starts_early && device.gpu().architecture >= kHopper;
+    const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(blocks),
+                                .gridDimY = 1,
+                                .gridDimZ = 1,
+                                .blockDimX = dispatch.threads,
+                                .blockDimY = 1,
+                                .blockDimZ = 1,
+                                .sharedMemBytes = dispatch.shared_bytes,
+                                .hStream = device.stream(),
+                                .attrs = &early,
+                                .numAttrs = isEarly ? 1U : 0U};
+    MEMOPT_DRIVER(cuLaunchKernelEx, &config, function, &argument, nullptr);
+  }
+
   CUfunction load(const format::DispatchT &dispatch) {
     CUmodule &module = modules[dispatch.module_index];
     if (!module) {
@@ -98,6 +119,11 @@ private:
     MEMOPT_DRIVER(cuModuleGetFunction, &function, module,
                   dispatch.function.c_str());
     reserveStackFor(function);
+    // Otherwise clusters crowd on some multiprocessors, and leave others idle.
+    if (device.gpu().architecture >= kHopper)
+      MEMOPT_DRIVER(cuFuncSetAttribute, function,
+                    CU_FUNC_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE,
+                    CU_CLUSTER_SCHEDULING_POLICY_LOAD_BALANCING);
     const Gpu &gpu = device.gpu();
     require(dispatch.shared_bytes <= gpu.sharedBytes, "a kernel needs ",
             describeBytes(dispatch.shared_bytes), " of shared memory, and ",

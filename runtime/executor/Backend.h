@@ -38,7 +38,8 @@ public:
 /// Runs a program's entries on one device. Calls take effect in order.
 class Backend {
 public:
-  explicit Backend(Peers &peers) : others(peers) {}
+  Backend(const Program &program, Peers &peers)
+      : program(program), others(peers) {}
   virtual ~Backend() = default;
 
   Peers &peers() const { return others; }
@@ -79,6 +80,8 @@ public:
            (view.offset + shiftOf(view, turn, others.rank())) *
                sizeOf(view.dtype);
   }
+
+  const Program &program;
 
 private:
   Peers &others;

@@ -31,6 +31,11 @@ void uploadVariable(Backend &backend, const Variable &variable,
   if (const int64_t used = count * sizeOf(variable.dtype);
       used < bytesOf(variable))
     backend.fill(address + used, bytesOf(variable) - used, std::byte{0});
+  if (variable.role == Role::Trained)
+    for (const auto &copy : backend.program.variables)
+      if (copy->role == Role::Rounded && copy->shape == variable.shape &&
+          copy->name == nameRoundedCopy(variable.name))
+        uploadVariable(backend, *copy, values);
 }
 
 /// A variable's bytes from all ranks that have some. Only rank 0 gets them.

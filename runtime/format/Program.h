@@ -95,6 +95,11 @@ inline std::string_view kindOf(std::string_view name) {
 }
 } // namespace entries
 
+/// Whoever writes a trained weight also writes this variable, if there is one.
+inline std::string nameRoundedCopy(std::string_view weight) {
+  return "rounded/" + std::string(weight);
+}
+
 /// The scalars of the control block. A replayed CUDA graph has fixed
 /// arguments, so all that changes between steps lives in these.
 namespace control {

@@ -120,7 +120,7 @@ uint64_t initializeVariables(Backend &backend, const Program &program,
         quantizer.add(variable, values);
     } else if (variable.initial != 0) {
       uploadVariable(backend, variable, constantValues(variable.initial));
-    } else if (!variable.on_host) {
+    } else if (!variable.on_host && variable.role != Role::Rounded) {
       // The host's arena starts as zeros.
       backend.fill(address, bytesOf(variable), std::byte{0});
     }

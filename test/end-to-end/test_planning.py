@@ -129,7 +129,9 @@ def test_the_module_parses_back_after_every_pass(tmp_path):
     call("opt", model, *options, "-o", tmp_path / "planned.mlir")
     call("opt", tmp_path / "planned.mlir", "-o", tmp_path / "expected.mlir")
     scheduling = ["schedule-kernels=budget=2147483648", "share-buffers", "verify-plan"]
-    for name in list_passes({}, *options[1:]) + scheduling:
+    passes = list_passes({}, *options[1:])
+    passes.insert(passes.index("join-expert-products") + 1, "keep-rounded-weights")
+    for name in passes + scheduling:
         call("opt", model, f"--memopt-{name}", "-o", tmp_path / "next.mlir")
         (tmp_path / "next.mlir").replace(model)
     bodies = [path.read_text().split("\n", 1)[1] for path in (model, tmp_path / "expected.mlir")]

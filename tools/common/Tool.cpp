@@ -174,6 +174,11 @@ PlanFlags::PlanFlags()
       noDoubleQuant("no-double-quant",
                     cl::desc("Keep the scales of nf4 in f32, not in 8 bits"),
                     cl::cat(getCategory())),
+      noQuantize("no-quantize",
+                 cl::desc("Leave the weights whose names match out of "
+                          "--quantize (default: none)"),
+                 cl::value_desc("glob"), cl::CommaSeparated,
+                 cl::cat(getCategory())),
       hostBudget(
           "host-budget",
           cl::desc("The most host memory to offload to; 0 for none "
@@ -230,6 +235,7 @@ PlanOptions PlanFlags::get() const {
           .loraTargets = {loraTargets.begin(), loraTargets.end()},
           .quantize = quantize,
           .doubleQuant = !noDoubleQuant,
+          .noQuantize = {noQuantize.begin(), noQuantize.end()},
           .hostBudget = hostBudget,
           .predictOnly = predict,
           .gpus = gpus,
@@ -242,8 +248,8 @@ PlanOptions PlanFlags::get() const {
 
 bool PlanFlags::isAnyGiven() const {
   return isGiven(budget, target, precision, optimizer, loss, noClip, train,
-                 freeze, loraRank, quantize, noDoubleQuant, hostBudget, predict,
-                 gpus, sharding, rowLengths, generate);
+                 freeze, loraRank, quantize, noDoubleQuant, noQuantize,
+                 hostBudget, predict, gpus, sharding, rowLengths, generate);
 }
 
 OwningOpRef<ModuleOp> PlanFlags::plan(const std::string &path,

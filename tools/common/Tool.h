@@ -55,6 +55,7 @@ private:
   llvm::cl::list<std::string> loraTargets;
   llvm::cl::opt<std::string> quantize;
   llvm::cl::opt<bool> noDoubleQuant;
+  llvm::cl::list<std::string> noQuantize;
   llvm::cl::opt<std::string> hostBudget;
   llvm::cl::opt<bool> predict;
   llvm::cl::opt<int64_t> gpus;

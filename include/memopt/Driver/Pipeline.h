@@ -26,6 +26,7 @@ struct PlanOptions {
   std::vector<std::string> loraTargets;
   std::string quantize = "none";
   bool doubleQuant = true;
+  std::vector<std::string> noQuantize;
   /// As typed: a size or 0. Empty takes the target's figure.
   std::string hostBudget;
   /// Only the forward pass, which needs no loss and no parameter.
@@ -46,6 +47,8 @@ struct PlanOptions {
   std::optional<OffloadVariablesOptions> offload;
   /// Whether frozen weights may live on the host.
   bool streams = true;
+  /// Whether the plan may spend the room that it leaves on small gains.
+  bool spendsRoom = true;
 };
 
 /// What planning varies until a plan fits.
@@ -69,6 +72,8 @@ struct PlanChoices {
   Sharding sharding = Sharding::Replicated;
   /// Whether there is host memory to offload to.
   bool offloads = false;
+  /// Whether trained weights are kept in 16 bits too.
+  bool keepsRounded = false;
 };
 
 /// The options that change the training, as they would be typed.
@@ -94,7 +99,7 @@ void addTrainingPasses(mlir::OpPassManager &passes, const PlanOptions &options,
 void addSchedulingPasses(mlir::OpPassManager &passes,
                          const OffloadVariablesOptions &offload,
                          const ScheduleKernelsOptions &limits);
-void addPlacingPasses(mlir::OpPassManager &passes);
+void addPlacingPasses(mlir::OpPassManager &passes, int64_t spareBytes = 0);
 
 /// Gives a kernel to each op, and operands that it can read.
 void addLayoutPasses(mlir::OpPassManager &passes);

@@ -20,7 +20,9 @@ def SelectParameters : ModulePass<"select-parameters"> {
     and `train` then adds weights. A pattern that matches nothing is an error.
   }];
   let options = [ListOption<"train", "train", "std::string", "Globs to train">,
-                 ListOption<"freeze", "freeze", "std::string", "Globs to freeze">];
+                 ListOption<"freeze", "freeze", "std::string", "Globs to freeze">,
+                 ListOption<"exact", "no-quantize", "std::string",
+                            "Globs to keep from quantization">];
 }
 
 def AttachLoss : ModulePass<"attach-loss"> {
@@ -262,6 +264,44 @@ def JoinExpertProducts : ModulePass<"join-expert-products"> {
     one kernel. A quantized weight whose rows are multiples of 32 is decoded
     inside the product, on a CPU and on tensor cores, so no layer of experts is
     ever expanded whole.
+  }];
+}
+
+def MergeAdapters : ModulePass<"merge-adapters"> {
+  let summary = "Add an adapter to its weight as that is expanded";
+  let description = [{
+    Needs the gradients. A layer and its input's gradient then take one product
+    each, with nothing to add. That holds for weights in NF4 or int8, 16-bit
+    products on a CPU or on tensor cores, and an adapter without dropout whose
+    rank is a multiple of 4 up to 64.
+  }];
+}
+
+def KeepRoundedWeights : ModulePass<"keep-rounded-weights"> {
+  let summary = "Keep trained weights in 16 bits too, so that no step rounds them";
+  let description = [{
+    Needs the gradients, one GPU, and no loops. Each copy is a variable, which
+    `memopt-add-optimizer` writes together with its weight.
+  }];
+}
+
+def JoinThinProducts : ModulePass<"join-thin-products"> {
+  let summary = "Read a large matrix once for all its thin products";
+  let description = [{
+    The adapters of Q, K and V multiply one input, forward and for their
+    gradients, as do those of gate and up. Their thin factors are concatenated,
+    and each takes a slice of one product. In the input's gradient, one product
+    adds their terms. Needs the loops.
+  }];
+}
+
+def PairThinProducts : ModulePass<"pair-thin-products"> {
+  let summary = "Multiply a large matrix and its transpose in one pass";
+  let description = [{
+    An adapter's backward pass multiplies a cotangent by a thin weight, and its
+    transpose by a thin activation. On tensor cores the two become one kernel,
+    up to rank 32. Where the adapter is merged, its input can take that role.
+    Needs the loops.
   }];
 }
 
@@ -516,10 +556,13 @@ def ShareBuffers : ModulePass<"share-buffers"> {
   let description = [{
     Needs fused entries, and turns them into the Exec dialect. Values that are
     never live together may share bytes, and a fused kernel may overwrite an
-    operand that it is the last to read.
+    operand that it is the last to read. With `spare` bytes, a small value's place
+    stays free for a while, so that later kernels need not wait for its readers.
   }];
   let options = [Option<"share", "share", "bool", "true",
-                        "If false, no two transient values share bytes">];
+                        "If false, no two transient values share bytes">,
+                 Option<"spare", "spare", "int64_t", "0",
+                        "The bytes by which training's values may take more">];
   let dependentDialects = ["::memopt::exec::ExecDialect"];
 }
 

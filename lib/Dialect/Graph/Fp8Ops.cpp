@@ -4,12 +4,6 @@ using namespace mlir;
 
 namespace memopt::graph {
 
-static bool hasAlignedRows(const Layout &layout) {
-  const std::optional<Shape> strides = layout.strides();
-  return strides && strides->back() == 1 && strides->front() % 8 == 0 &&
-         layout.offsetDivisor() % 8 == 0;
-}
-
 SmallVector<LoopAxis> RoundRowsOp::getLoopAxes() {
   return {{{0}, {0, 0}, shapeOf(getInput())[0]}};
 }

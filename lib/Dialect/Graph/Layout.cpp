@@ -97,4 +97,10 @@ Value sourceOf(Value value) {
   return value;
 }
 
+bool hasAlignedRows(const Layout &layout) {
+  const std::optional<Shape> strides = layout.strides();
+  return strides && strides->back() == 1 && strides->front() % 8 == 0 &&
+         layout.offsetDivisor() % 8 == 0;
+}
+
 } // namespace memopt::graph

@@ -1,5 +1,7 @@
+#include "base/Error.h"
 #include "kernels/fused/Registers.h"
 #include "memopt/Dialect/Graph/Builder.h"
+#include "memopt/Support/Target.h"
 
 using namespace mlir;
 
@@ -96,11 +98,23 @@ bool MatmulOp::acceptsLayout(unsigned operand, const Layout &layout) {
     return (sizes[inner] == 1 || steps[inner] == 1) &&
            (sizes[1 - inner] == 1 || steps[1 - inner] >= sizes[inner]);
   };
-  return batch.flatten().size() <= 1 && (isDenseAlong(0) || isDenseAlong(1));
+  const Factors matrices = batch.flatten();
+  // On sm_120, cuBLAS 13.1 reads past a small matrix that a batch repeats.
+  if (matrices.size() == 1 && matrices[0].size > 1 && matrices[0].stride == 0 &&
+      productOf(sizes) <= kMiB &&
+      Target::of((*this)->getParentOfType<ModuleOp>()).architecture / 10 == 12)
+    return false;
+  return matrices.size() <= 1 && (isDenseAlong(0) || isDenseAlong(1));
 }
 
 bool MatmulOp::mayOverwrite(unsigned operand, Value /*result*/) {
   return operand == 2 && hasAddend();
 }
+
+bool ThinPairOp::acceptsLayout(unsigned operand, const Layout &layout) {
+  return operand == 1 ? layout.strides().has_value() : hasAlignedRows(layout);
+}
+
+int64_t ThinPairOp::getLaunches() { return 2; }
 
 } // namespace memopt::graph

@@ -92,6 +92,14 @@ struct SelectParameters : impl::SelectParametersBase<SelectParameters> {
             variable.setRole(VariableRole::Trained);
           })))
         signalPassFailure();
+    const auto keepExact = [](VariableOp variable) { variable.setExact(true); };
+    for (const std::string &pattern : exact) {
+      // A whole name may also be the end of others.
+      if (auto named = module.lookupSymbol<VariableOp>(pattern))
+        keepExact(named);
+      else if (failed(forEachMatch(module, pattern, keepExact)))
+        signalPassFailure();
+    }
   }
 };
 

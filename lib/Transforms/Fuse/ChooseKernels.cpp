@@ -8,6 +8,7 @@
 #include "kernels/linear_attention/Tiles.h"
 #include "kernels/recurrence/Contract.h"
 #include "kernels/selective_scan/Contract.h"
+#include "kernels/thin_pair/Contract.h"
 #include "memopt/Dialect/Graph/Launches.h"
 
 #include "llvm/ADT/TypeSwitch.h"
@@ -69,9 +70,11 @@ int64_t measureWorkspace(const AttentionForm &n, bool usesCudnn) {
   return kCudnnBookkeeping + n.batch * (8 + n.heads * perHead);
 }
 
-/// What cuDNN has engines for, forward and backward.
+/// What cuDNN has engines for, forward and backward. Some of them round the
+/// rate of dropout to sixteenths.
 bool suitsCudnn(const AttentionForm &n, const Target &target) {
-  return target.hasCudnnAttention && n.keySize == n.valueSize &&
+  return target.hasCudnnAttention && n.dropout == 0 &&
+         std::max(n.batch, n.heads) <= UINT16_MAX && n.keySize == n.valueSize &&
          n.keySize <= (target.architecture == 90 ? 256 : 128) &&
          !n.isPacked() && n.blocks < 0 && n.sinks < 0 && n.softcap == 0 &&
          n.queries > 1 && n.keys > 1 && (n.bias < 0 || n.keys % 8 == 0) &&
@@ -79,9 +82,8 @@ bool suitsCudnn(const AttentionForm &n, const Target &target) {
 }
 
 bool areTilesFaster(const AttentionForm &n) {
-  // A bias or dropout slows cuDNN more than it slows products by warp groups.
-  if (n.hasWarpGroups && n.keySize >= 64 &&
-      (n.bias >= 0 || (n.keySize == 64 && n.dropout > 0)))
+  // A bias slows cuDNN more than it slows products by warp groups.
+  if (n.hasWarpGroups && n.keySize >= 64 && n.bias >= 0)
     return true;
   // cuDNN's passes over its f32 sums outweigh the products of a narrow window.
   constexpr int64_t kFewKeys = 512;
@@ -89,7 +91,6 @@ bool areTilesFaster(const AttentionForm &n) {
          3 * n.countKeysVisited() <= realProduct(n.keys, n.causal ? 0.5 : 1);
 }
 
-/// Both ops must choose alike, since cuDNN draws other masks than we do.
 template <typename Op>
 void chooseAttention(Op op, const Target &target) {
   AttentionForm n(describeLaunch(op, Layout::dense));
@@ -187,6 +188,10 @@ struct ChooseKernels : impl::ChooseKernelsBase<ChooseKernels> {
     getOperation().walk([&](Kernel kernel) {
       TypeSwitch<Operation *>(kernel)
           .Case([&](MatmulOp op) { op.setWorkspace(onGpu(capWorkspace(op))); })
+          .Case([&](ThinPairOp op) {
+            const ThinPairForm form(describeLaunch(op, Layout::dense));
+            op.setWorkspace(onGpu(form.measureWorkspace()));
+          })
           .Case([&](Fp8MatmulOp op) { op.setWorkspace(onGpu(2 * kMiB)); })
           .Case([&](RoundWeightOp op) {
             op.setWorkspace(

@@ -40,9 +40,38 @@ void shareLongReductions(ModuleOp module) {
   });
 }
 
+/// A norm's input is stored for its gradient. A skip connection normalizes that
+/// again, so the result is stored only in the 16 bits that products read.
+void repeatWideNorms(ModuleOp module) {
+  module.walk([](graph::LayerNormOp norm) {
+    const Value wide = norm.getResult();
+    if (!elementOf(wide).isF32() ||
+        shapeOf(wide).back() > kMostColumnsInRegisters)
+      return;
+    SmallVector<OpOperand *> skips;
+    bool isRounded = false;
+    for (OpOperand &use : wide.getUses()) {
+      Operation *reader = use.getOwner();
+      while (isa<graph::ViewLike>(reader) && reader->hasOneUse())
+        reader = *reader->user_begin();
+      if (!isa<graph::MapOp>(reader))
+        return;
+      if (!elementOf(reader->getResult(0)).isF32())
+        isRounded = true;
+      else
+        skips.push_back(&use);
+    }
+    if (isRounded && skips.size() == 1)
+      skips[0]->set(OpBuilder(skips[0]->getOwner())
+                        .clone(*norm.getOperation())
+                        ->getResult(0));
+  });
+}
+
 struct DecomposeComposites
     : impl::DecomposeCompositesBase<DecomposeComposites> {
   void runOnOperation() override {
+    repeatWideNorms(getOperation());
     for (bool changed = true; std::exchange(changed, false);) {
       rewriteEach(
           getOperation(), [&](graph::Builder &b, Operation *op) -> Value {

@@ -42,6 +42,8 @@ public:
         followLoop(loop);
       else if (auto fused = dyn_cast<FusedOp>(op))
         followFused(fused);
+      else if (auto pair = dyn_cast<ThinPairOp>(op))
+        followPair(pair);
       else if (isa<SpillOp, FetchOp>(op))
         followCopy(&op);
       else if (isa<AttentionOp, AttentionGradOp>(op))
@@ -121,6 +123,20 @@ private:
       roots[op->getResult(0)] = *slots;
       note(op, *slots, isLeading(*slots, countOf(op->getResult(0))));
     }
+  }
+
+  /// One result has the slots, and the other sums over them.
+  void followPair(ThinPairOp op) {
+    const std::optional<Slots> slots = find(op.getMatrix());
+    std::optional<Slots> thin = find(op.getByRow());
+    expect(!find(op.getByColumn()) && slots.has_value() == thin.has_value());
+    if (!slots || !thin)
+      return;
+    expect(slots->counter == thin->counter && slots->count == thin->count &&
+           isLeading(*thin, countOf(op.getByRow())) &&
+           note(op, *thin, isLeading(*slots, countOf(op.getMatrix())),
+                /*sums=*/true));
+    roots[op.getForRows()] = *thin;
   }
 
   /// It reads only the slots of rows, and has its statistics by head.

@@ -2,6 +2,7 @@
 
 #include "EntryLowering.h"
 #include "SlowPaths.h"
+#include "base/Error.h"
 #include "memopt/Planning/Copies.h"
 #include "memopt/Support/Module.h"
 
@@ -21,10 +22,33 @@ planning::Packing placeApart(ArrayRef<planning::Copy> copies) {
   return packing;
 }
 
+/// Whether it has many kernels, and short ones.
+bool leavesCardIdle(double seconds, size_t launches) {
+  return launches >= 200 && seconds < 50e-6 * static_cast<double>(launches);
+}
+
+/// A kernel that reuses a place must wait for those that used it, and so cannot
+/// run beside them. One on a large value fills the card alone.
+void spreadOut(planning::Packing &packing, ArrayRef<planning::Copy> copies,
+               int64_t spare) {
+  constexpr int64_t kLargest = 28 * kMiB;
+  for (const int steps : {24, 8}) {
+    std::vector<planning::Copy> longer = copies;
+    for (planning::Copy &copy : longer)
+      copy.lastStep += copy.size <= kLargest ? steps : 0;
+    planning::Packing wider = packCopies(longer);
+    if (wider.size - packing.size <= std::min(spare, packing.size / 8)) {
+      packing = std::move(wider);
+      return;
+    }
+  }
+}
+
 /// Gives the values of one entry their offsets.
 struct Placer {
   /// Places a block's values from `base` on, and returns the bytes they take.
-  std::optional<int64_t> place(Block &block, int64_t base, bool share) {
+  std::optional<int64_t> place(Block &block, int64_t base, bool share,
+                               int64_t spare = 0) {
     const std::optional<StorageModel> model =
         StorageModel::build(block, target, planning::Care::Thorough);
     if (!model)
@@ -32,9 +56,12 @@ struct Placer {
     const planning::Schedule order = inGivenOrder(model->problem);
     const std::vector<planning::Copy> copies =
         findCopies(model->problem, order);
-    const planning::Packing packing =
+    planning::Packing packing =
         share ? packCopies(copies, planning::Care::Thorough)
               : placeApart(copies);
+    const planning::Timing own = predictTiming(model->problem, order);
+    if (share && spare > 0 && leavesCardIdle(own.seconds, order.size()))
+      spreadOut(packing, copies, spare);
     for (const auto [copy, offset] : llvm::zip(copies, packing.offsets))
       (copy.tensor == planning::kNone
            ? places.workspaces[model->kernels[copy.written]]
@@ -45,7 +72,7 @@ struct Placer {
     // A loop's workspace has room only for a body that shares.
     for (graph::LoopOp loop : block.getOps<graph::LoopOp>())
       place(*loop.getBody(), places.workspaces.lookup(loop), true);
-    timing = predictTiming(model->problem, order);
+    timing = own;
     return packing.size;
   }
 
@@ -88,7 +115,8 @@ struct ShareBuffers : impl::ShareBuffersBase<ShareBuffers> {
          llvm::enumerate(llvm::to_vector(module.getOps<graph::EntryOp>()))) {
       Placer placer{target, persistent.hostSize, Places()};
       const std::optional<int64_t> size =
-          placer.place(*entry.getBody(), persistent.size, share);
+          placer.place(*entry.getBody(), persistent.size, share,
+                       index == 0 ? spare.getValue() : 0);
       if (!size)
         return signalPassFailure();
       transient = std::max(transient, *size);

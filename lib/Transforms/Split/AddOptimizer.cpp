@@ -292,6 +292,9 @@ private:
     const Value stepped = b.sub(decayed, b.mul(direction, stepSize));
     const Value after = b.select(applies, stepped, before);
     b.assign(parameter, rejoins ? joinShares(b, after, shape) : after);
+    if (auto copy =
+            symbols.lookup<VariableOp>(nameRoundedCopy(parameter.getSymName())))
+      b.assign(copy, b.cast(after, copy.getType().getElementType()));
   }
 
   EntryOp entry;

@@ -41,7 +41,9 @@ struct Choice {
     return encoding == Encoding::Plain ||
            (hasFourBits(other) && !hasFourBits(encoding));
   }
-  bool isInner() { return weight.getLayer() == Layer::Linear; }
+  bool isInner() {
+    return weight.getLayer() == Layer::Linear && !weight.getExact();
+  }
 
   VariableOp weight;
   Encoding encoding = Encoding::Plain;
@@ -89,7 +91,8 @@ void encode(ModuleOp module, MutableArrayRef<Choice> choices) {
     const ArrayRef<int64_t> shape = weight.getMatrixAttr();
     const Value rows = b.make<DequantizeOp>(
         read.getType().clone({productOf(shape.drop_back()), shape.back()}),
-        b.read(weight), weight.getEncodingAttr(), weight.getGroupingAttr());
+        b.read(weight), ValueRange(), weight.getEncodingAttr(),
+        weight.getGroupingAttr(), nullptr);
     const Value whole = b.reshape(rows, shape);
     const int64_t last = std::ssize(shape) - 1;
     return weight.getTransposed() ? b.swapAxes(whole, last - 1, last) : whole;

@@ -2,7 +2,10 @@
 
 import ctypes as c
 import functools
+import json
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -83,6 +86,11 @@ def describe_array(name: str, array: np.ndarray) -> Any:
     dtype = "BOOL" if kind == "B" else f"{kind}{8 * array.itemsize}"
     shape, data = (_LONG * array.ndim)(*array.shape), array.ctypes.data
     return Tensor(name=name.encode(), dtype=dtype.encode(), rank=array.ndim, shape=shape, data=data)
+
+
+def list_variables(program: Path) -> list[dict[str, Any]]:
+    call("describe_program", os.fsencode(program), c.byref(text := c.c_char_p()))
+    return list(json.loads(text.value or b"")["variables"])
 
 
 def find_rank(gpus: int) -> int | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
+import onnx
 import torch
 
 from memopt import binaries, checking, generating
@@ -113,6 +114,11 @@ class Programs:
 
     def _compile(self, graph: Path, options: Mapping[str, object]) -> Path:
         program = graph.with_suffix(".mopt")
+        if kept := self._options.get("no_quantize"):
+            # A graph lacks the weights that its forward pass does not use.
+            stored = onnx.load(graph, load_external_data=False).graph.initializer
+            unused = dict(self.model.named_parameters()).keys() - {each.name for each in stored}
+            options = {**options, "no_quantize": [name for name in kept if name not in unused]}
         flags = [*spell_flags(options, PlanOptions), *self._flags]
         binaries.run_tool("compile", graph, *flags, "-o", program)
         return program

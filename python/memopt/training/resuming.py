@@ -14,6 +14,7 @@ from memopt.errors import MemoptError
 from memopt.log import say
 from memopt.models import shards
 from memopt.options import Hyperparameters, Options, spell_flag
+from memopt.runtime import library
 from memopt.training import folders, metrics, records
 from memopt.training.adapters import FACTOR
 from memopt.training.records import Record
@@ -111,13 +112,39 @@ def _recall_targets(checkpoint: Path, model: object) -> list[str]:
     return ["!" * (name not in adapted) + name for name in ordered]
 
 
+def _list_outside_blocks(model: torch.nn.Module) -> list[str]:
+    """The weights of the linear layers in top-level modules that hold no numbered ones."""
+    paths = [n.split(".") for n, each in model.named_modules() if isinstance(each, torch.nn.Linear)]
+    names = [name.split(".") for name, _ in model.named_parameters()]
+    # A module that only wraps another is no level of its own.
+    is_wrapper = all(x[0] == names[0][0] and len(x) > 2 and not x[1].isdigit() for x in names)
+    top = int(is_wrapper)
+    backbones = {path[top] for path in paths if any(map(str.isdigit, path[top + 1 :]))}
+    return [
+        ".".join([*path, "weight"]) for path in paths if backbones and path[top] not in backbones
+    ]
+
+
+def _recall_unquantized(out: Path, model: object) -> list[str]:
+    """A module's run keeps no program."""
+    if isinstance(model, torch.nn.Module):
+        return _list_outside_blocks(model)
+    return [
+        each["name"]
+        for each in library.list_variables(out / folders.PROGRAM)
+        if each["role"] == "Frozen" and "F" in each["dtype"] and len(each["shape"]) == 2
+    ]
+
+
 def recall_version_1(out: Path, command: Command) -> Command:
-    """It recorded no options, and had other defaults for the rate and for the adapted layers."""
+    """It recorded no options, and had another rate, and adapted and quantized fewer layers."""
     if not (checkpoint := out / folders.CHECKPOINT).exists() or not records.is_of_version_1(out):
         return command
     had: Options = {"lr": records.read_peak_rate(out)}
     if "lora_rank" in command.options and (targets := _recall_targets(checkpoint, command.model)):
         had["lora_targets"] = targets
+    if command.options.get("quantize") in {"int8", "nf4"}:
+        had["no_quantize"] = _recall_unquantized(out, command.model)
     return replace(command, options=had | command.options)
 
 

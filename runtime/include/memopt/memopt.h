@@ -302,6 +302,10 @@ MEMOPT_API memopt_status memopt_get_host(memopt_host *host);
  * JSON. The text is valid until the next call on the session. */
 MEMOPT_API memopt_status memopt_describe(memopt_session *session,
                                          const char **json);
+/* The same for a program's file, which takes no device. The text is valid until
+ * the thread's next call. */
+MEMOPT_API memopt_status memopt_describe_program(const char *program,
+                                                 const char **json);
 
 /* Copies this rank's part of an input to the device. Entries share their
  * memory, so bind all of an entry's inputs before each run. Indices are not

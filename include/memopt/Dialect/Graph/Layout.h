@@ -55,6 +55,9 @@ Layout layoutOf(mlir::Value value);
 /// The value under all of a value's views.
 mlir::Value sourceOf(mlir::Value value);
 
+/// Whether a matrix has dense rows that start at multiples of 8 elements.
+bool hasAlignedRows(const Layout &layout);
+
 } // namespace memopt::graph
 
 #endif

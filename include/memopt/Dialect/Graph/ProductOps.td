@@ -22,11 +22,29 @@ def MatmulOp : Graph_KernelOp<"matmul",
   }];
 }
 
+def ThinPairOp : Graph_KernelOp<"thin_pair",
+    [Rule<Kernel, ["acceptsLayout", "getLaunches"]>]> {
+  let summary = "Two thin products that read one matrix once";
+  let description = [{
+    `for_rows` is matrix * by_column, and `for_columns` is transpose(matrix) *
+    by_row. With `transposed`, the result is that one's transpose.
+  }];
+  let arguments = !con((ins Graph_Tensor:$matrix, Graph_Tensor:$by_column,
+                            Graph_Tensor:$by_row, UnitAttr:$transposed), Workspace);
+  let results = (outs Graph_Tensor:$for_rows, Graph_Tensor:$for_columns);
+}
+
 def DequantizeOp : Graph_KernelOp<"dequantize", [Rule<Kernel, ["isFleeting"]>]> {
   let summary = "The matrix that a quantized variable encodes";
-  let arguments = (ins Graph_Tensor:$stored, Encoding:$encoding,
-                       DefaultValuedOptionalAttr<DenseI64ArrayAttr, "{}">:$grouping);
+  let description = [{
+    `factors` is empty, or an adapter's [rows, rank] and [rank, columns]. Their
+    product times `scale` is added before the result is rounded.
+  }];
+  let arguments = (ins Graph_Tensor:$stored, Variadic<Graph_Tensor>:$factors,
+                       Encoding:$encoding,
+                       DefaultValuedOptionalAttr<DenseI64ArrayAttr, "{}">:$grouping,
+                       OptionalAttr<F64Attr>:$scale);
   let assemblyFormat = [{
-    $encoding $stored attr-dict `:` functional-type($stored, $result)
+    $encoding $stored (`,` $factors^)? attr-dict `:` functional-type(operands, $result)
   }];
 }

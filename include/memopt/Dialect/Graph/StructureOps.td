@@ -3,7 +3,7 @@
 def VariableRole : Graph_Enum<"VariableRole", [
   ["Trained", "trained"], ["Frozen", "frozen"], ["Buffer", "buffer"],
   ["Constant", "constant"], ["Optimizer", "optimizer"], ["Control", "control"],
-  ["Cache", "cache"]]>;
+  ["Cache", "cache"], ["Rounded", "rounded"]]>;
 
 def Layer : Graph_Enum<"Layer", [
   ["Linear", "linear"], ["Vocabulary", "vocabulary"], ["Head", "head"]]>;
@@ -18,7 +18,8 @@ def VariableOp : Graph_Op<"variable", [Symbol, HasParent<"::mlir::ModuleOp">]> {
     the imported model has them, and `fingerprint` shows if they change. A
     constant holds `value`. Optimizer state and control scalars start filled with
     `initial`. A buffer that is `saved` goes into the file of trained weights.
-    A cache lasts only from one entry of generation to the next.
+    A cache lasts only from one entry of generation to the next. A trained weight
+    may have a `rounded` copy, named "rounded/" and its own name.
 
     `aliases` are the other names of a tied weight. `layer` marks the weight of
     a linear layer: an inner one, the one that scores the vocabulary, or a task
@@ -27,6 +28,7 @@ def VariableOp : Graph_Op<"variable", [Symbol, HasParent<"::mlir::ModuleOp">]> {
     or of [experts, outputs, inputs], with a `grouping` as in Quantization.h.
     Until then, `shipped` is the encoding that a weight's checkpoint has.
     A weight stays f32, with its products, under a 16-bit type that it `shuns`.
+    One that is `exact` keeps the encoding that it came in.
 
     A weight that is `part_of` a tensor in files of weights is the `part`-th run
     of the elements of that one, whose shape is `stack`.
@@ -53,7 +55,8 @@ def VariableOp : Graph_Op<"variable", [Symbol, HasParent<"::mlir::ModuleOp">]> {
                        DefaultValuedOptionalAttr<DenseI64ArrayAttr, "{}">:$grouping,
                        OptionalAttr<StrAttr>:$part_of,
                        DefaultValuedOptionalAttr<DenseI64ArrayAttr, "{}">:$stack,
-                       DefaultValuedOptionalAttr<Graph_Int, "0">:$part);
+                       DefaultValuedOptionalAttr<Graph_Int, "0">:$part,
+                       UnitAttr:$exact);
   let builders = [OpBuilder<(ins "::llvm::StringRef":$name,
                                  "VariableRole":$role, "::mlir::Type":$type)>];
   let extraClassDeclaration = [{
