@@ -108,13 +108,13 @@ def test_cudnn_replays_a_partial_tile_of_keys(size, length, is_causal, tmp_path)
     torch.manual_seed(0)
     batch, program = {"x": torch.randn(4, length, 8)}, tmp_path / "model.mopt"
     onnx = export_plainly(Attending(size, is_causal), batch, tmp_path / "model.onnx", dynamo=False)
-    compile_model(onnx, program, "--target=h100", "--optimizer=sgd")
-    assert b"attention_grad" in program.read_bytes() and b"_keys(" not in program.read_bytes()
+    call("opt", onnx, "--target=h100", "--optimizer=sgd", "--budget=1GiB", "-o", tmp_path / "plan")
+    assert re.search(r'"attention_grad" {[^}]*cudnn[,}]', (tmp_path / "plan").read_text())
+    call("compile", tmp_path / "plan", "-o", program)
     data, recipe = write_rows(batch, tmp_path / "rows"), ("--steps=20", "--lr=1")
-    ours, expected = (
-        [step["grad_norm"] for step in Run(program, data, tmp_path / on, on, *recipe).metrics]
-        for on in ("--device=cuda", "--device=cpu")
-    )
+    runs = [Run(program, data, tmp_path / on, f"--device={on}", *recipe) for on in ("cuda", "cpu")]
+    assert "own kernels" not in runs[0].log
+    ours, expected = ([step["grad_norm"] for step in run.metrics] for run in runs)
     assert ours == pytest.approx(expected, rel=0.02)
 
 
