@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from adapters import PROJECTIONS, assert_agrees_with_peft, read_spider, round_trip, wrap
+from memopt.runtime.library import list_variables
 from safetensors.torch import save_file
 
 from models import export_plainly, take, train_in_pytorch
@@ -131,6 +132,18 @@ def test_gradients_through_quantized_weights(decoder, encoding, device, tmp_path
     batch = take(decoder.rows, 0, 4)
     start = tmp_path / "start"
     assert_agrees_with_peft(wrapped, batch, tmp_path / "model.mopt", start, device, "--check")
+
+
+def test_weights_can_be_left_out(decoder, tmp_path):
+    program, options = tmp_path / "model.mopt", ("--target=cpu", "--lora-rank=4")
+    left_out = "--no-quantize=*.mlp.*,model.layers.0.self_attn.q_proj.weight"
+    compile_model(decoder.onnx, program, *options, "--quantize=nf4", left_out)
+    encoded = {each["name"] for each in list_variables(program) if each["dtype"] == "U8"}
+    attention = {f"model.layers.{n}.self_attn.{x}_proj.weight" for n in (0, 1) for x in "qkvo"}
+    assert encoded == attention - {"model.layers.0.self_attn.q_proj.weight"}
+    assert "give that too" in call(
+        "compile", decoder.onnx, "-o", program, *options, left_out, status=1
+    )
 
 
 def test_merging_qlora(decoder, tmp_path):

@@ -274,6 +274,8 @@ OwningOpRef<ModuleOp> PlanFlags::plan(const std::string &path,
     fail("--host-budget needs a size, such as 8GiB, or 0");
   if (isGiven(loraAlpha, loraDropout, loraTargets) && !isGiven(loraRank))
     fail("the other LoRA options need --lora-rank");
+  if (isGiven(noQuantize) && quantize == "none")
+    fail("--no-quantize leaves weights out of --quantize; give that too");
   if (isGiven(mostTokens, labelShare) && !isGiven(rowLengths))
     fail("--most-tokens and --label-share need --row-lengths");
   if (isGiven(rowLengths) && (predict || !shorter.empty()))

@@ -53,8 +53,9 @@ LogicalResult forEachMatch(ModuleOp module, const std::string &pattern,
         !variable.getType().getElementType().isF32() ||
         statistics.contains(variable.getSymName()))
       continue;
-    example = variable.getSymName();
-    SmallVector<StringRef> names = {example};
+    SmallVector<StringRef> names = {variable.getSymName()};
+    if (example.empty() || variable.isParameter())
+      example = names[0];
     if (const StringAttr stack = variable.getPartOfAttr())
       names.push_back(stack);
     if (const ArrayAttr aliases = variable.getAliasesAttr())
