@@ -9,6 +9,7 @@ import torch
 from adapters import PROJECTIONS, adapter_gradients, peft_gradients, round_trip, wrap
 
 from models import VOCABULARY, export_plainly, tiny_llama
+from networks import Projection
 from tools import GRADIENT_PLAN, Run, call, write_rows
 
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -26,19 +27,6 @@ def plan(model, device, *options):
     call("opt", model, "-o", text, *target, *options, "--report", model.with_suffix(".json"))
     call("compile", text, "-o", program)
     return program, re.findall(r"exec.launch (.*)", text.read_text())
-
-
-class Projection(torch.nn.Module):
-    """On the rows of an identity matrix, its second output is the inner weight."""
-
-    def __init__(self, rows, columns):
-        super().__init__()
-        self.inner = torch.nn.Linear(columns, rows, bias=False)
-        self.head = torch.nn.Linear(rows, 1)
-
-    def forward(self, x):
-        hidden = self.inner(x)
-        return self.head(hidden).sum(), hidden
 
 
 def find_merged_weight(shape, rank, encoding, precision, shrink, device, folder):

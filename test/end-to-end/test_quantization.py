@@ -13,6 +13,7 @@ from memopt.runtime.library import list_variables
 from safetensors.torch import save_file
 
 from models import export_plainly, take, train_in_pytorch
+from networks import Projection
 from tools import DATA, GRADIENT_PLAN, Run, call, compile_model, write_rows
 
 ENCODINGS = {
@@ -22,25 +23,13 @@ ENCODINGS = {
 }
 
 
-class Probe(torch.nn.Module):
-    """On the rows of an identity matrix, its second output is the inner weight."""
-
-    def __init__(self, weight):
-        super().__init__()
-        self.inner = torch.nn.Linear(*reversed(weight.shape), bias=False)
-        self.inner.weight.data = weight.clone()
-        self.head = torch.nn.Linear(len(weight), 1)
-
-    def forward(self, x):
-        hidden = self.inner(x)
-        return self.head(hidden).sum(), hidden
-
-
 def decode(weight, encoding, folder, *options):
     """The weight as the product sees it, and the log."""
     rows = {"x": torch.eye(weight.shape[1])}
     names = {"output_names": ["loss", "hidden"], "dynamo": False}
-    model = export_plainly(Probe(weight), rows, folder / "model.onnx", **names)
+    module = Projection(*weight.shape)
+    module.inner.weight.data = weight.clone()
+    model = export_plainly(module, rows, folder / "model.onnx", **names)
     plan = ("--freeze=inner.*", "--precision=fp32", *ENCODINGS[encoding])
     compile_model(model, folder / "model.mopt", *plan)
     data = write_rows(rows, folder / "rows")

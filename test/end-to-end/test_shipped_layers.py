@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from shipping import METHODS, name_parts, read_frozen, ship_fp8
 
 from models import export_plainly
+from networks import Projection
 from tools import Run, call, compile_model, write_rows
 
 ROWS, COLUMNS = 16, 64
@@ -36,25 +37,12 @@ def make_cases():
 CASES = make_cases()
 
 
-class Probe(torch.nn.Module):
-    """On the rows of an identity matrix, its second output is the inner weight."""
-
-    def __init__(self):
-        super().__init__()
-        self.inner = torch.nn.Linear(COLUMNS, ROWS, bias=False)
-        self.head = torch.nn.Linear(ROWS, 1)
-
-    def forward(self, x):
-        hidden = self.inner(x)
-        return self.head(hidden).sum(), hidden
-
-
 @pytest.fixture(scope="module")
 def probe(tmp_path_factory):
     folder, rows = tmp_path_factory.mktemp("probe"), {"x": torch.eye(COLUMNS)}
     names = {"output_names": ["loss", "hidden"], "dynamo": False}
     torch.manual_seed(0)
-    export_plainly(Probe(), rows, folder / "model.onnx", **names)
+    export_plainly(Projection(ROWS, COLUMNS), rows, folder / "model.onnx", **names)
     write_rows(rows, folder / "rows")
     return folder
 

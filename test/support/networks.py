@@ -66,3 +66,16 @@ def image_rows(rows, size, classes):
         "pixel_values": torch.randn(rows, 3, size, size, generator=generator),
         "labels": torch.randint(classes, (rows,), generator=generator),
     }
+
+
+class Projection(nn.Module):
+    """On the rows of an identity matrix, its second output is the inner weight."""
+
+    def __init__(self, rows, columns):
+        super().__init__()
+        self.inner = nn.Linear(columns, rows, bias=False)
+        self.head = nn.Linear(rows, 1)
+
+    def forward(self, x):
+        hidden = self.inner(x)
+        return self.head(hidden).sum(), hidden
