@@ -76,6 +76,11 @@ bool readAlike(const Layout &lhs, const Layout &rhs) {
          lhs.flatten() == rhs.flatten();
 }
 
+bool areAlike(Value lhs, Value rhs) {
+  return lhs.getType() == rhs.getType() &&
+         readAlike(layoutOf(lhs), layoutOf(rhs));
+}
+
 void restoreOrder(Block &block) {
   for (Operation *op : llvm::to_vector(llvm::make_pointer_range(block))) {
     if (isa<OutputOp, AssignOp>(op))

@@ -33,6 +33,9 @@ void mergeEqualOps(mlir::ModuleOp module);
 /// Whether two views have the same elements in the same order.
 bool readAlike(const graph::Layout &lhs, const graph::Layout &rhs);
 
+/// The same, for values that also have one type.
+bool areAlike(mlir::Value lhs, mlir::Value rhs);
+
 /// Puts views after their sources and marks at the end, once kernels have
 /// moved.
 void restoreOrder(mlir::Block &block);

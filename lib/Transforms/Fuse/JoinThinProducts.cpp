@@ -20,11 +20,6 @@ bool isThin(int64_t size, int64_t beside) {
   return size % 8 == 0 && size <= 64 && 8 * size <= beside;
 }
 
-bool areAlike(Value lhs, Value rhs) {
-  return lhs.getType() == rhs.getType() &&
-         readAlike(layoutOf(lhs), layoutOf(rhs));
-}
-
 bool comesBefore(Operation *lhs, Operation *rhs) {
   return lhs->isBeforeInBlock(rhs);
 }

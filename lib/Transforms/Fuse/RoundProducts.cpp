@@ -73,11 +73,10 @@ private:
   }
 
   RoundRowsOp roundRows(graph::Builder &b, Value lhs) {
-    const Layout layout = layoutOf(lhs);
-    SmallVector<std::pair<Value, RoundRowsOp>> &known = rows[layout.root];
+    SmallVector<std::pair<Value, RoundRowsOp>> &known =
+        rows[layoutOf(lhs).root];
     for (auto &[other, rounded] : known)
-      if (other.getType() == lhs.getType() &&
-          readAlike(layoutOf(other), layout))
+      if (areAlike(other, lhs))
         return rounded;
     const Value padded = padToRun(b, lhs, 1);
     const auto rounded = b.make<RoundRowsOp>(

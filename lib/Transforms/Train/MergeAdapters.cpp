@@ -66,8 +66,7 @@ Value merge(graph::Builder &b, MatmulOp product) {
   const auto [thin, scale] = unscale(widening.getLhs());
   auto narrowing = thin.getDefiningOp<MatmulOp>();
   if (!narrowing || narrowing.getBias() ||
-      narrowing.getLhs().getType() != product.getLhs().getType() ||
-      !readAlike(layoutOf(narrowing.getLhs()), layoutOf(product.getLhs())) ||
+      !areAlike(narrowing.getLhs(), product.getLhs()) ||
       !DequantizeForm::suitsFactors(widening.getDepth(), shapeOf(weight)[1]))
     return nullptr;
 
