@@ -2,18 +2,6 @@
 
 namespace memopt {
 
-RoundRowsForm::RoundRowsForm(const Launch &launch) {
-  const View &input = *launch.inputs[0];
-  require(input.shape.size() == 2 && input.dtype == DType::BF16 &&
-              input.shape[1] % kFp8Run == 0,
-          "takes a matrix in bf16 whose rows are multiples of ", kFp8Run);
-  rows = input.shape[0];
-  depth = input.shape[1];
-  require(hasType(*launch.outputs[0], input.shape, DType::U8) &&
-              hasType(*launch.outputs[1], {rows, 1}, DType::F32),
-          "gives a byte for each element, and an f32 for each row");
-}
-
 RoundWeightForm::RoundWeightForm(const Launch &launch)
     : isTransposed(flagAttribute(launch, "transposed")) {
   const View &codes = *launch.outputs[0];
@@ -36,20 +24,15 @@ RoundWeightForm::RoundWeightForm(const Launch &launch)
 namespace memopt::kernels::fp8 {
 namespace {
 
-void requireAlignedRows(const Launch &launch) {
-  const View &matrix = *launch.inputs[0];
-  require(hasDenseRows(matrix) && offsetDivisorOf(matrix) % 8 == 0 &&
-              (matrix.shape[0] == 1 || matrix.strides[0] % 8 == 0),
-          "needs dense rows that start at multiples of 8 elements");
-}
-
 void checkWeight(const Launch &launch) {
   const View &stored = *launch.inputs[0];
   if (RoundWeightForm(launch).layout)
     require(isDense(stored) && offsetDivisorOf(stored) == 0,
             "needs bytes that start their buffer");
   else
-    requireAlignedRows(launch);
+    require(hasDenseRows(stored) && offsetDivisorOf(stored) % 8 == 0 &&
+                stored.strides[0] % 8 == 0,
+            "needs dense rows that start at multiples of 8 elements");
 }
 
 /// Only NF4's scales tell its largest weight, without a pass over the codes.
@@ -58,20 +41,10 @@ void countSecondPass(const Launch &launch, Work &work) {
   work.readBytes *= form.layout && form.layout->isNf4() ? 1 : 2;
 }
 
-int64_t countRows(const Launch &launch) {
-  return launch.sums ? 0 : RoundRowsForm(launch).rows;
-}
-
 } // namespace
 
 std::vector<Contract> listContracts() {
-  return {{.name = "round_rows",
-           .inputs = {{"input"}},
-           .outputs = {{"codes"}, {"scales"}},
-           .checkShapes = decode<RoundRowsForm>,
-           .checkLaunch = requireAlignedRows,
-           .measureLeading = countRows},
-          {.name = "round_weight",
+  return {{.name = "round_weight",
            .inputs = {{"stored"}},
            .outputs = {{"codes"}, {"scale"}},
            .attributes = {{"encoding", AttributeKind::Integer},

@@ -1,5 +1,6 @@
 #include "cpu/Kernel.h"
 #include "kernels/fp8/Contract.h"
+#include "kernels/fp8/Rounding.h"
 
 #include <algorithm>
 #include <bit>
@@ -16,43 +17,9 @@ uint32_t findLargest(std::span<const float> values) {
   return largest;
 }
 
-float chooseScale(uint32_t largest) {
-  if (!std::isfinite(std::bit_cast<float>(largest)))
-    return NAN;
-  // 448 is 1.75 * 2^8, and a mantissa above 1.75 carries.
-  const auto power = std::bit_cast<float>((largest + 0x1FFFFFU) & 0x7F800000U);
-  return std::max(power / 256, kLeastFp8Scale);
-}
+} // namespace
 
-/// To the nearest code, and the even one of two.
-std::byte encode(float value) {
-  const float size = std::min(448.0F, std::abs(value));
-  const auto bits = std::bit_cast<uint32_t>(size);
-  const uint32_t normal =
-      ((bits + 0x7FFFFU + ((bits >> 20U) & 1U)) >> 20U) - (120U << 3U);
-  // At 2^14, a float's last place is e4m3's smallest step.
-  const auto small = std::bit_cast<uint32_t>(size + 0x1p14F);
-  return static_cast<std::byte>((std::signbit(value) ? 0x80U : 0U) |
-                                (size < 0x1p-6F ? small : normal));
-}
-
-void roundRows(const Call &call) {
-  const RoundRowsForm form(call.launch);
-  call.threads.forEach(call.shorten(form.rows), [&](int64_t row) {
-    thread_local std::vector<float> values;
-    values.resize(form.depth);
-    call.inputs[0].load(row * form.depth, form.depth, values.data(),
-                        DType::F32);
-    const float scale = chooseScale(findLargest(values));
-    const float inverse = 1 / scale;
-    std::ranges::transform(
-        values, call.outputs[0].at(row * form.depth),
-        [&](float value) { return encode(value * inverse); });
-    call.outputs[1].store(row, 1, &scale, DType::F32);
-  });
-}
-
-void roundWeight(const Call &call) {
+void run(const Call &call) {
   const RoundWeightForm form(call.launch);
   const int64_t tasks = form.rows / kFp8Run;
   const int64_t count = kFp8Run * form.columns;
@@ -70,7 +37,8 @@ void roundWeight(const Call &call) {
   std::vector<uint32_t> peaks(tasks);
   call.threads.forEach(
       tasks, [&](int64_t task) { peaks[task] = findLargest(readRows(task)); });
-  const float scale = chooseScale(std::ranges::max(peaks));
+  const float scale =
+      chooseFp8Scale(std::bit_cast<float>(std::ranges::max(peaks)));
   const float inverse = 1 / scale;
   call.outputs[1].store(0, 1, &scale, DType::F32);
   call.threads.forEach(tasks, [&](int64_t task) {
@@ -78,7 +46,7 @@ void roundWeight(const Call &call) {
     thread_local std::vector<std::byte> codes;
     codes.resize(count);
     std::ranges::transform(values, codes.begin(), [&](float value) {
-      return encode(value * inverse);
+      return std::byte{encodeFp8(value * inverse)};
     });
     if (!form.isTransposed) {
       std::ranges::copy(codes, call.outputs[0].at(task * count));
@@ -89,15 +57,6 @@ void roundWeight(const Call &call) {
       for (int64_t row = 0; row < kFp8Run; ++row)
         first[column * form.rows + row] = codes[row * form.columns + column];
   });
-}
-
-} // namespace
-
-void run(const Call &call) {
-  if (call.launch.kernel == "round_rows")
-    roundRows(call);
-  else
-    roundWeight(call);
 }
 
 } // namespace memopt::cpu::fp8

@@ -2,6 +2,7 @@
 
 #include "base/Error.h"
 #include "base/Random.h"
+#include "kernels/fp8/Rounding.h"
 
 #include <algorithm>
 #include <cmath>
@@ -119,6 +120,7 @@ const std::map<std::string, Loop> &floatLoops() {
       {"expm1", each([](float a) { return std::expm1(a); })},
       {"log1p", each([](float a) { return std::log1p(a); })},
       {"roundeven", each([](float a) { return std::nearbyint(a); })},
+      {"fp8_scale", each([](float a) { return chooseFp8Scale(a); })},
       {"sitofp", each([](Int a) { return static_cast<float>(a); })},
       {"uitofp", each([](Bits a) { return static_cast<float>(a); })},
       {"select", each([](Int test, float a, float b) { return test ? a : b; })},
@@ -167,6 +169,7 @@ const std::map<std::string, Loop> &integerLoops() {
       {"cmpi.ult", each([](Bits a, Bits b) { return a < b; })},
       {"cmpi.ule", each([](Bits a, Bits b) { return a <= b; })},
       {"extui", each([](Int a) { return a; })},
+      {"fp8_code", each([](float a) -> Int { return encodeFp8(a); })},
       {"fptosi", {1, truncateToInteger}},
       {"select", each([](Int test, Int a, Int b) { return test ? a : b; })},
       {"round", {1, roundToStorage}},

@@ -9,6 +9,7 @@
 #include "kernels/fused/CudaTiling.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 namespace memopt::codegen {
@@ -75,6 +76,11 @@ private:
                   ">::at(arguments)");
   }
 
+  std::string packOfOutput(size_t output) const {
+    return concat(pointerTo(launch.inputs.size() + output),
+                  " + (row * kColumns + column[k])");
+  }
+
   void writeHeader() {
     source.defineIndex(std::max(form.rows * form.columns, reachOf(launch)));
     for (const auto &[name, value] :
@@ -86,6 +92,9 @@ private:
           std::pair("kWidth", tiling.width)})
       source.line("constexpr Index ", name, " = ", value, ";");
     source.line("constexpr Index kSpan = kChunks * kRunThreads * kWidth;");
+    if (std::ranges::any_of(
+            ops, [](const auto &op) { return op->name.starts_with("fp8"); }))
+      source.line(getKernelText("Fp8"));
     source.line("INLINE void fused(const Arguments &arguments) {");
     source.line("  const Index rows = ",
                 form.rows > 1 ? "shorten(arguments, kRows);" : "1;");
@@ -138,7 +147,11 @@ private:
     if (written[index])
       return;
     const Op &op = *ops[index];
-    if (isRowReduction(op)) {
+    if (const auto output = stored.find(index); output != stored.end()) {
+      source.line("    ", typeOf(op), " v", index, "[kChunks][kWidth];");
+      source.line("    EACH_CHUNK loadPack(v", index, "[k], ",
+                  packOfOutput(output->second), ");");
+    } else if (isRowReduction(op)) {
       startReduction(index);
       accumulate(index);
       finishReduction(index);
@@ -331,6 +344,19 @@ private:
                 elementOf(ops[peak]->operands[0]), " - level", index, ");");
   }
 
+  void writeKept(const RowPasses &passes) {
+    const std::vector<int32_t> &results = launch.body->results;
+    // Loads come first, since a result may overwrite an operand.
+    for (const int32_t result : results)
+      if (passes.keeps(result))
+        writeOp(result);
+    for (size_t output = 0; output < results.size(); ++output)
+      if (passes.keeps(results[output])) {
+        writeStore(output);
+        stored.emplace(results[output], output);
+      }
+  }
+
   void writePass(const RowPasses &passes, int pass) {
     const std::vector<size_t> reductions = passes.reductionsOf(pass);
     for (const size_t index : reductions) {
@@ -345,6 +371,8 @@ private:
         else
           accumulate(index);
       }
+      if (pass == 0)
+        writeKept(passes);
     });
     for (const size_t index : reductions) {
       if (const std::optional<size_t> peak = passes.findPeakOf(index))
@@ -364,6 +392,14 @@ private:
     }
   }
 
+  void writeStore(size_t output) {
+    const int32_t result = launch.body->results[output];
+    source.line("    EACH_CHUNK if (hasRow && hasColumn[k]) {\n      ",
+                typeOf(*ops[result]), " pack[kWidth];\n",
+                "      EACH_IN_PACK pack[j] = ", elementOf(result), ";\n",
+                "      storePack(", packOfOutput(output), ", pack);\n    }");
+  }
+
   void writeStores() {
     const std::vector<int32_t> &results = launch.body->results;
     const auto isElementwise = [&](size_t output) {
@@ -374,13 +410,8 @@ private:
       for (const int32_t result : results)
         writeOp(result);
       for (size_t output = 0; output < results.size(); ++output)
-        if (isElementwise(output))
-          source.line("    EACH_CHUNK if (hasRow && hasColumn[k]) {\n      ",
-                      typeOf(*ops[results[output]]), " pack[kWidth];\n",
-                      "      EACH_IN_PACK pack[j] = ",
-                      elementOf(results[output]), ";\n", "      storePack(",
-                      pointerTo(launch.inputs.size() + output),
-                      " + (row * kColumns + column[k]), pack);\n    }");
+        if (isElementwise(output) && !stored.contains(results[output]))
+          writeStore(output);
     });
     for (size_t output = 0; output < results.size(); ++output)
       if (isPerRow(results[output]) && !isElementwise(output))
@@ -412,6 +443,8 @@ private:
   /// equal.
   std::vector<bool> written;
   std::vector<bool> isUniform;
+  /// The outputs that the first pass has written, by their ops.
+  std::map<size_t, size_t> stored;
 };
 
 } // namespace

@@ -1,11 +1,13 @@
 #include "kernels/fused/CudaRowPasses.h"
 
+#include "kernels/fused/CudaTiling.h"
+
 #include <algorithm>
 
 namespace memopt::codegen {
 
 RowPasses::RowPasses(const Launch &launch)
-    : ops(launch.body->ops), needed(ops.size()) {
+    : ops(launch.body->ops), needed(ops.size()), kept(ops.size()) {
   for (size_t index = 0; index < ops.size(); ++index) {
     for (const int32_t operand : ops[index]->operands)
       needed[index] = std::max(needed[index], needed[operand]);
@@ -13,6 +15,31 @@ RowPasses::RowPasses(const Launch &launch)
       ++needed[index];
     total = std::max(total, needed[index]);
   }
+  chooseKept(launch);
+}
+
+void RowPasses::chooseKept(const Launch &launch) {
+  const FusedForm form(launch);
+  const auto isElementwise = [&](size_t op) {
+    return form.levels[op] == FusedForm::Level::Element;
+  };
+  std::vector<bool> early(ops.size()), readsOperand(ops.size());
+  for (const int32_t result : launch.body->results)
+    early[result] = isElementwise(result) && needed[result] == 0;
+  for (size_t index = 0; index < ops.size(); ++index) {
+    const format::ScalarOpT &op = *ops[index];
+    if (early[index] || (isRowReduction(op) && needed[index] == 1))
+      continue;
+    readsOperand[index] =
+        op.name == "load"
+            ? isReadWhole(*launch.inputs[op.integer], form)
+            : std::ranges::any_of(op.operands, [&](int32_t operand) -> bool {
+                return readsOperand[operand];
+              });
+    if (readsOperand[index] && needed[index] > 0)
+      return;
+  }
+  kept = early;
 }
 
 std::vector<size_t> RowPasses::reductionsOf(int pass) const {

@@ -22,9 +22,16 @@ public:
   /// pass, in which the sum is scaled down whenever the maximum grows.
   std::optional<size_t> findPeakOf(size_t op) const;
 
+  /// Whether the first pass stores the result `op`, and later ones read it
+  /// back. That is so if they then need no whole operand.
+  bool keeps(size_t op) const { return kept[op]; }
+
 private:
+  void chooseKept(const Launch &launch);
+
   const std::vector<std::unique_ptr<format::ScalarOpT>> &ops;
   std::vector<int> needed;
+  std::vector<bool> kept;
   int total = 0;
 };
 

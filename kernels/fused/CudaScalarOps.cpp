@@ -74,6 +74,8 @@ const std::map<std::string, std::string_view> &scalarExpressions() {
       {"sitofp", "$a"},
       {"uitofp", "u64($a)"},
       {"fptosi", "$a != $a ? 0 : i64($a)"},
+      {"fp8_scale", "chooseScale($a)"},
+      {"fp8_code", "encodePair($a, 0)"},
       {"select", "$a ? $b : $c"},
       {"random", "draw($a, $b)"}};
   return expressions;

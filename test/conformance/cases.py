@@ -235,6 +235,8 @@ case(
     lambda x, k: (4 * x).masked_fill(k, -torch.inf).softmax(-1),
     *((3, 20_000), LATE),
 )
+# The kernel stores `y` in its first pass over a row, and reads that back in its second.
+case("softmax_of_stored", lambda x: (y := x.tanh()).softmax(-1) @ y.T, (3, 9000))
 case("layer_norm_streamed", lambda x: nn.layer_norm(x, [9000]), (3, 9000))
 case("log_softmax", lambda x: x.log_softmax(-1), (3, 50))
 

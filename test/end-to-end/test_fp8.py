@@ -75,7 +75,8 @@ def export_probe(folder, shape):
     return model, rows
 
 
-@pytest.mark.parametrize("shape", [(37, 48, 16), (130, 400, 272)], ids=str)
+# The last has whole blocks of NF4 in each row, and rows too long for a block's registers.
+@pytest.mark.parametrize("shape", [(37, 48, 16), (130, 400, 272), (24, 8256, 144)], ids=str)
 @pytest.mark.parametrize("weight", ["trained", "none", "int8", "nf4"])
 def test_products_round_as_in_pytorch(weight, shape, device, tmp_path):
     model, rows = export_probe(tmp_path, shape)

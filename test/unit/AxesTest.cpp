@@ -97,8 +97,8 @@ graph.entry @train {
   %n = graph.reduce sum %m : (tensor<4x1xf32>) -> tensor<1x1xf32>
   %wide = graph.iota : tensor<16x16xi64>
   %narrow = graph.map sin %wide : (tensor<16x16xi64>) -> tensor<16x16xbf16>
-  %codes, %scales = graph.round_rows %narrow
-      : (tensor<16x16xbf16>) -> (tensor<16x16xui8>, tensor<16x1xf32>)
+  %codes = graph.map fp8_code %narrow : (tensor<16x16xbf16>) -> tensor<16x16xui8>
+  %scales = graph.reduce max %narrow : (tensor<16x16xbf16>) -> tensor<16x1xf32>
   %scale = graph.constant dense<0.5> : tensor<1xf32>
   %rounded = graph.fp8_matmul %codes, %codes, %scale, %narrow
       : (tensor<16x16xui8>, tensor<16x16xui8>, tensor<1xf32>, tensor<16x16xbf16>) -> tensor<16x16xbf16>

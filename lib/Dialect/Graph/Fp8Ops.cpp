@@ -4,14 +4,6 @@ using namespace mlir;
 
 namespace memopt::graph {
 
-SmallVector<LoopAxis> RoundRowsOp::getLoopAxes() {
-  return {{{0}, {0, 0}, shapeOf(getInput())[0]}};
-}
-
-bool RoundRowsOp::acceptsLayout(unsigned /*operand*/, const Layout &layout) {
-  return hasAlignedRows(layout);
-}
-
 bool RoundWeightOp::acceptsLayout(unsigned /*operand*/, const Layout &layout) {
   return getEncoding() == Encoding::Plain ? hasAlignedRows(layout)
                                           : layout.isDense();

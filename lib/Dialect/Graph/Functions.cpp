@@ -4,6 +4,7 @@
 #include "memopt/Dialect/Graph/Functions.h"
 
 #include "base/Random.h"
+#include "kernels/fp8/Rounding.h"
 
 #include <cmath>
 #include <numbers>
@@ -219,6 +220,10 @@ const std::vector<FunctionRule> &allRules() {
    [](N key, N index, N) -> N {
      return RandomDraws()(bitsOf(key), bitsOf(index));
    }, "", "graph.random", {}},
+  {Fp8Scale, 1, [](N x, N, N) -> N { return chooseFp8Scale(float(x)); },
+   "graph.fp8_scale", "", {}},
+  {Fp8Code, 1, [](N x, N, N) -> N { return encodeFp8(float(x)); },
+   "graph.fp8_code", "", {}},
   };
   return rules;
 }

@@ -36,6 +36,8 @@ static Value buildNamed(OpBuilder &b, Location location, StringRef name,
   if (const auto onIntegers = arith::symbolizeCmpIPredicate(predicate))
     return arith::CmpIOp::create(b, location, *onIntegers, operands[0],
                                  operands[1]);
+  if (name == Fp8CodeOp::getOperationName())
+    return Fp8CodeOp::create(b, location, b.getI64Type(), operands[0]);
   return b
       .create(location, b.getStringAttr(name), operands,
               operands.back().getType())

@@ -42,6 +42,32 @@ RoundWeightOp roundWeight(graph::Builder &b, Value weight) {
   return rounded;
 }
 
+struct RoundedRows {
+  Value codes;
+  Value scales;
+};
+
+RoundedRows roundRows(graph::Builder b, Value matrix) {
+  matrix = padToRun(b, matrix, 1);
+  // Before any product reads it, so that the kernel which makes it can round.
+  if (auto maker = sourceOf(matrix).getDefiningOp<MapOp>();
+      maker && maker->getBlock() == b.getBlock() &&
+      layoutOf(matrix).coversRoot()) {
+    b.setInsertionPointAfter(maker);
+    matrix = b.replayViews(matrix, maker);
+  }
+  // Absolute values would be stored if that kernel cannot reduce these rows.
+  const Value highest = b.reduceRows(Reduction::Max, matrix);
+  const Value lowest = b.reduceRows(Reduction::Min, matrix);
+  const Value scales =
+      b.map(Function::Fp8Scale,
+            {b.map(Function::Max, {highest, b.map(Function::Neg, {lowest})})});
+  const Value scaled = b.mul(matrix, b.div(1, scales));
+  return {b.make<MapOp>(typeOf(matrix).clone(b.getIntegerType(8, false)),
+                        Function::Fp8Code, ValueRange{scaled}),
+          scales};
+}
+
 /// What a product stands for: `unscaled * scales + bias`, all of one shape.
 struct Unscaled {
   Value unscaled;
@@ -72,30 +98,24 @@ private:
                   elementOf(view));
   }
 
-  RoundRowsOp roundRows(graph::Builder &b, Value lhs) {
-    SmallVector<std::pair<Value, RoundRowsOp>> &known =
-        rows[layoutOf(lhs).root];
+  RoundedRows roundOnce(graph::Builder &b, Value lhs) {
+    auto &known = rows[layoutOf(lhs).root];
     for (auto &[other, rounded] : known)
       if (areAlike(other, lhs))
         return rounded;
-    const Value padded = padToRun(b, lhs, 1);
-    const auto rounded = b.make<RoundRowsOp>(
-        typeOf(padded).clone(b.getIntegerType(8, false)),
-        graph::Builder::tensor({shapeOf(lhs)[0], 1}, b.getF32Type()), padded);
-    known.emplace_back(lhs, rounded);
-    return rounded;
+    return known.emplace_back(lhs, roundRows(b, lhs)).second;
   }
 
   void round(graph::Builder &b, MatmulOp product) {
     const ArrayRef<int64_t> shape = shapeOf(product);
-    RoundRowsOp lhs = roundRows(b, product.getLhs());
+    const RoundedRows lhs = roundOnce(b, product.getLhs());
     Value bias = product.getBias();
     Value addend;
     // An adapter's product stays the addend, scaled on its thin side.
     if (auto thin = bias ? bias.getDefiningOp<MatmulOp>() : nullptr;
         thin && bias.hasOneUse() && elementOf(bias).isBF16() &&
         shape[1] % kFp8Run == 0) {
-      const Value scaled = b.div(thin.getLhs(), lhs.getScales());
+      const Value scaled = b.div(thin.getLhs(), lhs.scales);
       addend = b.matmul(b.cast(scaled, b.getBF16Type()), thin.getRhs());
       bias = thin.getBias();
     }
@@ -104,9 +124,9 @@ private:
     const Value padded = b.make<Fp8MatmulOp>(
         graph::Builder::tensor({shape[0], shapeOf(rhs.getCodes())[0]},
                                b.getBF16Type()),
-        lhs.getCodes(), rhs.getCodes(), rhs.getScale(), addend);
+        lhs.codes, rhs.getCodes(), rhs.getScale(), addend);
     const Unscaled parts{b.slice(padded, 1, 0, shape[1]),
-                         b.broadcast(lhs.getScales(), shape),
+                         b.broadcast(lhs.scales, shape),
                          bias ? b.broadcast(bias, shape) : nullptr};
     const Value shared = combine(b, parts, product);
     product.replaceAllUsesWith(shared);
@@ -115,7 +135,7 @@ private:
 
   DenseMap<Value, Unscaled> products;
   /// The rounded views of each value, which the products by Q, K and V share.
-  DenseMap<Value, SmallVector<std::pair<Value, RoundRowsOp>>> rows;
+  DenseMap<Value, SmallVector<std::pair<Value, RoundedRows>>> rows;
 };
 
 struct RoundProducts : impl::RoundProductsBase<RoundProducts> {

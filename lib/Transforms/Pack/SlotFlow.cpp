@@ -233,16 +233,14 @@ private:
             return axis.operands[each.first] == each.second.axis;
           });
         });
-    if (!cut || (op->getNumResults() != 1 && !isa<RoundRowsOp>(op)))
+    if (!cut || op->getNumResults() != 1)
       throw Lost();
     const Value result = op->getResult(0);
     if (cut->results[0] == kWhole)
       return expect(note(op, shared, first.before == 1, /*sums=*/true));
-    for (const auto [each, axis] : llvm::zip(op->getResults(), cut->results)) {
-      shared.inner = first.moveTo(axis).countInner(shapeOf(each));
-      roots[each] = shared;
-    }
-    note(op, roots[result], isLeading(roots[result], countOf(result)));
+    shared.inner = first.moveTo(cut->results[0]).countInner(shapeOf(result));
+    roots[result] = shared;
+    note(op, shared, isLeading(shared, countOf(result)));
   }
 
   void followLoop(LoopOp loop) {

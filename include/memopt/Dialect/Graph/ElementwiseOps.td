@@ -13,7 +13,8 @@ def Function : Graph_Enum<"Function", [
   ["Asinh", "asinh"], ["Acosh", "acosh"], ["Atanh", "atanh"],
   ["Expm1", "expm1"], ["Log1p", "log1p"], ["RoundEven", "round_even"],
   ["ShiftLeft", "shift_left"], ["ShiftRight", "shift_right"],
-  ["StopGradient", "stop_gradient"]]>;
+  ["StopGradient", "stop_gradient"], ["Fp8Scale", "fp8_scale"],
+  ["Fp8Code", "fp8_code"]]>;
 
 def MapOp : Graph_TensorOp<"map", [Rule<Differentiable>, Rule<Sliceable>,
     Rule<Composite>, Rule<Evaluable>, Rule<HasPrecisionRule>]> {

@@ -1,13 +1,6 @@
 // Products in FP8. A code is a byte that holds an e4m3 float, and stands for that
 // times its scale, which is a power of two.
 
-def RoundRowsOp : Graph_KernelOp<"round_rows",
-    [Rule<Sliceable>, Rule<Kernel, ["acceptsLayout"]>]> {
-  let summary = "The codes of a matrix, with a scale for each row";
-  let arguments = (ins Graph_Tensor:$input);
-  let results = (outs Graph_Tensor:$codes, Graph_Tensor:$scales);
-}
-
 def RoundWeightOp : Graph_KernelOp<"round_weight",
     [Rule<Kernel, ["acceptsLayout", "isFleeting", "getLaunches"]>]> {
   let summary = "The codes of a weight or of its transpose, with one scale";

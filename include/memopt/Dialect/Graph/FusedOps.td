@@ -60,6 +60,20 @@ def RandomOp : Graph_Op<"random", [Pure]> {
   let assemblyFormat = "$key `,` $index attr-dict";
 }
 
+def Fp8ScaleOp : Graph_Op<"fp8_scale", [Pure]> {
+  let summary = "The power of two that brings values of this size within e4m3";
+  let arguments = (ins F32:$largest);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$largest attr-dict";
+}
+
+def Fp8CodeOp : Graph_Op<"fp8_code", [Pure]> {
+  let summary = "The bits of the nearest finite e4m3 float";
+  let arguments = (ins F32:$value);
+  let results = (outs I64:$result);
+  let assemblyFormat = "$value attr-dict";
+}
+
 def YieldOp : Graph_Op<"yield", [Pure, Terminator]> {
   let summary = "The scalars that the results store";
   let arguments = (ins Variadic<Graph_Scalar>:$values);
