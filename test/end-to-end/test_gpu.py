@@ -66,7 +66,7 @@ def test_the_sanitizer_catches_a_planted_overrun(classifier, tmp_path):
     (tmp_path / "card.json").write_text('{"architecture": 75}')
     compile_model(classifier.onnx, program, "--target", tmp_path / "card.json")
     # Gathers read indices past their end.
-    patch_program(program, b"row % kIndices", b"row + kIndices")
+    patch_program(program, b"row % kAllIndices", b"row + kAllIndices")
     done = sanitize(program, classifier.data, tmp_path / "run")
     assert done.returncode != 0, done.stdout
     assert re.search(r"Invalid __global__ (read|write).*\n.*_gather", done.stdout)

@@ -7,7 +7,7 @@ from memopt.runtime.library import list_variables
 from memopt.runtime.sessions import Opening, Session
 
 from models import padded_rows, take, tiny_distilbert
-from tools import Run, compile_model, write_rows
+from tools import HAS_GPU, Run, compile_model, write_rows
 
 
 @pytest.fixture(scope="module")
@@ -28,8 +28,8 @@ def folder(tmp_path_factory):
     return folder
 
 
-def train(folder, name, out, *options):
-    options = ("--device=cpu", "--lr=1e-3", "--schedule=constant", "--check", *options)
+def train(folder, name, out, *options, device="--device=cpu"):
+    options = (device, "--lr=1e-3", "--schedule=constant", "--check", *options)
     return Run(folder / f"{name}.mopt", folder / "rows", out, *options)
 
 
@@ -41,6 +41,16 @@ def test_it_trains_the_same_bits_and_resumes_any_checkpoint(folder, tmp_path):
     for run in (whole, resumed):
         assert run.losses == expected.losses
         torch.testing.assert_close(run.weights, expected.weights, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
+def test_a_gpu_trains_the_same_model(folder, tmp_path):
+    """Its atomic adds change the last bits."""
+    snug, roomy = (
+        train(folder, name, tmp_path / name, "--steps=8", device="--device=cuda")
+        for name in ("snug", "roomy")
+    )
+    assert roomy.losses == pytest.approx(snug.losses, rel=2e-3)
 
 
 def test_a_weight_that_is_written_takes_effect(folder):
