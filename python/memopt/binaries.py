@@ -36,7 +36,10 @@ def find_library() -> Path:
 
 def find_tool(name: str) -> Path:
     """A checkout has the tools in its build folder, and a wheel puts them with its scripts."""
-    folders = [os.fspath(_find_build() / "bin"), sysconfig.get_path("scripts"), *os.get_exec_path()]
+    packages = Path(__file__).parents[1]
+    # With pip's --target and --user, the scripts are not the interpreter's.
+    installed = [packages / "bin", packages / "../../../bin", sysconfig.get_path("scripts")]
+    folders = map(os.path.normpath, [_find_build() / "bin", *installed, *os.get_exec_path()])
     if found := shutil.which(f"memopt-{name}", path=os.pathsep.join(folders)):
         return Path(found)
     raise MemoptError(f"cannot find memopt-{name}; in a checkout, run `make build`")

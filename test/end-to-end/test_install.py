@@ -1,8 +1,9 @@
-"""The installed runtime, as a C project uses it."""
+"""The installed runtime and tools, as a C project and as Python find them."""
 
 import subprocess
 
 import pytest
+from memopt import binaries
 
 from tools import BUILD, IS_SANITIZED, ROOT, Run, compile_model
 
@@ -24,3 +25,12 @@ def test_the_c_example_trains_as_the_tool_does(classifier, tmp_path):
     recipe = ("--steps=10", "--lr=1e-3", "--schedule=constant")
     expected = Run(program, classifier.data, tmp_path / "run", *recipe).losses
     assert list(map(float, losses)) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("packages", ["", "lib/python3.11/site-packages"], ids=["target", "user"])
+def test_the_tools_are_found_where_pip_puts_them(packages, tmp_path, monkeypatch):
+    (tool := tmp_path / "bin/memopt-run").parent.mkdir()
+    tool.touch(mode=0o755)
+    monkeypatch.setattr(binaries, "__file__", str(tmp_path / packages / "memopt/binaries.py"))
+    monkeypatch.setenv("MEMOPT_BUILD", str(tmp_path / "absent"))
+    assert binaries.find_tool("run") == tool
