@@ -11,10 +11,10 @@ from workloads import WORKLOADS
 GIB, COLUMNS = 2**30, 4
 # Okabe and Ito's colours, with a shape each, so that they can be told apart in grey too.
 OURS = {"color": "#0072b2", "marker": "o"}
-COLOURS = ("#000000", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7", "#f0e442", "#999999")
+COLOURS = ("#000000", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#999999", *["#d55e00"] * 3)
 THEIRS = {
     name: {"color": colour, "marker": marker, "linestyle": "none"}
-    for name, colour, marker in zip(PEERS, (*COLOURS, COLOURS[0]), "sv^DPX*h<", strict=True)
+    for name, colour, marker in zip(PEERS, COLOURS, "sv^DPXph<", strict=True)
 }
 
 
@@ -65,7 +65,7 @@ def draw(records, path):
         [handles[label] for label in labels],
         labels,
         loc="outside upper center",
-        ncols=len(labels),
+        ncols=min(5, len(labels)),
         frameon=False,
         title=f"{card}: lower and further left is better",
     )
