@@ -57,7 +57,7 @@ def assert_goes_on(model, batch, data, tmp_path):
     return run
 
 
-def test_an_adapter_now_sees_the_instruction(runs, tmp_path, capfd):
+def test_an_adapter_sees_the_instruction(runs, tmp_path, capfd):
     base = transformers.AutoModelForCausalLM.from_pretrained(runs / "base")
     model = peft.get_peft_model(
         base, peft.LoraConfig(r=2, lora_alpha=2, target_modules="all-linear")
@@ -67,7 +67,9 @@ def test_an_adapter_now_sees_the_instruction(runs, tmp_path, capfd):
         "labels": [[-100, -100, -100, 5, 1, -100], [-100, -100, -100, 4, 2, 1]],
     }
     run = assert_goes_on(model, batch, runs / "adapter.jsonl", tmp_path)
-    assert "the rows encode differently" in capfd.readouterr().err
+    said = capfd.readouterr().err
+    assert f"resuming after step {len(read_losses(runs / 'adapter'))} of" in said
+    assert ("the rows encode differently" in said) == (runs.parent.name == "1")
     assert main(["merge", str(run), f"--out={tmp_path / 'merged'}"]) == 0
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     torch.testing.assert_close(merged.state_dict(), model.merge_and_unload().state_dict())

@@ -195,6 +195,8 @@ class Loop:
             metrics.Log(self._out, rank, self.first, tensorboard) as log,
         ):
             try:
+                if self.first:
+                    progress.tell(f"resuming after step {self.first} of {self.total}")
                 self._pick_up(log, progress)
                 self._run_steps(log, progress, asked)
                 self._write_result(progress)
