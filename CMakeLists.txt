@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(memopt VERSION 0.1.0 LANGUAGES C CXX)
+project(memopt VERSION 0.2.0 LANGUAGES C CXX)
 
 include(cmake/Settings.cmake)
 
