@@ -83,6 +83,9 @@ Target parseProfile(StringRef text) {
     const llvm::json::Value *value = fields->get(key);
     if (!value)
       return;
+    // LLVM would convert this one to an integer, which cannot hold it.
+    if (value->getAsNumber() == 0x1p63)
+      fail("the target's '", key.str(), "' is too large");
     if (llvm::json::Path::Root root; !fromJSON(*value, field, root))
       refuseType(key);
     checkRange(key, field);

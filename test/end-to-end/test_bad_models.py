@@ -166,8 +166,9 @@ def test_a_module_cannot_ask_for_any_file(tmp_path):
         ("[" * 10**5, "nests too deep"),
         ('{"bandwidth": 0}', "'bandwidth' must be from"),
         ('{"runtime_bytes": "much"}', "'runtime_bytes' has a wrong type"),
+        ('{"runtime_bytes": 9223372036854775807.0}', "'runtime_bytes' is too large"),
     ],
-    ids=["short", "deep", "range", "type"],
+    ids=["short", "deep", "range", "type", "huge"],
 )
 def test_a_damaged_profile_is_named(perceptron, text, message, tmp_path):
     (tmp_path / "card.json").write_text(text)

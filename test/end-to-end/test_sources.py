@@ -10,7 +10,7 @@ import torch
 
 from bases import INTENTS, WORDS
 from rows import list_classes, prepare, unpad, write_records
-from tools import ROOT, measure_peak
+from tools import IS_SANITIZED, ROOT, measure_peak
 
 RECORDS = [{"text": word, "label": INTENTS[at % 3]} for at, word in enumerate(WORDS)]
 
@@ -66,6 +66,7 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(path, bert, tmp_path, monkeypatc
         prepare(bert, path)
 
 
+@pytest.mark.skipif(IS_SANITIZED, reason="the sanitizers hold on to freed memory")
 def test_neither_a_long_row_nor_epochs_take_memory(bert, tmp_path, monkeypatch):
     """Padded for each epoch, these rows would take 7 GiB."""
     monkeypatch.setenv("PYTHONPATH", f"{ROOT}/python")

@@ -13,7 +13,7 @@ import transformers
 
 from bases import QUICK, SMALL, WORDS, save_base, write_jsonl
 from rows import IGNORED, prepare, unpad
-from tools import ROOT, measure_peak
+from tools import IS_SANITIZED, ROOT, measure_peak
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -123,6 +123,7 @@ def test_a_pair_is_truncated_as_by_its_tokenizer(lengths, bert, tmp_path):
     assert unpad(prepared, "input_ids")[0] == (expected["input_ids"],)
 
 
+@pytest.mark.skipif(IS_SANITIZED, reason="the sanitizers hold on to freed memory")
 def test_a_long_pair_takes_memory_in_proportion(bert, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", f"{ROOT}/python:{ROOT}/test/support")
     peaks = []
