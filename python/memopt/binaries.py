@@ -38,9 +38,9 @@ def find_tool(name: str) -> Path:
     """A checkout has the tools in its build folder, and a wheel puts them with its scripts."""
     packages = Path(__file__).parents[1]
     # With pip's --target and --user, the scripts are not the interpreter's.
-    installed = [packages / "bin", packages / "../../../bin", sysconfig.get_path("scripts")]
-    folders = map(os.path.normpath, [_find_build() / "bin", *installed, *os.get_exec_path()])
-    if found := shutil.which(f"memopt-{name}", path=os.pathsep.join(folders)):
+    installed = [packages / "bin", packages / "../../../bin", Path(sysconfig.get_path("scripts"))]
+    folders = [os.path.normpath(each) for each in (_find_build() / "bin", *installed)]
+    if found := shutil.which(f"memopt-{name}", path=os.pathsep.join(folders + os.get_exec_path())):
         return Path(found)
     raise MemoptError(f"cannot find memopt-{name}; in a checkout, run `make build`")
 
