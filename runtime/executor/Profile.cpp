@@ -95,6 +95,8 @@ void Profile::add(std::span<const Step> taken,
 std::string Profile::describe(const Program &program) const {
   if (steps == 0)
     fail("no step was profiled");
+  if (runs.empty())
+    fail("the profiled steps launched nothing");
   Groups whole;
   Groups kinds;
   Groups ops;
