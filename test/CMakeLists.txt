@@ -48,7 +48,9 @@ if(MEMOPT_SANITIZE)
        ASAN_OPTIONS=detect_leaks=0)
   set(timeout 30000)
 endif()
+# A run writes 12 GB of models, and pytest would keep those of three runs.
 add_test(NAME pytest COMMAND ${venv}/pytest -q ${workers}
+         -o tmp_path_retention_policy=failed
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 set_tests_properties(pytest PROPERTIES TIMEOUT ${timeout}
                      ENVIRONMENT "${environment}")
