@@ -383,7 +383,7 @@ private:
   }
 
   void writePasses() {
-    const RowPasses passes(launch);
+    const RowPasses passes(launch, form);
     for (int pass = 0; pass < passes.count(); ++pass) {
       for (size_t index = 0; index < ops.size(); ++index)
         if (isPerRow(index) && passes.neededBy(index) <= pass)

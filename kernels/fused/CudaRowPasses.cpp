@@ -6,7 +6,7 @@
 
 namespace memopt::codegen {
 
-RowPasses::RowPasses(const Launch &launch)
+RowPasses::RowPasses(const Launch &launch, const FusedForm &form)
     : ops(launch.body->ops), needed(ops.size()), kept(ops.size()) {
   for (size_t index = 0; index < ops.size(); ++index) {
     for (const int32_t operand : ops[index]->operands)
@@ -15,11 +15,10 @@ RowPasses::RowPasses(const Launch &launch)
       ++needed[index];
     total = std::max(total, needed[index]);
   }
-  chooseKept(launch);
+  chooseKept(launch, form);
 }
 
-void RowPasses::chooseKept(const Launch &launch) {
-  const FusedForm form(launch);
+void RowPasses::chooseKept(const Launch &launch, const FusedForm &form) {
   const auto isElementwise = [&](size_t op) {
     return form.levels[op] == FusedForm::Level::Element;
   };

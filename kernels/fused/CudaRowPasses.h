@@ -11,7 +11,7 @@ namespace memopt::codegen {
 /// Ops are given by their positions in the fused body.
 class RowPasses {
 public:
-  explicit RowPasses(const Launch &launch);
+  RowPasses(const Launch &launch, const FusedForm &form);
 
   int count() const { return total; }
   /// How many passes must have ended before an op has its value.
@@ -27,7 +27,7 @@ public:
   bool keeps(size_t op) const { return kept[op]; }
 
 private:
-  void chooseKept(const Launch &launch);
+  void chooseKept(const Launch &launch, const FusedForm &form);
 
   const std::vector<std::unique_ptr<format::ScalarOpT>> &ops;
   std::vector<int> needed;

@@ -56,7 +56,7 @@ Tiling::Tiling(const Launch &launch, const FusedForm &form)
       streams(form.reducesRows && form.columns > kMostColumnsInRegisters),
       goesBack(streams || form.sumsColumns),
       readsOnce(reducesBeyondCache(launch, form) &&
-                (!streams || RowPasses(launch).count() == 1)),
+                (!streams || RowPasses(launch, form).count() == 1)),
       unrollsRows(sumsFewColumns(form) && launch.inputs.size() <= 4) {
   const int64_t packs = form.columns / width;
   const int64_t denseInputs = countDenseInputs(launch, form);
