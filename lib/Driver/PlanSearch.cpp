@@ -442,14 +442,14 @@ OwningOpRef<ModuleOp> PlanSearch::plan(int64_t limit) {
   };
   if (const Candidate fastest = findFastest(limit);
       fastest.footprint.bytes <= limit)
-    if (OwningOpRef<ModuleOp> module =
-            finish(keepRounded(fastest, limit), limit);
-        fits(module)) {
+    if (Finished best{fastest, finish(keepRounded(fastest, limit), limit)};
+        fits(best.module)) {
       if (target.isGpu() && !options.offload) {
-        noteFasterHost(*module, fastest, limit);
-        noteLargerBatch(*module, fastest);
+        tryRivals(best, limit);
+        noteFasterHost(*best.module, best.candidate, limit);
+        noteLargerBatch(*best.module, best.candidate);
       }
-      return module;
+      return std::move(best.module);
     }
   // A thorough plan may fit where no quick one does.
   OwningOpRef<ModuleOp> module = finish(findSmallest(), 0);

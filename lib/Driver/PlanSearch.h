@@ -62,6 +62,10 @@ private:
     Offload offload;
     Footprint footprint{INT64_MAX, HUGE_VAL};
   };
+  struct Finished {
+    Candidate candidate;
+    mlir::OwningOpRef<mlir::ModuleOp> module;
+  };
 
   void build(Way &way) const;
   const Way &prepare(size_t way);
@@ -92,6 +96,10 @@ private:
   Candidate keepRounded(const Candidate &chosen, int64_t limit);
   mlir::OwningOpRef<mlir::ModuleOp> finish(const Candidate &candidate,
                                            int64_t limit);
+  /// Replaces the best plan if this one finishes faster, and says so.
+  bool challenge(Finished &best, size_t way, const Offload &offload,
+                 int64_t limit);
+  void tryRivals(Finished &best, int64_t limit);
   void noteFasterHost(mlir::ModuleOp planned, const Candidate &chosen,
                       int64_t limit);
   void noteLargerBatch(mlir::ModuleOp planned, const Candidate &chosen) const;

@@ -6,6 +6,7 @@ import random
 import memopt
 import pytest
 import torch
+import transformers
 from torch.nn import functional
 
 from levers import find_levers, plan_for
@@ -193,3 +194,13 @@ def test_a_refusal_says_what_other_options_would_reach(tmp_path):
     for flags, budget in offers.items():
         call("opt", *common, *flags.split(), budget)
         call("opt", *common, budget, status=3)
+
+
+def test_state_is_not_offloaded_where_recomputing_is_faster(tmp_path):
+    """The quick schedules of this model prefer 299 MiB. Release 0.1.0 planned 242, and 18.2 ms."""
+    with torch.device("meta"):
+        model = transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig())
+    memopt.export(model.train(), padded_rows(16, 512, classes=2), onnx := tmp_path / "model.onnx")
+    report, text = plan_for(onnx, tmp_path / "plan.mlir", "--target=h100", "--budget=1088MiB")
+    assert "offloaded state" in find_levers(text)
+    assert report["step_seconds"] < 0.0182
