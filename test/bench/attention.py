@@ -33,14 +33,23 @@ FORMS = {
 TILES = {"cudnn_attention": False}
 KERNELS = {
     "chosen": ({}, "bf16"),
+    # With warp groups, the planner prefers tiles wherever there is a mask.
+    "cudnn": ({"architecture": 89}, "bf16"),
     "warp groups": (TILES, "bf16"),
     "mma": (TILES | {"architecture": 89, "shared_bytes": 99 * 1024}, "bf16"),
     "fp32": ({}, "fp32"),
 }
 
 
+def name_kernel(launch):
+    signs = {"cudnn": "cudnn", "warp groups": "warp_groups", "mma": "tiled"}
+    return next(
+        (name for name, sign in signs.items() if re.search(rf"\b{sign}\b", launch)), "plain"
+    )
+
+
 def prepare(folder, form, profile, precision):
-    """Gives the predicted seconds of attention and of its gradient."""
+    """Gives the kernel that was chosen, and its predicted seconds forward and backward."""
     (folder / "card.json").write_text(json.dumps(profile))
     mask = torch.arange(max(form.lengths)) < torch.tensor(form.lengths)[:, None]
     ids = torch.randint(8, mask.shape)
@@ -54,8 +63,8 @@ def prepare(folder, form, profile, precision):
     )
     call("compile", folder / "plan", "-o", folder / "case.mopt")
     text = (folder / "plan").read_text()
-    lines = (re.search(f'launch "{name}" .*', text)[0] for name in ("attention", "attention_grad"))
-    return [float(re.search(r"seconds = (\S+)", line)[1]) for line in lines]
+    lines = [re.search(f'launch "{name}" .*', text)[0] for name in ("attention", "attention_grad")]
+    return name_kernel(lines[0]), [float(re.search(r"seconds = (\S+)", line)[1]) for line in lines]
 
 
 def main():
@@ -77,7 +86,7 @@ def main():
                 what = (folder, FORMS[form], profile | changes, precision)
                 predictions.append(threads.submit(prepare, *what))
         for folder, case, predicted in zip(folders, cases, predictions, strict=True):
-            planned = predicted.result()
+            kernel, planned = predicted.result()
             Run(folder / "case.mopt", folder / "rows", folder / "run", "--profile")
             kinds = json.loads((folder / "run/profile.json").read_text())["kinds"]
             timed = sorted((k["kernel"], k) for k in kinds if k["kernel"].startswith("attention"))
@@ -86,7 +95,7 @@ def main():
                 f" {each['flops'] / each['seconds'] / 1e12:4.0f} TFLOP/s"
                 for (_, each), seconds in zip(timed, planned, strict=True)
             )
-            print(f"{case[0]:19} {case[1]:12}", *figures, flush=True)
+            print(f"{case[0]:19} {case[1]:12} ran {kernel:12}", *figures, flush=True)
 
 
 if __name__ == "__main__":
