@@ -415,7 +415,7 @@ PlanSearch::Candidate PlanSearch::keepRounded(const Candidate &chosen,
 }
 
 OwningOpRef<ModuleOp> PlanSearch::finish(const Candidate &candidate,
-                                         int64_t limit) {
+                                         int64_t limit) const {
   OwningOpRef<ModuleOp> module = schedule(candidate, limit, /*quick=*/false);
   runPasses(*module, [&](PassManager &passes) {
     passes.enableVerifier();
@@ -427,7 +427,7 @@ OwningOpRef<ModuleOp> PlanSearch::finish(const Candidate &candidate,
     setInteger(*module, time, std::llround(1e9 * footprint.seconds));
   };
   setText(*module, attributes::kOptions, describeOptions(options));
-  const Way &plain = prepare(ways[candidate.way].plain);
+  const Way &plain = ways[ways[candidate.way].plain];
   setInteger(*module, attributes::kUnoptimized,
              measureUnoptimized(*plain.fused));
   record(attributes::kShared, attributes::kSharedTime, plain.unscheduled);

@@ -95,11 +95,12 @@ private:
   /// room and that is faster.
   Candidate keepRounded(const Candidate &chosen, int64_t limit);
   mlir::OwningOpRef<mlir::ModuleOp> finish(const Candidate &candidate,
-                                           int64_t limit);
-  /// Replaces the best plan if this one finishes faster, and says so.
-  bool challenge(Finished &best, size_t way, const Offload &offload,
-                 int64_t limit);
-  void tryRivals(Finished &best, int64_t limit);
+                                           int64_t limit) const;
+  /// Replaces the best plan if this way finishes faster with one of these
+  /// amounts of its state on the host.
+  void challenge(Finished &best, size_t way, llvm::ArrayRef<int64_t> amounts,
+                 int64_t limit) const;
+  void tryRivals(Finished &best, int64_t limit) const;
   void noteFasterHost(mlir::ModuleOp planned, const Candidate &chosen,
                       int64_t limit);
   void noteLargerBatch(mlir::ModuleOp planned, const Candidate &chosen) const;

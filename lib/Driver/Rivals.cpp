@@ -3,6 +3,7 @@
 
 #include "PlanSearch.h"
 
+#include "Speculation.h"
 #include "memopt/Report/MemoryReport.h"
 #include "memopt/Support/Module.h"
 
@@ -17,38 +18,46 @@ static double findSeconds(ModuleOp planned) {
   return 1e-9 * static_cast<double>(getInteger(planned, attributes::kStepTime));
 }
 
-bool PlanSearch::challenge(Finished &best, size_t way, const Offload &offload,
-                           int64_t limit) {
-  Candidate rival{way, offload};
-  rival.footprint = measureQuickly(rival, limit);
-  const double recomputing =
-      rival.footprint.computing - ways[way].unscheduled.computing;
-  const double seconds = findSeconds(*best.module);
-  if (rival.footprint.bytes > limit ||
-      rival.footprint.seconds - kSavedShare * recomputing >= seconds)
-    return false;
-  OwningOpRef<ModuleOp> module = finish(rival, limit);
-  if (MemoryReport(*module).runningBytes > limit ||
-      findSeconds(*module) >= seconds)
-    return false;
-  best = {rival, std::move(module)};
-  return true;
+void PlanSearch::challenge(Finished &best, size_t way,
+                           ArrayRef<int64_t> amounts, int64_t limit) const {
+  const double toBeat = findSeconds(*best.module);
+  // One without a module had no hope of that.
+  std::vector<std::optional<Finished>> rivals(amounts.size());
+  const auto finishRival = [&](size_t index) {
+    Candidate rival{way, {amounts[index]}};
+    const Footprint &quick = rival.footprint = measureQuickly(rival, limit);
+    const double recomputing =
+        quick.computing - ways[way].unscheduled.computing;
+    const bool mayWin = quick.bytes <= limit &&
+                        quick.seconds - kSavedShare * recomputing < toBeat;
+    rivals[index] = {rival, mayWin ? finish(rival, limit) : nullptr};
+  };
+  speculate(*adapted.get().getContext(), amounts.size(), finishRival);
+  for (auto [index, rival] : llvm::enumerate(rivals)) {
+    if (!rival)
+      finishRival(index);
+    if (rival && rival->module &&
+        MemoryReport(*rival->module).runningBytes <= limit &&
+        findSeconds(*rival->module) < findSeconds(*best.module))
+      best = std::move(*rival);
+  }
 }
 
-void PlanSearch::tryRivals(Finished &best, int64_t limit) {
+void PlanSearch::tryRivals(Finished &best, int64_t limit) const {
   // Thorough schedules are slow. They pay where a step waits long for the
   // optimizer's state, whose copies no kernel hides.
-  const Candidate &chosen = best.candidate;
-  if (chosen.offload.bytes == 0 || chosen.offload.weights > 0 ||
+  const Offload offload = best.candidate.offload;
+  if (offload.bytes == 0 || offload.weights > 0 ||
       8 * getInteger(*best.module, attributes::kLinkWait) <
           getInteger(*best.module, attributes::kStepTime))
     return;
-  if (const size_t plain = ways[chosen.way].plain; plain != chosen.way)
-    challenge(best, plain, chosen.offload, limit);
-  const int64_t bytes = chosen.offload.bytes;
-  for (const int64_t sixteenths : {15, 14, 13, 12})
-    if (!challenge(best, chosen.way, {bytes / 16 * sixteenths}, limit))
-      break;
+  if (const size_t way = best.candidate.way; ways[way].plain != way)
+    challenge(best, ways[way].plain, offload.bytes, limit);
+  // Amounts that are close finish a few percent apart, in no clear order.
+  std::vector<int64_t> amounts;
+  for (const int64_t share : {18, 19, 20, 21, 22, 23, 25, 26})
+    amounts.push_back(offload.bytes / 24 * share);
+  challenge(best, best.candidate.way, amounts, limit);
 }
 
 } // namespace memopt
