@@ -20,8 +20,9 @@ from tools import BUILD
 MEMOPT = (sys.executable, "-m", "memopt")
 # The small model that finetune checks is compiled too, but without the budget.
 _REPORTING_COMPILER = """#!/bin/sh
-case " $* " in *{1}*) set -- "$@" {2};; esac
-exec {0} "$@"
+{0} "$@" || exit
+case " $* " in *{1}*) ;; *) exit 0;; esac
+for word; do case $word in --report=*) cp "${{word#--report=}}" {2};; esac; done
 """
 
 
@@ -34,12 +35,12 @@ class Timeline:
 
 
 def make_reporting_build(folder, budget, report):
-    """Tools whose compiler also writes `report`. With --report, finetune would skip its cache."""
+    """Tools that copy the cache's report to `report`. With --report, finetune skips its cache."""
     (folder / "bin").mkdir(parents=True)
     (folder / "lib").symlink_to(BUILD.resolve() / "lib")
     for tool in BUILD.resolve().glob("bin/memopt-*"):
         if tool.name == "memopt-compile":
-            words = (str(tool), f" --budget={budget} ", f"--report={report}")
+            words = (str(tool), f" --budget={budget} ", str(report))
             script = _REPORTING_COMPILER.format(*map(shlex.quote, words))
             (folder / "bin" / tool.name).write_text(script)
             shutil.copymode(tool, folder / "bin" / tool.name)

@@ -171,9 +171,13 @@ _USUAL = [
         peers=("checkpointing", "liger", "unsloth"),
         peer_gib=41,
     ),
-    _lora("qwen-4k", families.QWEN3_1_7B, 2, {"roomy": "16GiB"}, UNSLOTH, 32),
+    _lora("qwen-4k", families.QWEN3_1_7B, 2, {"tight": "5GiB", "roomy": "16GiB"}, UNSLOTH, 32),
     _lora("gemma", families.GEMMA3_1B, 2, {"tight": "4GiB", "roomy": "12GiB"}, UNSLOTH, 26),
-    _qlora("mistral", 16384, {"roomy": "16GiB"}, ("unsloth",), families.MISTRAL_7B, peer_gib=24),
+    _qlora(
+        *("mistral", 16384, {"tight": "10GiB", "roomy": "16GiB"}, ("unsloth",)),
+        family=families.MISTRAL_7B,
+        peer_gib=24,
+    ),
     _qlora(
         "mistral-unwindowed", 16384, {"roomy": "16GiB"}, (), families.UNWINDOWED_7B, peer_gib=24
     ),
@@ -214,8 +218,13 @@ _STREAMED = [
 ]
 # No kernel or price is tuned on these, so they show what a new model gets. They too must be named.
 _HELD_OUT = [
-    _lora("gemma2", families.GEMMA2_2B, 1, {"roomy": None}, ("compile", *UNSLOTH), 38),
-    _lora("phi3", families.PHI3_MINI, 1, {"roomy": None}, ("compile", *UNSLOTH), 32, FUSED_LORA),
+    _lora(
+        "gemma2", families.GEMMA2_2B, 1, {"tight": "8GiB", "roomy": None}, ("compile", *UNSLOTH), 44
+    ),
+    _lora(
+        *("phi3", families.PHI3_MINI, 1, {"tight": "10GiB", "roomy": None}),
+        *(("compile", *UNSLOTH), 32, FUSED_LORA),
+    ),
     _lora("olmo2", families.OLMO2_1B, 2, {"roomy": None}, ("compile", *UNSLOTH), 26),
     Workload(
         "electra", families.ELECTRA_LARGE, 16, 512, {"roomy": None}, ("compile", "graphs"), 14

@@ -115,6 +115,9 @@ def test_an_epoch_is_timed_through_the_command(tmp_path, monkeypatch, capsys):
     (record,) = json.loads((tmp_path / "results.json").read_text())
     assert len(record["step_seconds"]) == 2
     assert record["planned"]["budget_bytes"] == 2**30
+    # A later start on a GPU reads the report of each cached program.
+    programs = [*tmp_path.glob("cache/programs/*/model.mopt")]
+    assert programs and all(each.with_name("plan.json").exists() for each in programs)
     assert f"{record['tokens']:,} tokens" in capsys.readouterr().out
     assert re.search(r"\d\.\d\d  step 1/2", (tmp_path / "log.txt").read_text())
 
