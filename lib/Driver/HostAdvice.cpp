@@ -17,6 +17,16 @@ namespace memopt {
 /// A smaller gain is not worth a note.
 constexpr double kWorthwhile = 0.1;
 
+double getSeconds(ModuleOp planned, StringRef attribute) {
+  return 1e-9 * static_cast<double>(getInteger(planned, attribute));
+}
+
+double measureUpdateCopies(ModuleOp planned, const Target &target) {
+  const int64_t updated = getInteger(planned, attributes::kHostPersistent) -
+                          getInteger(planned, attributes::kHostFrozen);
+  return static_cast<double>(updated) / target.getDuplexBandwidth();
+}
+
 std::string describeHostBudget(int64_t bytes) {
   const int64_t unit = bytes < 4096 * kMiB ? kMiB : 1024 * kMiB;
   return concat(describeBytes(bytes),
@@ -26,8 +36,7 @@ std::string describeHostBudget(int64_t bytes) {
 
 void PlanSearch::noteFasterHost(ModuleOp planned, const Candidate &chosen,
                                 int64_t limit) {
-  const double seconds =
-      1e-9 * static_cast<double>(getInteger(planned, attributes::kStepTime));
+  const double seconds = getSeconds(planned, attributes::kStepTime);
   // A plan that leaves much of the host unused has no use for more.
   const int64_t room = findHostRoom(ways[chosen.way], chosen.offload);
   if (chosen.footprint.hostBytes < room - room / 4)
@@ -50,19 +59,14 @@ void PlanSearch::noteFasterHost(ModuleOp planned, const Candidate &chosen,
 /// An update crosses once in a step, and weights once for each micro-batch.
 void PlanSearch::noteLargerBatch(ModuleOp planned,
                                  const Candidate &chosen) const {
-  const auto secondsOf = [&](StringRef name) {
-    return 1e-9 * static_cast<double>(getInteger(planned, name));
-  };
-  const int64_t updated = getInteger(planned, attributes::kHostPersistent) -
-                          getInteger(planned, attributes::kHostFrozen);
-  const double fixed =
-      static_cast<double>(updated) / target.getDuplexBandwidth() +
-      (ways[chosen.way].countSweeps() < 2
-           ? 2 * static_cast<double>(chosen.offload.weights) /
-                 target.hostBandwidth
-           : 0);
-  const double gain = std::min(fixed, secondsOf(attributes::kLinkWait)) / 2 /
-                      secondsOf(attributes::kStepTime);
+  const double fixed = measureUpdateCopies(planned, target) +
+                       (ways[chosen.way].countSweeps() < 2
+                            ? 2 * static_cast<double>(chosen.offload.weights) /
+                                  target.hostBandwidth
+                            : 0);
+  const double gain =
+      std::min(fixed, getSeconds(planned, attributes::kLinkWait)) / 2 /
+      getSeconds(planned, attributes::kStepTime);
   if (gain >= kWorthwhile)
     appendText(
         planned, attributes::kNotes,

@@ -15,7 +15,7 @@ namespace memopt {
 constexpr double kSavedShare = 0.25;
 
 static double findSeconds(ModuleOp planned) {
-  return 1e-9 * static_cast<double>(getInteger(planned, attributes::kStepTime));
+  return getSeconds(planned, attributes::kStepTime);
 }
 
 void PlanSearch::challenge(Finished &best, size_t way,
@@ -47,9 +47,10 @@ void PlanSearch::tryRivals(Finished &best, int64_t limit) const {
   // Thorough schedules are slow. They pay where a step waits long for the
   // optimizer's state, whose copies no kernel hides.
   const Offload offload = best.candidate.offload;
-  if (offload.bytes == 0 || offload.weights > 0 ||
-      8 * getInteger(*best.module, attributes::kLinkWait) <
-          getInteger(*best.module, attributes::kStepTime))
+  const double waiting =
+      std::min(measureUpdateCopies(*best.module, target),
+               getSeconds(*best.module, attributes::kLinkWait));
+  if (offload.weights > 0 || waiting <= findSeconds(*best.module) / 8)
     return;
   if (const size_t way = best.candidate.way; ways[way].plain != way)
     challenge(best, ways[way].plain, offload.bytes, limit);
