@@ -124,11 +124,18 @@ std::string suggestHost(ModuleOp imported, int64_t budget,
 std::string listAlternatives(ModuleOp imported, const MemoryReport &smallest,
                              const PlanOptions &options) {
   std::string notes;
+  // Gives the size that further options must beat.
+  const auto tryBelow = [&](int64_t bytes, StringRef flags,
+                            const PlanOptions &changed) {
+    const std::optional<int64_t> peak = findSmallest(imported, changed);
+    if (!peak || *peak >= bytes - bytes / 100)
+      return bytes;
+    notes +=
+        concat("\nnote: ", flags.str(), " would need ", describeBudget(*peak));
+    return *peak;
+  };
   const auto tryOptions = [&](StringRef flags, const PlanOptions &changed) {
-    if (const std::optional<int64_t> peak = findSmallest(imported, changed);
-        peak && *peak < smallest.peakBytes - smallest.peakBytes / 100)
-      notes += concat("\nnote: ", flags.str(), " would need ",
-                      describeBudget(*peak));
+    return tryBelow(smallest.peakBytes, flags, changed);
   };
   const auto with = [&]<typename T>(PlanOptions changed, T PlanOptions::*field,
                                     const std::type_identity_t<T> &value) {
@@ -152,9 +159,9 @@ std::string listAlternatives(ModuleOp imported, const MemoryReport &smallest,
                with(options, &PlanOptions::sharding, std::nullopt));
   if (!options.loraRank && !options.predictOnly) {
     const PlanOptions adapted = with(options, &PlanOptions::loraRank, 16);
-    tryOptions("--lora-rank=16", adapted);
-    tryOptions("--lora-rank=16 --quantize=nf4",
-               with(adapted, &PlanOptions::quantize, "nf4"));
+    const int64_t adaptedBytes = tryOptions("--lora-rank=16", adapted);
+    tryBelow(adaptedBytes, "--lora-rank=16 --quantize=nf4",
+             with(adapted, &PlanOptions::quantize, "nf4"));
   }
   return notes;
 }

@@ -160,12 +160,12 @@ void addLosslessSavings(ModuleOp planned, int64_t runningBytes,
                                        seconds(attributes::kSharedTime))});
   savings.push_back(
       {"offload", offloaded,
-       concat(describeBytes(variables), " of variables, ",
+       concat(describeBytes(variables), " of weights and state, ",
               describeBytes(bytes(attributes::kHost) - variables),
               " of activations"),
        std::max(0.0, seconds(attributes::kStepTime) - work.computing)});
   savings.push_back({work.recomputing > 0 ? "recomputation" : "order",
-                     scheduled - offloaded, "of values that would wait",
+                     scheduled - offloaded, "of values that are computed again",
                      work.recomputing});
 }
 
@@ -200,7 +200,8 @@ std::vector<Saving> listSavings(ModuleOp planned, int64_t runningBytes) {
            ? kAdamBytes * census.trained.values - census.state.bytes
            : 0,
        "of optimizer state"},
-      {"sharding", census.onOtherRanks, "of variables, on the other GPUs"}};
+      {"sharding", census.onOtherRanks,
+       "of weights and state, on the other GPUs"}};
   addLosslessSavings(planned, runningBytes, savings);
   std::erase_if(savings,
                 [](const Saving &saving) { return saving.bytes <= 0; });

@@ -204,3 +204,12 @@ def test_state_is_not_offloaded_where_recomputing_is_faster(tmp_path):
     report, text = plan_for(onnx, tmp_path / "plan.mlir", "--target=h100", "--budget=1088MiB")
     assert "offloaded state" in find_levers(text)
     assert report["step_seconds"] < 0.0182
+
+
+def test_a_refusal_offers_no_quantization_that_saves_nothing(tmp_path):
+    """With adapters, this model needs only what starting CUDA takes."""
+    model = tiny_distilbert(dim=1024, n_layers=2, hidden_dim=4096)
+    memopt.export(model, padded_rows(2, 8, classes=5), onnx := tmp_path / "model.onnx")
+    said = call("opt", onnx, "--target=h100", "--host-budget=0", "--budget=530MiB", status=3)
+    assert "--lora-rank=16 would need 520.00 MiB" in said
+    assert "--quantize" not in said
