@@ -164,8 +164,11 @@ void addLosslessSavings(ModuleOp planned, int64_t runningBytes,
               describeBytes(bytes(attributes::kHost) - variables),
               " of activations"),
        std::max(0.0, seconds(attributes::kStepTime) - work.computing)});
-  savings.push_back({work.recomputing > 0 ? "recomputation" : "order",
-                     scheduled - offloaded, "of values that are computed again",
+  const bool recomputes = work.recomputing > 0;
+  savings.push_back({recomputes ? "recomputation" : "order",
+                     scheduled - offloaded,
+                     recomputes ? "of values that are computed again"
+                                : "of values that are computed later",
                      work.recomputing});
 }
 

@@ -213,3 +213,11 @@ def test_a_refusal_offers_no_quantization_that_saves_nothing(tmp_path):
     said = call("opt", onnx, "--target=h100", "--host-budget=0", "--budget=530MiB", status=3)
     assert "--lora-rank=16 would need 520.00 MiB" in said
     assert "--quantize" not in said
+
+
+def test_a_plan_that_only_reorders_claims_no_recomputation(tmp_path):
+    memopt.export(tiny_distilbert(), padded_rows(8, 64, classes=5), onnx := tmp_path / "model.onnx")
+    roomy, _ = plan_for(onnx, tmp_path / "plan.mlir", "--target=cpu")
+    said = call("opt", onnx, "--target=cpu", f"--budget={roomy['peak_bytes'] - 1}")
+    assert ", 0 of them recomputation" in said
+    assert "of values that are computed later" in said
