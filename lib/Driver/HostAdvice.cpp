@@ -17,10 +17,6 @@ namespace memopt {
 /// A smaller gain is not worth a note.
 constexpr double kWorthwhile = 0.1;
 
-double getSeconds(ModuleOp planned, StringRef attribute) {
-  return 1e-9 * static_cast<double>(getInteger(planned, attribute));
-}
-
 double measureUpdateCopies(ModuleOp planned, const Target &target) {
   const int64_t updated = getInteger(planned, attributes::kHostPersistent) -
                           getInteger(planned, attributes::kHostFrozen);

@@ -14,9 +14,6 @@ struct PassFailed : std::exception {};
 /// More host memory than any machine has.
 constexpr int64_t kAnyHostBytes = int64_t{1} << 50;
 
-/// A time that a planned module records, such as that of its step.
-double getSeconds(mlir::ModuleOp planned, llvm::StringRef attribute);
-
 /// The time that the link takes for what the optimizer updates on the host.
 double measureUpdateCopies(mlir::ModuleOp planned, const Target &target);
 

@@ -118,8 +118,7 @@ MemoryReport::MemoryReport(ModuleOp planned)
   }
   // Planning knows how far copies overlap with kernels.
   if (planned->hasAttr(attributes::kStepTime))
-    stepSeconds =
-        1e-9 * static_cast<double>(getInteger(planned, attributes::kStepTime));
+    stepSeconds = getSeconds(planned, attributes::kStepTime);
   for (graph::VariableOp variable : planned.getOps<graph::VariableOp>()) {
     if (!variable.getOnHost() &&
         variable.getRole() != graph::VariableRole::Cache)
@@ -146,8 +145,7 @@ MemoryReport::MemoryReport(ModuleOp planned)
   if (host.note)
     notes.push_back(*host.note);
   const double waiting =
-      uploadSeconds +
-      1e-9 * static_cast<double>(getInteger(planned, attributes::kLinkWait));
+      uploadSeconds + getSeconds(planned, attributes::kLinkWait);
   linkWaitShare = stepSeconds > 0 ? std::min(waiting / stepSeconds, 1.0) : 0;
   const int64_t branchBytes = getInteger(planned, attributes::kBranches);
   const int64_t graphs =

@@ -139,9 +139,6 @@ void addLosslessSavings(ModuleOp planned, int64_t runningBytes,
     return;
   const Work work(*entries.begin());
   const auto bytes = [&](StringRef name) { return getInteger(planned, name); };
-  const auto seconds = [&](StringRef name) {
-    return 1e-9 * static_cast<double>(getInteger(planned, name));
-  };
   const int64_t logitTurns = work.turns.contains(graph::LoopKind::Logits)
                                  ? work.turns.at(graph::LoopKind::Logits)
                                  : 1;
@@ -152,18 +149,19 @@ void addLosslessSavings(ModuleOp planned, int64_t runningBytes,
   savings.push_back(
       {"sharing", bytes(attributes::kUnoptimized) - bytes(attributes::kShared),
        "of values never live together"});
-  savings.push_back({"chunking",
-                     bytes(attributes::kShared) - bytes(attributes::kChunked) +
-                         work.wholeLogits - work.wholeLogits / logitTurns,
-                     work.describeChunks(),
-                     std::max(0.0, seconds(attributes::kChunkedTime) -
-                                       seconds(attributes::kSharedTime))});
   savings.push_back(
-      {"offload", offloaded,
-       concat(describeBytes(variables), " of weights and state, ",
-              describeBytes(bytes(attributes::kHost) - variables),
-              " of activations"),
-       std::max(0.0, seconds(attributes::kStepTime) - work.computing)});
+      {"chunking",
+       bytes(attributes::kShared) - bytes(attributes::kChunked) +
+           work.wholeLogits - work.wholeLogits / logitTurns,
+       work.describeChunks(),
+       std::max(0.0, getSeconds(planned, attributes::kChunkedTime) -
+                         getSeconds(planned, attributes::kSharedTime))});
+  savings.push_back({"offload", offloaded,
+                     concat(describeBytes(variables), " of weights and state, ",
+                            describeBytes(bytes(attributes::kHost) - variables),
+                            " of activations"),
+                     std::max(0.0, getSeconds(planned, attributes::kStepTime) -
+                                       work.computing)});
   const bool recomputes = work.recomputing > 0;
   savings.push_back({recomputes ? "recomputation" : "order",
                      scheduled - offloaded,

@@ -11,6 +11,10 @@ int64_t getInteger(Operation *op, StringRef name) {
   return value ? value.getValue().getSExtValue() : 0;
 }
 
+double getSeconds(Operation *op, StringRef name) {
+  return 1e-9 * static_cast<double>(getInteger(op, name));
+}
+
 void setInteger(Operation *op, StringRef name, int64_t value) {
   op->setAttr(name, Builder(op).getI64IntegerAttr(value));
 }

@@ -66,6 +66,9 @@ constexpr llvm::StringLiteral kRecomputed = "memopt.recomputed";
 int64_t getInteger(mlir::Operation *op, llvm::StringRef name);
 void setInteger(mlir::Operation *op, llvm::StringRef name, int64_t value);
 
+/// Of an attribute that counts nanoseconds.
+double getSeconds(mlir::Operation *op, llvm::StringRef name);
+
 /// "" where the attribute is absent.
 llvm::StringRef getText(mlir::Operation *op, llvm::StringRef name);
 void setText(mlir::Operation *op, llvm::StringRef name, llvm::StringRef text);
